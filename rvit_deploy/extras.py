@@ -12,3 +12,7 @@ def require_extra(extra: str, *modules: str) -> None:
         raise RvitError(
             f'This needs {", ".join(missing)}. In the rvit-deploy checkout, run: pip install ".[{extra}]"'
         )
+
+
+def require_export() -> None:
+    require_extra("export", "torch", "open_clip", "onnx", "onnxscript", "safetensors", "gdown")

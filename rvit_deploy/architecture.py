@@ -1,0 +1,57 @@
+"""The shape of a model, as both export and the runtime know it."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias, get_args
+
+Activation: TypeAlias = Literal["gelu", "gelu_tanh", "quick_gelu"]
+PEncoder: TypeAlias = Literal["residual", "cached"]
+P_ENCODERS: tuple[PEncoder, ...] = get_args(PEncoder)
+
+# "i" is the plain ViT. "i_cached" is the same, and also returns each layer's keys and values.
+Role: TypeAlias = Literal["i", "i_cached", "p", "text"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformerConfig:
+    width: int
+    layers: int
+    heads: int
+    mlp_width: int
+    activation: Activation
+    norm_eps: float
+    feature_size: int
+
+    @property
+    def head_width(self) -> int:
+        return self.width // self.heads
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionConfig(TransformerConfig):
+    image_size: int
+    patch_size: int
+    pre_norm: bool
+    projection: bool
+    # The output width of each linear layer of the residual tokenizer; empty if there is none.
+    residual_widths: tuple[int, ...] = ()
+
+    @property
+    def grid(self) -> int:
+        return self.image_size // self.patch_size
+
+    @property
+    def patches(self) -> int:
+        return self.grid**2
+
+    @property
+    def patch_values(self) -> int:
+        return self.patch_size**2 * 3
+
+    def kept_patches(self, drop: float) -> int:
+        return max(1, round(self.patches * (1 - drop)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextConfig(TransformerConfig):
+    vocabulary_size: int
+    context_length: int

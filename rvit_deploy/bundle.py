@@ -1,0 +1,100 @@
+"""Opens a bundle, and hands out its files only once their checksums hold."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from rvit_deploy.architecture import Role
+from rvit_deploy.errors import BundleError, OptionError
+from rvit_deploy.manifest import FORMAT_VERSION, FileEntry, GraphEntry, Manifest
+
+MANIFEST = "manifest.json"
+TOKENIZER = "tokenizer.json"
+LABELS = "labels.npz"
+REFERENCE = "reference.npz"
+DEFAULT_FOLDER = Path("engines")
+
+
+def describe_file(path: Path) -> FileEntry:
+    with path.open("rb") as stream:
+        return FileEntry(
+            size_bytes=path.stat().st_size, sha256=hashlib.file_digest(stream, "sha256").hexdigest()
+        )
+
+
+def default_bundle() -> Path:
+    if path := os.environ.get("RVIT_BUNDLE"):
+        return Path(path)
+    found = sorted(path.parent for path in DEFAULT_FOLDER.glob(f"[!.]*/{MANIFEST}"))
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise OptionError(
+            f"There are several bundles ({', '.join(map(str, found))}). Choose one with --bundle."
+        )
+    raise OptionError("No bundle was given, and engines/ has none. Pass --bundle, or run: rvit-deploy export")
+
+
+class Bundle:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self._folder = self.path.absolute()  # files are opened later, perhaps after a chdir
+        self._verified: set[str] = set()
+        self.manifest = self._read_manifest()
+        # Sizes are checked at once, checksums when a file is first used: hashing a gigabyte takes a second.
+        for name, entry in self.manifest.files.items():
+            file = self._folder / name
+            if not file.is_file():
+                raise self.damaged(f"{name} is missing")
+            if (size := file.stat().st_size) != entry.size_bytes:
+                raise self.damaged(f"{name} has {size} bytes, not {entry.size_bytes}")
+
+    @property
+    def warnings(self) -> list[str]:
+        """What every user of this bundle must be told."""
+        if self.manifest.random_weights:
+            return ["This bundle has random weights: its results mean nothing, except for timing."]
+        if self.manifest.collapsed:
+            return ["This bundle's P-features have collapsed: they do not tell one scene from another."]
+        return []
+
+    def graph(self, role: Role, precision: str) -> GraphEntry:
+        try:
+            return self.manifest.graphs[precision][role]
+        except KeyError:
+            raise self.damaged(f"its manifest lists no {role} graph in {precision}") from None
+
+    def verified(self, name: str) -> Path:
+        file = self._folder / name
+        if name not in self._verified:
+            try:
+                if describe_file(file) != self.manifest.files.get(name):
+                    raise self.damaged(f"{name} does not match its checksum")
+            except OSError as error:
+                raise BundleError(f"Cannot read {self.path / name}: {error.strerror}.") from error
+            self._verified.add(name)
+        return file
+
+    def damaged(self, cause: str) -> BundleError:
+        return BundleError(f"The bundle {self.path} is damaged: {cause}. Copy or export it again.")
+
+    def _read_manifest(self) -> Manifest:
+        try:
+            content = json.loads((self._folder / MANIFEST).read_bytes())
+            version = content.get("format_version") if isinstance(content, dict) else None
+            if isinstance(version, int) and version > FORMAT_VERSION:
+                raise BundleError(
+                    f"The bundle {self.path} has format version {version}, and this release reads up to "
+                    f"{FORMAT_VERSION}. Upgrade rvit-deploy."
+                )
+            return Manifest.parse(content)
+        except (FileNotFoundError, NotADirectoryError):
+            cause = f"it has no {MANIFEST}" if self._folder.exists() else "there is no such folder"
+            raise BundleError(
+                f"{self.path} is not a bundle: {cause}. Make one with: rvit-deploy export"
+            ) from None
+        except OSError as error:
+            raise BundleError(f"Cannot read {self.path / MANIFEST}: {error.strerror}.") from error
+        except ValueError as error:
+            raise self.damaged(f"{MANIFEST} is not valid ({error})") from error

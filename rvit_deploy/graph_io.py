@@ -1,0 +1,56 @@
+"""The named inputs and outputs of each graph. Every shape leaves out the leading batch dimension."""
+
+from dataclasses import dataclass
+
+from rvit_deploy.architecture import Role
+from rvit_deploy.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def roles(manifest: Manifest) -> list[Role]:
+    found: list[Role] = ["i", "i_cached", "p"] if manifest.p_encoder == "cached" else ["i", "p"]
+    return [*found, "text"] if manifest.text else found
+
+
+def state_ports(manifest: Manifest, precision: str = "fp32") -> list[Port]:
+    """What an I step leaves in a slot for the P steps after it."""
+    vision = manifest.vision
+    if manifest.p_encoder == "residual":
+        return [Port("i_features", (vision.feature_size,), "float32")]
+    return _cache_ports(manifest, precision, "", vision.patches + 1)
+
+
+def input_ports(manifest: Manifest, role: Role, precision: str = "fp32") -> list[Port]:
+    vision, kept = manifest.vision, manifest.kept_patches
+    if role == "text":
+        assert manifest.text
+        return [Port("token_ids", (manifest.text.context_length,), "int64")]
+    if role == "p":
+        frame = [Port("patches", (kept, vision.patch_values), "uint8"), Port("positions", (kept,), "int64")]
+        return frame + state_ports(manifest, precision)
+    return [Port("pixels", (vision.image_size, vision.image_size, 3), "uint8")]
+
+
+def output_ports(manifest: Manifest, role: Role, precision: str = "fp32") -> list[Port]:
+    features = [Port("features", (manifest.vision.feature_size,), "float32")]
+    if role == "i_cached":
+        return features + state_ports(manifest, precision)
+    if role == "p" and manifest.p_encoder == "cached":
+        return features + _cache_ports(manifest, precision, "new_", manifest.kept_patches + 1)
+    return features
+
+
+def _cache_ports(manifest: Manifest, precision: str, prefix: str, tokens: int) -> list[Port]:
+    vision = manifest.vision
+    shape, dtype = (vision.heads, tokens, vision.head_width), "float16" if precision == "fp16" else "float32"
+    return [
+        Port(f"{prefix}{kind}_{layer}", shape, dtype)
+        for layer in range(vision.layers)
+        for kind in ("keys", "values")
+    ]

@@ -1,0 +1,86 @@
+"""A bundle's `manifest.json`: what export wrote, and the runtime reads."""
+
+import json
+import math
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from types import UnionType
+from typing import Any, Literal, cast, get_args, get_origin, get_type_hints
+
+from rvit_deploy.architecture import PEncoder, TextConfig, VisionConfig
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileEntry:
+    size_bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphEntry:
+    file: str
+    weights: str
+    precision: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preprocessing:
+    """For the record: the graphs take raw pixels, and have the mean and deviation in their weights."""
+
+    resize: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    format_version: int
+    source: str
+    fingerprint: str
+    random_weights: bool
+    collapsed: bool
+    p_encoder: PEncoder
+    drop: float
+    kept_patches: int
+    preprocessing: Preprocessing
+    vision: VisionConfig
+    text: TextConfig | None
+    graphs: dict[str, dict[str, GraphEntry]]  # by precision, then by role
+    files: dict[str, FileEntry]
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2) + "\n"
+
+    @classmethod
+    def parse(cls, content: Any) -> "Manifest":
+        """Build a manifest from parsed JSON, or raise a ValueError that names the field at fault."""
+        manifest = cast(Manifest, _convert(content, cls, "manifest"))
+        if manifest.kept_patches != manifest.vision.kept_patches(manifest.drop):
+            raise ValueError("kept_patches does not follow from drop")
+        if (manifest.p_encoder == "residual") != bool(manifest.vision.residual_widths):
+            raise ValueError("p_encoder does not agree with residual_widths")
+        for name in manifest.files:
+            if "/" in name or "\\" in name:
+                raise ValueError(f"{name!r} is not a file name")
+        return manifest
+
+
+def _convert(value: Any, kind: Any, where: str) -> Any:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is UnionType:
+        return None if value is None else _convert(value, arguments[0], where)
+    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
+        hints = get_type_hints(kind)
+        return kind(**{f.name: _convert(value.get(f.name), hints[f.name], f.name) for f in fields(kind)})
+    if origin is dict and isinstance(value, dict):
+        return {key: _convert(item, arguments[1], key) for key, item in value.items()}
+    if origin is tuple and isinstance(value, list):
+        return tuple(_convert(item, arguments[0], where) for item in value)
+    if origin is Literal and value in arguments:
+        return value
+    if kind is float and type(value) in (int, float) and math.isfinite(value):
+        return float(value)
+    if kind is not float and type(value) is kind and (kind is not int or value > 0):
+        return value
+    raise ValueError(f"{where} is missing" if value is None else f"{where} cannot be {value!r:.60}")

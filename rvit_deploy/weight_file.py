@@ -1,0 +1,43 @@
+"""Locates the tensors in a safetensors file, which ONNX graphs use as their external data.
+
+The safetensors library does not tell where a tensor lies, and the runtime does without it.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rvit_deploy.arrays import Array
+
+_DTYPES = {"F32": "<f4", "F16": "<f2"}
+
+
+@dataclass(frozen=True)
+class Extent:
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    length: int
+
+
+def read_extents(path: Path) -> dict[str, Extent]:
+    with path.open("rb") as stream:
+        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        base = stream.tell()
+    extents = {}
+    for name, entry in header.items():
+        if name != "__metadata__":
+            start, end = entry["data_offsets"]
+            extents[name] = Extent(_DTYPES[entry["dtype"]], tuple(entry["shape"]), base + start, end - start)
+    return extents
+
+
+def read_weight_file(path: Path) -> dict[str, Array]:
+    """Read-only views of the file's tensors."""
+    data = np.memmap(path, np.uint8, "r")
+    return {
+        name: np.ndarray(extent.shape, extent.dtype, data, extent.offset)
+        for name, extent in read_extents(path).items()
+    }
