@@ -1,0 +1,169 @@
+"""From a source's tensors, renamed but otherwise untouched, to our modules and their fingerprint."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rvit_deploy.architecture import TextConfig, VisionConfig
+from rvit_deploy.errors import ExportError
+from rvit_deploy.model.text import TextTower
+from rvit_deploy.model.vit import ViT
+
+Tower = TypeVar("Tower", bound=nn.Module)
+Weights = dict[str, Tensor]
+
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    """All that a source says of a model, apart from its weights."""
+
+    vision: VisionConfig
+    text: TextConfig | None = None
+    labels: tuple[str, ...] = ()
+    mean: tuple[float, ...] = CLIP_MEAN  # of pixels scaled to 0..1
+    std: tuple[float, ...] = CLIP_STD
+    resize_grid: bool = False  # the position embeddings were learnt at another picture size
+
+
+@dataclass(kw_only=True)
+class RawWeights:
+    """Tensors under our modules' names, with the values that the source holds.
+
+    `vision` differs from `ViT` where `_fold` has work to do: `patch_embedding.weight` is a convolution's,
+    `positions` covers the class token and a grid of any size, and a block may have `out.scale` and
+    `down.scale`.
+    """
+
+    vision: Weights
+    text: Weights = field(default_factory=dict)
+    classifier: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backbone:
+    blueprint: Blueprint
+    vision: ViT
+    text: TextTower | None
+    label_vectors: Tensor | None
+    fingerprint: str
+    source: str
+    random_weights: bool
+
+
+def assemble(blueprint: Blueprint, raw: RawWeights, source: str, *, random_weights: bool = False) -> Backbone:
+    for name, tensor in (raw.vision | raw.text).items():
+        if not tensor.isfinite().all():
+            raise ExportError(f"{source} is damaged: {name} holds NaN or infinity.")
+    with torch.device("meta"):
+        vision = ViT(blueprint.vision)
+        text = TextTower(blueprint.text) if blueprint.text else None
+    if raw.classifier is not None and raw.classifier.shape != (len(blueprint.labels), blueprint.vision.width):
+        raise ExportError(f"{source} has {len(raw.classifier)} classes but {len(blueprint.labels)} labels.")
+    try:
+        fill(vision, _fold(blueprint, raw.vision))
+        if text:
+            fill(text, {name: tensor.float() for name, tensor in raw.text.items()})
+    except RuntimeError as error:
+        cause = str(error).splitlines()[-1].strip()[:250]
+        raise ExportError(f"The weights of {source} do not fit the model that was named: {cause}") from error
+    return Backbone(
+        blueprint=blueprint,
+        vision=vision,
+        text=text,
+        label_vectors=None if raw.classifier is None else functional.normalize(raw.classifier.float()),
+        fingerprint=fingerprint(blueprint, raw.vision),
+        source=source,
+        random_weights=random_weights,
+    )
+
+
+def fill(tower: Tower, weights: Mapping[str, Tensor]) -> Tower:
+    """Give a module that was built on the meta device these weights, frozen."""
+    tower.load_state_dict({name: tensor.contiguous() for name, tensor in weights.items()}, assign=True)
+    return tower.eval().requires_grad_(False)
+
+
+def fingerprint(blueprint: Blueprint, vision: Weights) -> str:
+    """Name the embedding space. Feature files store the result, so this recipe must never change.
+
+    It hashes the source's own values, since arithmetic rounds differently from machine to machine, and
+    rounds them to FP16, so that a mixed-precision copy of a model is the same model.
+    """
+    config = blueprint.vision
+    pixels = [f"{value:.4f}" for value in (*blueprint.mean, *blueprint.std)]
+    digest = hashlib.sha256(json.dumps([config.activation, config.heads, pixels]).encode())
+    for name in sorted(vision):
+        if not name.startswith("residual_tokenizer."):
+            digest.update(name.encode())
+            digest.update(vision[name].half().contiguous().numpy().astype("<f2", copy=False).data)
+    return f"v1:{digest.hexdigest()[:32]}"
+
+
+def _fold(blueprint: Blueprint, raw: Weights) -> Weights:
+    """Fold the pixel normalisation, the layer scales and the class token's position into other weights."""
+    weights = {name: tensor.float() for name, tensor in raw.items()}
+
+    kernel = weights["patch_embedding.weight"].double().permute(0, 2, 3, 1)  # to the order of RGB pixels
+    mean, std = (torch.tensor(values, dtype=torch.float64) for values in (blueprint.mean, blueprint.std))
+    shift = (kernel * (mean / std)).sum((1, 2, 3))
+    weights["patch_embedding.weight"] = (kernel / (255 * std)).flatten(1).float()
+    weights["patch_embedding.bias"] = (weights.get("patch_embedding.bias", 0) - shift).float()
+
+    positions = weights.pop("positions").flatten(0, -2)
+    weights["class_token"] = (weights["class_token"].flatten() + positions[0]).reshape(1, 1, -1)
+    grid = positions[1:].clone()
+    weights["patch_positions"] = _resize_grid(grid, blueprint.vision.grid) if blueprint.resize_grid else grid
+
+    for name in [name for name in weights if name.endswith(".scale")]:
+        scale, layer = weights.pop(name), name.removesuffix("scale")
+        weights[layer + "weight"] = weights[layer + "weight"] * scale[:, None]
+        weights[layer + "bias"] = weights[layer + "bias"] * scale
+    return weights
+
+
+def _resize_grid(positions: Tensor, grid: int) -> Tensor:
+    side = round(len(positions) ** 0.5)
+    planes = positions.T.reshape(1, -1, side, side)
+    resized: Tensor = functional.interpolate(planes, size=(grid, grid), mode="bicubic", align_corners=False)
+    return resized.reshape(-1, grid * grid).T
+
+
+def seeded_weights(blueprint: Blueprint, seed: int = 0) -> RawWeights:
+    """Random weights on the scale of a fresh model's, for timing and tests."""
+    generator = np.random.default_rng(seed)
+
+    def draw(name: str, shape: tuple[int, ...]) -> Tensor:
+        values = torch.from_numpy(generator.standard_normal(shape, np.float32))
+        if name.endswith("weight") and len(shape) == 1:
+            return 1 + 0.02 * values
+        return values.mul_(values[0].numel() ** -0.5 if name.endswith("weight") else 0.02)
+
+    def shapes(tower: nn.Module) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(tensor.shape) for name, tensor in tower.state_dict().items()}
+
+    config = blueprint.vision
+    with torch.device("meta"):
+        vision = shapes(ViT(config))
+        text = shapes(TextTower(blueprint.text)) if blueprint.text else {}
+    del vision["patch_positions"]
+    vision["positions"] = (config.patches + 1, config.width)
+    vision["patch_embedding.weight"] = (config.width, 3, config.patch_size, config.patch_size)
+    # The tokenizer is drawn last, so that both P-encoders get the same backbone.
+    tokenizer = {name: vision.pop(name) for name in list(vision) if name.startswith("residual_tokenizer.")}
+    raw = RawWeights(
+        vision={name: draw(name, shape) for name, shape in vision.items()},
+        text={name: draw(name, shape) for name, shape in text.items()},
+        classifier=draw("weight", (len(blueprint.labels), config.width)) if blueprint.labels else None,
+    )
+    raw.vision |= {name: draw(name, shape) for name, shape in tokenizer.items()}
+    return raw

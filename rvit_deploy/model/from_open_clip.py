@@ -1,0 +1,138 @@
+"""open_clip's configurations and state dicts, which the authors' checkpoints extend."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from rvit_deploy.architecture import Activation, TextConfig, VisionConfig
+from rvit_deploy.errors import ExportError
+from rvit_deploy.model.backbone import CLIP_MEAN, CLIP_STD, Blueprint, RawWeights, Weights
+from rvit_deploy.model.tensors import in_blocks, refuse_leftovers, require, take
+from rvit_deploy.text.vocabulary import VOCABULARY_SIZE
+
+logger = logging.getLogger(__name__)
+
+# Any other setting must be at open_clip's default.
+_MODEL_SETTINGS = {"embed_dim", "vision_cfg", "text_cfg", "quick_gelu", "custom_text", "init_logit_scale"}
+_TOWER_SETTINGS = {"width", "layers", "mlp_ratio"}
+_VISION_SETTINGS = _TOWER_SETTINGS | {"head_width", "image_size", "patch_size", "patch_dropout", "no_ln_pre"}
+_TEXT_SETTINGS = _TOWER_SETTINGS | {"heads", "context_length"}
+
+_BLOCKS = in_blocks(
+    r"transformer\.resblocks",
+    {
+        "ln_1": "norm1",
+        "attn.in_proj": "qkv",
+        "attn.out_proj": "out",
+        "ln_2": "norm2",
+        "mlp.c_fc": "up",
+        "mlp.c_proj": "down",
+    },
+)
+_VISION = _BLOCKS | {
+    "conv1": "patch_embedding",
+    "class_embedding": "class_token",
+    "positional_embedding": "positions",
+    "ln_pre": "pre_norm",
+    "ln_post": "post_norm",
+    "proj": "projection.weight",
+}
+_TEXT = _BLOCKS | {
+    "token_embedding": "token_embedding",
+    "positional_embedding": "positions",
+    "ln_final": "post_norm",
+    "text_projection": "projection.weight",
+}
+
+
+def read_blueprint(name: str, model: Mapping[str, Any], preprocess: Mapping[str, Any]) -> Blueprint:
+    from open_clip import CLIPTextCfg, CLIPVisionCfg
+
+    odd = [f"{key}={value!r}"[:60] for key, value in model.items() if key not in _MODEL_SETTINGS]
+    vision, text = asdict(CLIPVisionCfg()), asdict(CLIPTextCfg(vocab_size=VOCABULARY_SIZE))
+    for tower, key, free in ((vision, "vision_cfg", _VISION_SETTINGS), (text, "text_cfg", _TEXT_SETTINGS)):
+        given = model.get(key, {})
+        odd += [f"{key}.{k}={v!r}" for k, v in given.items() if k not in free and v != tower.get(k)]
+        tower.update(given)
+    if not isinstance(vision["layers"], int):
+        odd.insert(0, "a ResNet image tower")
+    elif not isinstance(vision["image_size"], int) or vision["image_size"] % (vision["patch_size"] or 1):
+        odd.append(f"image_size={vision['image_size']} with patch_size={vision['patch_size']}")
+    if odd:
+        raise ExportError(
+            f"{name} has {', '.join(odd[:3])}, which this model cannot represent. "
+            "It takes a plain ViT with a class token, and CLIP's text tower."
+        )
+    if preprocess.get("resize_mode", "shortest") != "shortest":
+        logger.warning("%s was trained on uncropped pictures: encode with --fit stretch or pad.", name)
+
+    activation: Activation = (
+        "quick_gelu" if model.get("quick_gelu") or preprocess.get("quick_gelu") else "gelu"
+    )
+
+    def shared(tower: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            "width": tower["width"],
+            "layers": tower["layers"],
+            "mlp_width": int(tower["width"] * tower["mlp_ratio"]),
+            "activation": activation,
+            "norm_eps": 1e-5,
+            "feature_size": model["embed_dim"],
+        }
+
+    return Blueprint(
+        vision=VisionConfig(
+            **shared(vision),
+            heads=vision["width"] // vision["head_width"],
+            image_size=vision["image_size"],
+            patch_size=vision["patch_size"],
+            pre_norm=not vision["no_ln_pre"],
+            projection=True,
+        ),
+        text=TextConfig(
+            **shared(text),
+            heads=text["heads"],
+            vocabulary_size=VOCABULARY_SIZE,
+            context_length=text["context_length"],
+        ),
+        mean=tuple(preprocess.get("mean") or CLIP_MEAN),
+        std=tuple(preprocess.get("std") or CLIP_STD),
+    )
+
+
+def read_weights(blueprint: Blueprint, state: Weights, origin: str) -> tuple[Blueprint, RawWeights]:
+    """Rename a state dict. The blueprint comes back with the residual tokenizer, if the dict has one."""
+    state = dict(state)
+    vision, text = take(state, r"visual\.", _VISION), take(state, r"(?:text\.)?", _TEXT)
+    require(vision, ["patch_embedding.weight", "class_token", "positions", "projection.weight"], origin)
+    require(text, ["projection.weight"], origin)
+    for tower in (vision, text):
+        tower["projection.weight"] = tower["projection.weight"].transpose(0, -1)
+        for name in [name for name in tower if ".qkv." in name]:
+            for part, tensor in zip(("query", "key", "value"), tower.pop(name).chunk(3), strict=True):
+                tower[name.replace("qkv", part)] = tensor.clone()
+
+    # The authors' files hold the tokenizer twice, as a Sequential with a ReLU at each odd index.
+    layers = {r"(\d+)": r"\1"}
+    copies = [
+        take(state, rf"visual\.{name}\.", layers) for name in ("projection_residual_feature", "proj_head")
+    ]
+    tokenizer, widths = copies[0] or copies[1], list[int]()
+    while f"{2 * len(widths)}.weight" in tokenizer:
+        depth = len(widths)
+        require(tokenizer, [f"{2 * depth}.bias"], f"The residual tokenizer of {origin}")
+        for kind in ("weight", "bias"):
+            vision[f"residual_tokenizer.{depth}.{kind}"] = tokenizer.pop(f"{2 * depth}.{kind}")
+        widths.append(len(vision[f"residual_tokenizer.{depth}.weight"]))
+    refuse_leftovers(tokenizer, "", f"The residual tokenizer of {origin}")
+    if widths and widths[-1] != blueprint.vision.width:
+        raise ExportError(
+            f"The residual tokenizer of {origin} makes tokens of width {widths[-1]}, "
+            f"but the backbone's width is {blueprint.vision.width}."
+        )
+    refuse_leftovers(
+        state, r"logit_(scale|bias)|(text\.)?attn_mask|input_resolution|context_length|vocab_size", origin
+    )
+    config = replace(blueprint.vision, residual_widths=tuple(widths))
+    return replace(blueprint, vision=config), RawWeights(vision=vision, text=text)

@@ -1,0 +1,139 @@
+"""Finds the weights that a `--backbone` names, and decides which P-encoder they support."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rvit_deploy.architecture import PEncoder
+from rvit_deploy.errors import DownloadError, ExportError, OptionError
+from rvit_deploy.model import from_hugging_face, from_open_clip
+from rvit_deploy.model.authors import read_authors_checkpoint
+from rvit_deploy.model.backbone import Backbone, Blueprint, RawWeights, assemble, seeded_weights
+from rvit_deploy.model.repository import Repository
+from rvit_deploy.model.tensors import read_tensors
+
+logger = logging.getLogger(__name__)
+
+PAPER_SIZES = {"B/32": "ViT-B-32:openai", "B/16": "ViT-B-16:openai", "L/14": "ViT-L-14:openai"}
+_OPEN_CLIP_FILES = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
+
+
+@dataclass(frozen=True)
+class _Source:
+    blueprint: Blueprint
+    read: Callable[[], tuple[Blueprint, RawWeights]]
+    is_open_clip: bool
+
+
+def load_backbone(
+    name: str,
+    *,
+    checkpoint: Path | None = None,
+    random_weights: bool = False,
+    p_encoder: PEncoder | None = None,
+) -> Backbone:
+    """Load a model. It has a residual tokenizer if, and only if, its P-encoder is to be `residual`."""
+    if checkpoint and random_weights:
+        raise OptionError("--checkpoint and --random-weights exclude each other.")
+    name = name.upper() if name.upper() in PAPER_SIZES else name
+    source = _locate(PAPER_SIZES.get(name, name))
+    from_authors = name in PAPER_SIZES and p_encoder != "cached"
+
+    if random_weights:
+        blueprint = source.blueprint
+        if from_authors or p_encoder == "residual":
+            blueprint = _with_tokenizer(blueprint, (blueprint.vision.width,))
+        return assemble(blueprint, seeded_weights(blueprint), f"{name}, random weights", random_weights=True)
+
+    if checkpoint:
+        if not source.is_open_clip:
+            raise OptionError(f"--checkpoint takes an open_clip model's weights, and {name} is not one.")
+        origin = f"{name}, from {checkpoint.name}"
+        blueprint, raw = from_open_clip.read_weights(source.blueprint, read_tensors(checkpoint), origin)
+    elif from_authors:
+        origin, p_encoder = f"{name}, the authors' checkpoint", "residual"
+        state, path = read_authors_checkpoint(name)
+        blueprint, raw = from_open_clip.read_weights(source.blueprint, state, str(path))
+    else:
+        origin = PAPER_SIZES.get(name, name)
+        blueprint, raw = source.read()
+
+    if p_encoder == "cached":
+        blueprint = _with_tokenizer(blueprint, ())
+        raw.vision = {key: value for key, value in raw.vision.items() if "residual_tokenizer" not in key}
+    elif not blueprint.vision.residual_widths:
+        if p_encoder == "residual":
+            raise ExportError(
+                f"{origin} has no trained residual tokenizer, and an untrained one gives wrong features. "
+                "Pass a --checkpoint that has one, or use --p-encoder cached."
+            )
+        if checkpoint:
+            logger.warning("%s has no residual tokenizer, so the P-encoder is `cached`.", checkpoint)
+    return assemble(blueprint, raw, origin)
+
+
+def _with_tokenizer(blueprint: Blueprint, widths: tuple[int, ...]) -> Blueprint:
+    return replace(blueprint, vision=replace(blueprint.vision, residual_widths=widths))
+
+
+def _locate(name: str) -> _Source:
+    if Path(name).is_dir():
+        return _in_repository(Repository(name, on_hub=False))
+    hub_id = name.removeprefix("hf-hub:")
+    if hub_id.count("/") == 1 and ":" not in hub_id and not hub_id.startswith((".", "/", "~")):
+        return _in_repository(Repository(hub_id, on_hub=True))
+    return _in_open_clip(name)
+
+
+def _in_repository(repository: Repository) -> _Source:
+    name = repository.name
+    try:
+        if "model_type" in (config := repository.read_json("config.json")):
+            blueprint = from_hugging_face.read_blueprint(repository, config)
+            return _Source(
+                blueprint, lambda: (blueprint, from_hugging_face.read_weights(repository, blueprint)), False
+            )
+        if not (config := repository.read_json("open_clip_config.json")):
+            repository.get("config.json", "open_clip_config.json")
+            raise ExportError(f"The config.json of {name} names no model_type.")
+        blueprint = from_open_clip.read_blueprint(name, config["model_cfg"], config.get("preprocess_cfg", {}))
+    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise ExportError(f"The configuration of {name} is not valid: {error!r}") from error
+    return _open_clip_source(name, blueprint, lambda: repository.get(*_OPEN_CLIP_FILES))
+
+
+def _in_open_clip(name: str) -> _Source:
+    import open_clip
+
+    model, _, tag = name.partition(":")
+    if model not in open_clip.list_models():
+        raise OptionError(
+            f"Unknown backbone {name!r}. Give B/32, B/16, L/14, an open_clip NAME:TAG, "
+            "a Hugging Face id such as facebook/dinov2-small, or a folder."
+        )
+    pretrained = open_clip.get_pretrained_cfg(model, tag)
+    blueprint = from_open_clip.read_blueprint(name, open_clip.get_model_config(model), pretrained)
+    tags = ", ".join(open_clip.list_pretrained_tags_by_model(model)) or "none"
+    no_tag = OptionError(f"{name} names no published weights. Give {model}:TAG (tags: {tags}).")
+    if tag and not pretrained:
+        raise no_tag
+
+    def download() -> Path:
+        if not pretrained:
+            raise no_tag
+        hub_id, _, file = pretrained.get("hf_hub", "").rpartition("/")
+        if hub_id:
+            return Repository(hub_id, on_hub=True).get(*((file,) if file else _OPEN_CLIP_FILES))
+        try:
+            return Path(open_clip.download_pretrained(pretrained))
+        except (OSError, RuntimeError) as error:
+            raise DownloadError(f"Cannot fetch {name}: {error}") from error
+
+    return _open_clip_source(name, blueprint, download)
+
+
+def _open_clip_source(name: str, blueprint: Blueprint, file: Callable[[], Path]) -> _Source:
+    return _Source(
+        blueprint, lambda: from_open_clip.read_weights(blueprint, read_tensors(file()), name), True
+    )

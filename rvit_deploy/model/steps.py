@@ -1,0 +1,17 @@
+"""A tower seen as one of the graphs: tensors in and out, in the order of `graph_io`."""
+
+from torch import Tensor, nn
+
+from rvit_deploy.architecture import PEncoder, Role
+
+
+class StepModule(nn.Module):
+    def __init__(self, tower: nn.Module, role: Role, p_encoder: PEncoder) -> None:
+        super().__init__()
+        self.tower = tower
+        self._method = {"i_cached": "i_cached", "p": f"p_{p_encoder}"}.get(role, "forward")
+        self.eval()
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs: Tensor | tuple[Tensor, ...] = getattr(self.tower, self._method)(*inputs)
+        return (outputs,) if isinstance(outputs, Tensor) else outputs

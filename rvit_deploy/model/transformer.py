@@ -1,0 +1,76 @@
+"""The pre-norm transformer that both towers are made of."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rvit_deploy.architecture import Activation, TransformerConfig
+
+# Hides a key from attention. Finite, so that it survives FP16.
+HIDDEN = -30000.0
+
+
+class Linear(nn.Linear):
+    """Works on a matrix of tokens, which exports as one Gemm that reads the weight as it is stored."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows = super().forward(input.contiguous().view(-1, self.in_features))
+        return rows.view(-1, *input.shape[1:-1], self.out_features)
+
+
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    if activation == "quick_gelu":
+        return x * torch.sigmoid(1.702 * x)
+    return functional.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    if not torch.compiler.is_exporting():
+        return functional.scaled_dot_product_attention(queries, keys, values, mask)
+    # Spelled out, because this is the pattern that every TensorRT version fuses.
+    scores: Tensor = queries @ keys.transpose(2, 3) * queries.shape[3] ** -0.5
+    return (scores if mask is None else scores + mask).softmax(3) @ values
+
+
+def unit_length(x: Tensor) -> Tensor:
+    # In FP32 whatever the model's precision: a sum of squares overflows FP16.
+    x = x.float()
+    return x / (x * x).sum(1, keepdim=True).sqrt()
+
+
+class Block(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.config = config
+        width = config.width
+        self.norm1 = nn.LayerNorm(width, config.norm_eps)
+        self.query = Linear(width, width)
+        self.key = Linear(width, width)
+        self.value = Linear(width, width)
+        self.out = Linear(width, width)
+        self.norm2 = nn.LayerNorm(width, config.norm_eps)
+        self.up = Linear(width, config.mlp_width)
+        self.down = Linear(config.mlp_width, width)
+
+    def split_heads(self, x: Tensor) -> Tensor:
+        return x.view(-1, x.shape[1], self.config.heads, self.config.head_width).transpose(1, 2)
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, cache: Sequence[Tensor] = (), first_only: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the new tokens, and the keys and values of `x`.
+
+        `cache` is keys and values to attend to, ahead of those of `x`. With `first_only`, only the
+        first token is carried on.
+        """
+        normed = self.norm1(x)
+        keys, values = self.split_heads(self.key(normed)), self.split_heads(self.value(normed))
+        if first_only:
+            x, normed = x[:, :1], normed[:, :1]
+        seen = [torch.cat(pair, 2) for pair in zip(cache, (keys, values), strict=False)] or [keys, values]
+        mixed = attend(self.split_heads(self.query(normed)), seen[0], seen[1], mask)
+        x = x + self.out(mixed.transpose(1, 2).contiguous().view(-1, x.shape[1], self.config.width))
+        x = x + self.down(activate(self.up(self.norm2(x)), self.config.activation))
+        return x, keys, values

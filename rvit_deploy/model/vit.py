@@ -1,0 +1,95 @@
+"""The vision tower, with the full pass and both P-encoders as its methods."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rvit_deploy.architecture import VisionConfig
+from rvit_deploy.model.transformer import HIDDEN, Block, Linear, unit_length
+
+
+class ViT(nn.Module):
+    """Takes uint8 pixels, whose normalisation is folded into `patch_embedding`; gives unit features."""
+
+    def __init__(self, config: VisionConfig) -> None:
+        super().__init__()
+        self.config = config
+        width = config.width
+        self.patch_embedding = Linear(config.patch_values, width)
+        self.patch_positions = nn.Parameter(torch.empty(config.patches, width))
+        self.class_token = nn.Parameter(torch.empty(1, 1, width))  # includes its position embedding
+        self.pre_norm = nn.LayerNorm(width, config.norm_eps) if config.pre_norm else nn.Identity()
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.post_norm = nn.LayerNorm(width, config.norm_eps)
+        self.projection = (
+            nn.Linear(width, config.feature_size, bias=False) if config.projection else nn.Identity()
+        )
+        self.residual_tokenizer = nn.ModuleList(
+            nn.Linear(*sizes) for sizes in pairwise((config.feature_size, *config.residual_widths))
+        )
+
+    def embed_patches(self, patches: Tensor, positions: Tensor | None = None) -> Tensor:
+        """Tokens for `[B, K, p*p*3]` patches at `[B, K]` places on the grid; by default, the whole grid."""
+        table = self.patch_positions
+        tokens: Tensor = self.patch_embedding(patches.to(self.patch_embedding.weight.dtype))
+        return tokens.to(table.dtype) + (
+            table if positions is None else functional.embedding(positions, table)
+        )
+
+    def embed_pixels(self, pixels: Tensor) -> Tensor:
+        grid, patch = self.config.grid, self.config.patch_size
+        # The cast comes first: TensorRT accepts uint8 only as an input.
+        rows = pixels.to(self.patch_embedding.weight.dtype).reshape(-1, grid, patch, grid, patch * 3)
+        return self.embed_patches(rows.transpose(2, 3).contiguous().view(-1, grid * grid, patch * patch * 3))
+
+    def residual_token(self, i_features: Tensor) -> Tensor:
+        x = i_features.to(self.class_token.dtype)
+        for depth, layer in enumerate(self.residual_tokenizer):
+            x = layer(x.relu() if depth else x)
+        return x[:, None]
+
+    def transform(
+        self, tokens: Tensor, mask: Tensor | None = None, cache: Sequence[Tensor] = (), *, prune: bool = True
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Put the class token before `tokens`; return its feature, and each layer's keys and values.
+
+        Nothing reads the last layer's other tokens, so `prune` skips their queries and MLP.
+        """
+        # Broadcast and not expanded, since no graph may hold the batch size: see export/graphs.py.
+        x = self.pre_norm(torch.cat([self.class_token + 0 * tokens[:, :1], tokens], 1))
+        state = []
+        for layer, block in enumerate(self.blocks):
+            last = layer == len(self.blocks) - 1
+            x, keys, values = block(x, mask, cache[2 * layer : 2 * layer + 2], prune and last)
+            state += [keys, values]
+        return unit_length(self.projection(self.post_norm(x[:, 0]))), state
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """The full pass, on `[B, S, S, 3]` pixels."""
+        return self.transform(self.embed_pixels(pixels))[0]
+
+    def i_cached(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        """The full pass; returns the features, then the cache."""
+        features, cache = self.transform(self.embed_pixels(pixels))
+        return features, *cache
+
+    def p_residual(self, patches: Tensor, positions: Tensor, i_features: Tensor) -> Tensor:
+        """The paper's P-encoder: the class token, a token made from the I-feature, and the kept patches."""
+        tokens = torch.cat([self.residual_token(i_features), self.embed_patches(patches, positions)], 1)
+        return self.transform(tokens)[0]
+
+    def p_cached(self, patches: Tensor, positions: Tensor, *cache: Tensor) -> tuple[Tensor, ...]:
+        """The kept patches attend to the cache; returns the features, then the cache's new rows.
+
+        The new rows belong at token 0 and at `positions + 1`. Here they are appended and the rows that
+        they replace are masked, which gives the same result as a scatter, and faster.
+        """
+        places = torch.arange(self.config.patches, device=positions.device)
+        replaced = (positions[:, :, None] == places).to(self.class_token.dtype).sum(1)
+        stale = functional.pad(replaced, (1, 0), value=1.0)
+        mask = functional.pad(stale * HIDDEN, (0, positions.shape[1] + 1))[:, None, None]
+        features, rows = self.transform(self.embed_patches(patches, positions), mask, cache)
+        return features, *rows

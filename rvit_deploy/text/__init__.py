@@ -1,0 +1,1 @@
+"""Turns a query's words into token ids or a label's vector, without torch."""

@@ -1,0 +1,48 @@
+"""A classifier's labels, which stand in for sentences where a backbone has no text tower."""
+
+import difflib
+import logging
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from rvit_deploy.arrays import Floats
+from rvit_deploy.errors import OptionError
+
+logger = logging.getLogger(__name__)
+
+
+def _names(label: str) -> tuple[str, ...]:
+    return tuple(" ".join(name.split()) for name in label.casefold().split(",") if name.strip())
+
+
+class Labels:
+    def __init__(self, file: Path) -> None:
+        with np.load(file) as content:
+            self._labels: list[str] = content["labels"].tolist()
+            self._vectors: Floats = content["vectors"]
+        self._by_label: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        self._by_name: dict[str, list[int]] = defaultdict(list)
+        for row, label in enumerate(self._labels):
+            self._by_label[_names(label)].append(row)
+            for name in set(_names(label)):
+                self._by_name[name].append(row)
+
+    def vector(self, text: str) -> Floats:
+        """The unit vector of the label that `text` spells out in full, or else is one name of."""
+        names = _names(text)
+        name = ", ".join(names)
+        rows = self._by_label.get(names) or self._by_name.get(name)
+        if not rows:
+            containing = [known for known in self._by_name if f" {name} " in f" {known} "]
+            near = containing[:5] or difflib.get_close_matches(name, list(self._by_name), 5, 0.5)
+            raise OptionError(
+                f"{text!r} is not one of this classifier's {len(self._labels)} labels, and it has no text "
+                f"tower. Try: {', '.join(near or list(self._by_name)[:5])}; or use --image."
+            )
+        if len(rows) > 1:
+            meant = "; ".join(f"{self._labels[row]} (class {row})" for row in rows)
+            logger.warning("%r names %d labels, so the query is their mean: %s.", text, len(rows), meant)
+        total: Floats = self._vectors[rows].sum(axis=0)
+        return total / np.linalg.norm(total).item()

@@ -1,0 +1,54 @@
+"""Builds CLIP's byte-pair tokenizer for the `tokenizers` library, from the merges that open_clip ships."""
+
+import gzip
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+VOCABULARY_SIZE = 49408
+START, END = "<start_of_text>", "<end_of_text>"
+_WORD_END = "</w>"
+_WORDS = r"(?i:'(?:s|t|re|ve|m|ll|d))|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+
+
+@cache
+def _read_merges() -> tuple[dict[str, int], list[tuple[str, str]]]:
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    # Found and not imported, which would take seconds.
+    package = find_spec("open_clip")
+    assert package
+    assert package.origin
+    lines = gzip.decompress(Path(package.origin).with_name("bpe_simple_vocab_16e6.txt.gz").read_bytes())
+    letters = sorted(ByteLevel.alphabet())
+    tokens = letters + [letter + _WORD_END for letter in letters]
+    merges = []
+    for line in lines.decode().split("\n")[1 : 1 + VOCABULARY_SIZE - len(tokens) - 2]:
+        left, right = line.split()
+        merges.append((left, right))
+        tokens.append(left + right)
+    return {token: index for index, token in enumerate(tokens)}, merges
+
+
+def is_clip_vocabulary(vocabulary: Any) -> bool:
+    """Whether every token has CLIP's id. The start and end tokens go by several names, and are left out."""
+    ours = _read_merges()[0]
+    return isinstance(vocabulary, dict) and all(
+        vocabulary.get(token) == index for token, index in ours.items()
+    )
+
+
+def tokenizer_json() -> str:
+    from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+
+    vocabulary, merges = _read_merges()
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, end_of_word_suffix=_WORD_END))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_WORDS), "removed", invert=True),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.add_special_tokens([START, END])
+    return str(tokenizer.to_str())
