@@ -1,0 +1,22 @@
+"""The embedded clip, which the demo searches and export checks itself on. scripts/make_clip.py makes it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+CLIP = Path(__file__).with_name("assets") / "scenes.mp4"
+
+
+@dataclass(frozen=True)
+class Scene:
+    start_seconds: float
+    end_seconds: float
+    sentence: str
+    label: str  # an ImageNet class
+
+
+SCENES = (
+    Scene(0, 8, "a close-up of a tabby cat", "tabby"),
+    Scene(8, 16, "a cup of espresso on a saucer", "espresso"),
+    Scene(16, 24, "a man with a camera on a tripod", "tripod"),
+    Scene(24, 32, "a rocket on its launch pad at dusk", "missile"),
+)

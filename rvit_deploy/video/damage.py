@@ -1,0 +1,43 @@
+"""The count of what went wrong in one video.
+
+FFmpeg's log is not used: it is one for the whole process, and its lines do not say which file they are about.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Damage:
+    bad_packets: int = 0
+    corrupt_frames: int = 0
+    lost_frames: int = 0
+    bad_timestamps: int = 0
+    skipped_bytes: int = 0
+    cut_short_seconds: float = 0.0
+    # Not damage in itself, since a variable frame rate has gaps too.
+    gap_seconds: float = 0.0
+    first_error: str | None = None
+
+    def add_bad_packet(self, cause: str) -> None:
+        self.bad_packets += 1
+        self.first_error = self.first_error or cause
+
+    def describe(self) -> str | None:
+        """What is wrong, or None if nothing is."""
+        counts = (
+            (self.bad_packets, "bad packet"),
+            (self.corrupt_frames, "corrupt frame"),
+            (self.lost_frames, "lost frame"),
+            (self.bad_timestamps, "bad timestamp"),
+            # Containers may hold padding, so skipped bytes count only along with skipped time.
+            (self.skipped_bytes if self.gap_seconds else 0, "unreadable byte"),
+        )
+        faults = [f"{count:,} {noun}{'s' * (count > 1)}" for count, noun in counts if count]
+        if self.cut_short_seconds:
+            faults.append(f"it ends {self.cut_short_seconds:,.2f} s before its stated duration")
+        return ", ".join(faults) or None
+
+    def missing_seconds(self, frame_seconds: float) -> float:
+        if self.describe() is None:
+            return 0.0
+        return max(self.gap_seconds, self.lost_frames * frame_seconds) + self.cut_short_seconds

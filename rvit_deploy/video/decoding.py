@@ -1,0 +1,159 @@
+"""Packets in, frames out, each with its shape and motion vectors."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
+
+from rvit_deploy.arrays import Array
+from rvit_deploy.errors import VideoError
+from rvit_deploy.video.damage import Damage
+from rvit_deploy.video.geometry import Orientation, Shape
+from rvit_deploy.video.limits import MAX_PIXELS, check_picture_size
+from rvit_deploy.video.sources import cause_of
+from rvit_deploy.video.timeline import Stamped
+
+if TYPE_CHECKING:
+    from av import Packet, VideoFrame, VideoStream
+    from av.sidedata.motionvectors import MotionVectors
+
+# FFmpeg advises against more.
+_MAX_THREADS = 16
+# These decoders mark a frame whose errors they painted over. The others must be told to fail instead.
+_MARKS_ERRORS = {
+    "h264",
+    "mpeg1video",
+    "mpeg2video",
+    "mpeg4",
+    "h263",
+    "flv",
+    "msmpeg4v2",
+    "msmpeg4",
+    "wmv1",
+    "wmv2",
+}
+# Unless interlaced. Other codecs have packets that rightly show nothing.
+_ONE_FRAME_A_PACKET = {"h264", "hevc", "mpeg1video", "mpeg2video", "mjpeg", "prores", "vp9"}
+
+
+@dataclass(frozen=True)
+class Decoded:
+    frame: VideoFrame
+    shape: Shape
+    vectors: Array | None
+
+
+class Decoder:
+    def __init__(self, stream: VideoStream, damage: Damage, *, threads: int, vectors: bool = False) -> None:
+        self._context = context = stream.codec_context
+        self._damage, self._wants_vectors = damage, vectors
+        self._tick = float(stream.time_base or 0)
+        self._orientation = Orientation()
+        # An aspect that the container states overrides the codec's, which may change along the stream.
+        self._aspect = stream.sample_aspect_ratio
+        self._follows_codec_aspect = self._aspect == context.sample_aspect_ratio
+
+        context.thread_count = min(threads, _MAX_THREADS)
+        # With frame threads, the vectors of H.264's B-frames change from run to run.
+        context.thread_type = "SLICE" if vectors else "AUTO"
+        options = {"max_pixels": str(MAX_PIXELS)}
+        if vectors:
+            options["flags2"] = "+export_mvs"
+        if context.name not in _MARKS_ERRORS:
+            options["err_detect"] = "explode"
+        context.options = options
+
+    def decode(self, packets: Iterable[Packet[VideoStream]]) -> Iterator[Stamped[Decoded]]:
+        self._open()
+        tally = _Tally(self._context.name in _ONE_FRAME_A_PACKET)
+        for packet in packets:
+            tally.add_packet(packet)
+            for frame in self._frames(packet):
+                tally.add_frame(frame)
+                yield self._describe(frame)
+        for frame in self._frames(None):
+            tally.add_frame(frame)
+            yield self._describe(frame)
+        self._damage.lost_frames += tally.lost
+
+    def _open(self) -> None:
+        from av import FFmpegError
+
+        try:
+            self._context.open(strict=False)
+        except FFmpegError as error:
+            raise VideoError(f"its video header is damaged or unsupported ({cause_of(error)})") from None
+
+    def _frames(self, packet: Packet[VideoStream] | None) -> list[VideoFrame]:
+        from av import FFmpegError
+
+        try:
+            frames = self._context.decode(packet)
+        except FFmpegError as error:
+            self._damage.add_bad_packet(cause_of(error))
+            return []
+        if packet is not None and packet.is_corrupt:
+            self._damage.add_bad_packet("a packet is incomplete")
+        return frames
+
+    def _describe(self, frame: VideoFrame) -> Stamped[Decoded]:
+        from av.video.frame import PictureType
+
+        self._damage.corrupt_frames += frame.is_corrupt
+        side_data = frame.side_data
+        # A matrix that the bitstream sends with one frame holds for those after it.
+        if (matrix := side_data.get("DISPLAYMATRIX")) is not None:
+            self._orientation = Orientation.from_matrix(struct.unpack_from("9i", bytes(matrix)))
+        vectors = None
+        # FFmpeg does not keep the vectors of MPEG-4 part 2's B-frames, and exports zeros for them.
+        if self._wants_vectors and not (frame.pict_type == PictureType.B and self._context.name == "mpeg4"):
+            exported = cast("MotionVectors | None", side_data.get("MOTION_VECTORS"))
+            vectors = exported.to_ndarray() if exported else None
+        stamp = frame.best_effort_timestamp
+        return Stamped(
+            Decoded(frame, self._shape_of(frame), vectors),
+            None if stamp is None or not self._tick else stamp * self._tick,
+            (frame.duration or 0) * self._tick,
+        )
+
+    def _shape_of(self, frame: VideoFrame) -> Shape:
+        context = self._context
+        check_picture_size(frame.width, frame.height)
+        # PyAV's frames have no aspect of their own, and the context runs a few frames ahead of them.
+        if self._follows_codec_aspect and (frame.width, frame.height) == (context.width, context.height):
+            self._aspect = context.sample_aspect_ratio
+        return Shape(frame.width, frame.height, float(self._aspect or 1), self._orientation)
+
+
+class _Tally:
+    """Counts packets that gave no frame: PyAV hides a decoding error that follows a good frame."""
+
+    # A stream may open on pictures that refer back to before its start. They are dropped, and are no damage.
+    _OPENING_PACKETS = 64
+
+    def __init__(self, one_frame_a_packet: bool) -> None:
+        self._applies = one_frame_a_packet
+        self._owed = 0
+        self._opening: list[int | None] = []
+        self._first_frame_pts: int | None = None
+
+    def add_packet(self, packet: Packet[VideoStream]) -> None:
+        if not packet.is_discard:
+            self._owed += 1
+            if len(self._opening) < self._OPENING_PACKETS:
+                self._opening.append(packet.pts)
+
+    def add_frame(self, frame: VideoFrame) -> None:
+        self._owed -= 1
+        self._applies &= not frame.interlaced_frame
+        if self._first_frame_pts is None:
+            self._first_frame_pts = frame.pts
+
+    @property
+    def lost(self) -> int:
+        first = self._first_frame_pts
+        opened_on_first = bool(self._opening) and first is not None and self._opening[0] == first
+        leading = sum(pts < first for pts in self._opening if pts is not None and first is not None)
+        return max(0, self._owed - leading * opened_on_first) if self._applies else 0

@@ -1,0 +1,75 @@
+"""Turns a decoded frame into the model's RGB square, in one swscale pass from its own pixel format."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from rvit_deploy.arrays import Pixels
+from rvit_deploy.video.geometry import Layout
+
+if TYPE_CHECKING:
+    from av import VideoFrame
+    from av.filter import Graph
+
+# Values of FFmpeg's AVColorSpace and AVColorTransferCharacteristic.
+_RGB, _UNSPECIFIED, _RESERVED, _BT2020 = 0, 2, 3, 9
+_SWSCALE_MATRICES = {1, 2, 4, 5, 6, 7, _BT2020}
+_HDR_TRANSFERS = {16: "PQ", 18: "HLG"}
+
+# B = 0 and C = 0.5 make swscale's bicubic kernel the one that CLIP was trained with.
+_BICUBIC = "flags=bicubic+accurate_rnd+full_chroma_int+full_chroma_inp:param0=0:param1=0.5"
+
+
+class Scaler:
+    """Keeps its filter graph for as long as frames keep their format. For one thread."""
+
+    def __init__(self) -> None:
+        self._graph: Graph | None = None
+        self._built_for: object = None
+
+    def scale(self, frame: VideoFrame, layout: Layout) -> Pixels:
+        _drop_tags_that_swscale_refuses(frame)
+        wanted = (layout, frame.format.name, frame.colorspace, frame.color_range)
+        if self._graph is None or wanted != self._built_for:
+            self._graph, self._built_for = _build_graph(frame, layout), wanted
+        self._graph.vpush(frame)
+        return layout.place(self._graph.vpull().to_ndarray())
+
+
+def colour_warning(frame: VideoFrame) -> str | None:
+    """Why this frame's RGB will not look as it should, if so."""
+    if transfer := _HDR_TRANSFERS.get(frame.color_trc):
+        return (
+            f"HDR video ({transfer}) is not tone-mapped, so the model sees it washed out; convert it to SDR"
+        )
+    if frame.colorspace not in _SWSCALE_MATRICES | {_RGB, _RESERVED}:
+        return f"colour matrix {frame.colorspace} (ITU-T H.273) is not supported, so colours are approximate"
+    return None
+
+
+def _drop_tags_that_swscale_refuses(frame: VideoFrame) -> None:
+    frame.color_trc = frame.color_primaries = _UNSPECIFIED
+    if frame.format.is_rgb:
+        frame.colorspace = _RGB
+    elif frame.colorspace not in _SWSCALE_MATRICES:
+        frame.colorspace = _BT2020 if frame.colorspace > _BT2020 else _UNSPECIFIED
+
+
+def _build_graph(frame: VideoFrame, layout: Layout) -> Graph:
+    from av.filter import Graph
+
+    x, y = layout.x, layout.y
+    graph = Graph()
+    graph.threads = 1
+    source = (
+        f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/1"
+        f":colorspace={frame.colorspace}:range={frame.color_range}"
+    )
+    nodes = [graph.add("buffer", source)]
+    if (x.length, y.length) != (frame.width, frame.height):
+        nodes.append(graph.add("crop", f"w={x.length}:h={y.length}:x={x.start}:y={y.start}:exact=1"))
+    # interl=0 scales an interlaced picture as one frame. Its two fields scaled apart come out combed.
+    nodes.append(graph.add("scale", f"w={x.scaled}:h={y.scaled}:interl=0:{_BICUBIC}"))
+    nodes += [graph.add("format", "gbrp"), graph.add("buffersink")]
+    graph.link_nodes(*nodes).configure()
+    return graph

@@ -1,0 +1,193 @@
+"""Opens a path, URL or file object, and lets FFmpeg reach nothing else."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from rvit_deploy.errors import OptionError, VideoError
+from rvit_deploy.video.limits import MAX_PIXELS, NETWORK_TIMEOUT_SECONDS
+from rvit_deploy.video.options import Source
+
+if TYPE_CHECKING:
+    from av.codec.hwaccel import HWAccel
+    from av.container import InputContainer
+
+_URL = re.compile(r"([a-z][a-z0-9+.-]+)://(.*)", re.IGNORECASE | re.DOTALL)
+_HOST = re.compile(r"(\[[0-9a-f:.]+\]|[^:@]*)(:\d+)?", re.IGNORECASE)
+_WEB_PROTOCOLS = "http,https,httpproxy,tcp,tls,crypto"
+_PROTOCOLS = {"http": _WEB_PROTOCOLS, "https": _WEB_PROTOCOLS}
+
+
+def source_name(source: Source) -> str:
+    """A name that is safe to log: a URL loses its user, password and query."""
+    if isinstance(source, str | os.PathLike):
+        name = os.fsdecode(source)
+    elif hasattr(source, "read"):
+        given = getattr(source, "name", None)
+        name = given if isinstance(given, str) else "<file object>"
+    else:
+        raise OptionError(
+            f"the source is a {type(source).__name__}; give a path, a URL or a binary file object"
+        )
+    if url := _URL.fullmatch(name):
+        name = f"{url[1]}://{_without_secrets(url[2])}"
+    # A file name that is not UTF-8 would make printing it fail.
+    return name.encode(errors="backslashreplace").decode()
+
+
+def _without_secrets(address: str) -> str:
+    if not _HOST.fullmatch(re.split(r"[/?#]", address)[0]):
+        # A password may hold an unescaped / or ?, and a query an @. Where both could be so, keep nothing.
+        if re.search(r"@.*\?.*@", address):
+            return "..."
+        address = address.rpartition("@")[2]
+    return re.split(r"[?#;]", address)[0]
+
+
+def is_url(source: Source) -> bool:
+    return isinstance(source, str) and _URL.fullmatch(source) is not None
+
+
+def cause_of(error: BaseException) -> str:
+    """The error without its file name, which for a URL holds the secrets."""
+    return str(getattr(error, "strerror", None) or error)
+
+
+@contextmanager
+def naming_errors(name: str) -> Iterator[None]:
+    """Every failure inside leaves as a VideoError that begins with `name`."""
+    from av import FFmpegError
+
+    try:
+        yield
+    except (VideoError, OptionError, FFmpegError, OSError, MemoryError) as error:
+        raise VideoError(f"{name}: {cause_of(error) or 'out of memory'}") from None
+
+
+class HostFile:
+    """A host's file object, from where it stands now.
+
+    PyAV re-raises a file object's exception from some later, unrelated call, so it is kept in `error`.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.error: Exception | None = None
+        try:
+            self._start = file.tell() if file.seekable() else None
+        except (AttributeError, OSError, ValueError):
+            self._start = None
+
+    def read(self, count: int) -> bytes:
+        try:
+            data = self._file.read(count)
+            if not isinstance(data, bytes | bytearray | memoryview):
+                raise TypeError(
+                    f"read() gave {type(data).__name__}, not bytes; it must be binary and blocking"
+                )
+        except Exception as error:
+            self.error = self.error or error
+            return b""
+        return bytes(data)
+
+    def seekable(self) -> bool:
+        return self._start is not None
+
+    def seek(self, offset: int, whence: int) -> int:
+        # A damaged file asks for impossible offsets, and FFmpeg takes -1 as the refusal.
+        if self._start is None or (whence == os.SEEK_SET and offset < 0):
+            return -1
+        try:
+            self._file.seek(offset + self._start if whence == os.SEEK_SET else offset, whence)
+            return self.tell()
+        except (OSError, ValueError, OverflowError):
+            return -1
+        except Exception as error:
+            self.error = self.error or error
+            return -1
+
+    def tell(self) -> int:
+        return self._file.tell() - (self._start or 0)
+
+
+class Input:
+    """An open container. `path` is set for a regular local file."""
+
+    def __init__(self, source: Source, hardware: HWAccel | None = None) -> None:
+        from av import FFmpegError
+
+        self._hardware = hardware
+        self._host_file: HostFile | None = None
+        self.path: Path | None = None
+        self.is_remote = is_url(source)
+        self.is_pipe = False
+        try:
+            if self.is_remote:
+                self.container = self._open_url(str(source))
+            elif isinstance(source, str | os.PathLike):
+                self.container = self._open_path(Path(os.fsdecode(source)))
+            else:
+                self._host_file = HostFile(source)
+                self.is_pipe = not self._host_file.seekable()
+                self.container = self._open(self._host_file, "none")
+        except FFmpegError as error:
+            self.raise_read_error()
+            if hardware is not None or self.is_remote:
+                raise
+            raise VideoError(
+                f"not a video or picture that FFmpeg can read, or its header is damaged ({cause_of(error)})"
+            ) from None
+
+    def raise_read_error(self) -> None:
+        if self._host_file and (error := self._host_file.error):
+            raise VideoError(f"reading the file object failed: {cause_of(error) or type(error).__name__}")
+
+    def _open_path(self, path: Path) -> InputContainer:
+        if "\0" in str(path):
+            raise VideoError("a path cannot hold a null character")
+        # Given only a descriptor, FFmpeg follows no playlist to other files, nor reads a name as a pattern.
+        with path.open("rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            self.is_pipe = not stat.S_ISREG(status.st_mode)
+            if not self.is_pipe:
+                self.path = path.absolute()
+                if status.st_size == 0:
+                    raise VideoError("the file is empty")
+            return self._open("fd:", "fd", {"fd": str(file.fileno())})
+
+    def _open_url(self, url: str) -> InputContainer:
+        import ssl
+
+        scheme, _, rest = url.partition("://")
+        scheme = scheme.lower()
+        if scheme not in _PROTOCOLS:
+            raise VideoError(
+                f"{scheme} URLs are not supported; give a path, or a URL of {', '.join(_PROTOCOLS)}"
+            )
+        options = {"tls_verify": "1"}
+        if certificates := ssl.get_default_verify_paths().cafile:
+            options["ca_file"] = certificates
+        return self._open(f"{scheme}://{rest}", _PROTOCOLS[scheme], options, NETWORK_TIMEOUT_SECONDS)
+
+    def _open(
+        self, file: Any, protocols: str, options: dict[str, str] | None = None, timeout: float | None = None
+    ) -> InputContainer:
+        import av
+
+        container: InputContainer = av.open(
+            file,
+            "r",
+            options={"max_pixels": str(MAX_PIXELS)},
+            # The timestamps that genpts makes up come out shuffled where there are B-frames.
+            container_options={"protocol_whitelist": protocols, "fflags": "-genpts", **(options or {})},
+            metadata_errors="ignore",
+            timeout=timeout,
+            hwaccel=self._hardware,
+        )
+        return container

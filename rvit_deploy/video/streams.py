@@ -1,0 +1,86 @@
+"""Picks the video stream, and reads what the header claims about it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from rvit_deploy.errors import VideoError
+from rvit_deploy.video.limits import MAX_GAP_SECONDS, check_picture_size
+
+if TYPE_CHECKING:
+    from av import VideoStream
+    from av.container import InputContainer
+
+# FFmpeg can draw text files as video.
+_TEXT_CODECS = {"ansi", "bintext", "xbin", "idf"}
+# The frame count of an AVI file that was written to a pipe.
+_AVI_UNKNOWN_FRAMES = 1 << 30
+# What FFmpeg too assumes of a stream with neither timestamps nor a rate.
+_DEFAULT_RATE = 25
+
+
+def video_streams(container: InputContainer) -> list[VideoStream]:
+    """Cover art and thumbnail tracks are left out."""
+    from av.stream import Disposition
+
+    stills = Disposition.attached_pic | Disposition.timed_thumbnails
+    return [stream for stream in container.streams.video if not stream.disposition & stills]
+
+
+def pick_stream(container: InputContainer, number: int | None) -> VideoStream:
+    streams = video_streams(container)
+    if not streams:
+        kinds = {"cover art" if stream.type == "video" else stream.type for stream in container.streams}
+        raise VideoError(
+            "it has no video stream" + (f", only {' and '.join(sorted(kinds))}" if kinds else "")
+        )
+    if number is not None and number >= len(streams):
+        raise VideoError(f"video_stream is {number}, but it has only {len(streams)}, counted from 0")
+    stream = streams[number or 0]
+    if stream.codec_context is None:
+        raise VideoError("PyAV has no decoder for its video codec")
+    if stream.codec_context.name in _TEXT_CODECS:
+        raise VideoError("it is text, not video")
+    check_picture_size(stream.codec_context.width, stream.codec_context.height)
+    return stream
+
+
+def format_of(container: InputContainer) -> str:
+    """`mov` for the MP4 family, `matroska` for WebM too."""
+    return container.format.name.split(",")[0]
+
+
+def frame_seconds(stream: VideoStream) -> float:
+    for rate in (stream.average_rate, stream.guessed_rate):
+        if rate and rate * MAX_GAP_SECONDS >= 1:
+            return float(1 / rate)
+    return 1 / _DEFAULT_RATE
+
+
+def stated_seconds(container: InputContainer, stream: VideoStream) -> float | None:
+    if stream.duration and stream.duration > 0 and stream.time_base:
+        return float(stream.duration * stream.time_base)
+    return container.duration / 1e6 if container.duration and container.duration > 0 else None
+
+
+def stated_stream_end(container: InputContainer, stream: VideoStream) -> float | None:
+    """Where the stream should end, on its own clock, in the formats that state it for each stream."""
+    if not stream.time_base:
+        return None
+    if format_of(container) == "mov" and stream.duration:
+        return float(((stream.start_time or 0) + stream.duration) * stream.time_base)
+    # FFmpeg shrinks a cut AVI file's duration to match what is left, but not its frame count.
+    if format_of(container) == "avi" and 0 < stream.frames < _AVI_UNKNOWN_FRAMES:
+        return float(stream.frames * stream.time_base)
+    return None
+
+
+def stated_file_end(container: InputContainer) -> float | None:
+    """Where the longest stream should end, at the earliest."""
+    from av.format import Flags
+
+    # A bare stream's duration is a guess from its bit rate.
+    if not container.duration or Flags.no_timestamps in Flags(container.format.flags):
+        return None
+    # Some formats count their duration from zero, and some from their first timestamp.
+    return (container.duration + min(container.start_time or 0, 0)) / 1e6
