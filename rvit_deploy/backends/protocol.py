@@ -1,0 +1,39 @@
+"""The seam between the encoder and whatever runs the graphs."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Literal, Protocol, TypeAlias
+
+from rvit_deploy.arrays import Array, Floats
+
+Step: TypeAlias = Literal["I", "P", "text"]
+
+# How many videos may be open at once. Each holds one slot between batches.
+MAX_LANES = 64
+
+
+class Backend(Protocol):
+    """Runs batches, and keeps the state of groups of frames in numbered slots. One thread calls it.
+
+    There are `batch_size + MAX_LANES` slots. Calls that name the same slot take effect in the order
+    in which they were made, whether or not the earlier ones have finished.
+    """
+
+    name: str
+    precision: str
+    batch_size: int  # the most rows in one call
+
+    def submit(
+        self, step: Step, inputs: Mapping[str, Sequence[Array]], slots: Sequence[int]
+    ) -> Future[Floats]:
+        """Start a batch, given the rows of each input and one slot a row.
+
+        An I step writes its slots; with no slots it is the plain ViT, and keeps nothing. A P step reads
+        its slots. Under `cached` it also updates them, so they must differ. A text step has no slots.
+        """
+
+    def release(self, slot: int) -> None:
+        """End a group: only an I step may name this slot next."""
+
+    def close(self) -> None:
+        """Finish what was submitted, and free everything."""

@@ -1,0 +1,219 @@
+"""The worker thread that owns the backend, and forms batches across groups and across videos."""
+
+import heapq
+import math
+import threading
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from rvit_deploy.arrays import Array, Floats
+from rvit_deploy.backends.protocol import MAX_LANES, Backend, Step
+from rvit_deploy.errors import BackendError, RvitError
+from rvit_deploy.planning import PlannedFrame
+
+
+@dataclass(eq=False)
+class _Group:
+    """An I-frame and the P-frames after it. Only the worker touches these fields."""
+
+    slot: int | None = None
+    error: RvitError | None = None
+
+
+@dataclass
+class _Job:
+    step: Step
+    inputs: dict[str, Array]
+    group: _Group | None = None
+    result: Future[Floats] = field(default_factory=Future)
+
+
+class Batcher:
+    """`in_order` says that P steps update their slot, so that a group's P-frames cannot share a batch."""
+
+    def __init__(self, backend: Backend, *, in_order: bool) -> None:
+        self._backend, self._in_order = backend, in_order
+        self._free_slots = list(range(backend.batch_size + MAX_LANES))
+        self._seats = threading.Semaphore(MAX_LANES)
+        self._changed = threading.Condition()
+        self._queue: deque[_Job | _Group] = deque()  # a bare group marks that group's end
+        self._jobs = 0
+        self._deadline = math.inf  # when to run what is queued, although it is less than a batch
+        self._closed = False
+        self._worker: threading.Thread | None = None
+
+    @contextmanager
+    def lane(self) -> Iterator["Lane"]:
+        """A way in for one video's frames. Leaving the block starts whatever still waits for a batch."""
+        with self._seats:
+            lane = Lane(self)
+            try:
+                yield lane
+            finally:
+                lane.end_group()
+                self.flush()
+
+    def run(self, step: Step, rows: list[dict[str, Array]]) -> list[Floats]:
+        """Run rows that need no slot, and wait for them."""
+        results = [self.put(_Job(step, inputs)) for inputs in rows]
+        self.flush()
+        return [result.result() for result in results]
+
+    def put(self, job: _Job) -> Future[Floats]:
+        """Queue a job, waiting while the queue is full."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self._jobs < 2 * self._backend.batch_size)
+            if self._closed:
+                raise BackendError("This encoder is closed.")
+            if self._worker is None:
+                self._worker = threading.Thread(target=self._work, name="rvit-backend", daemon=True)
+                self._worker.start()
+            self._queue.append(job)
+            self._jobs += 1
+            if self._jobs >= self._backend.batch_size:
+                self._changed.notify_all()
+        return job.result
+
+    def end(self, group: _Group) -> None:
+        with self._changed:
+            self._queue.append(group)
+
+    def flush(self, within_seconds: float = 0) -> None:
+        with self._changed:
+            if self._queue:
+                self._deadline = min(self._deadline, time.monotonic() + within_seconds)
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        """Fail the jobs that have not started, and free the backend."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        if self._worker is None:
+            self._backend.close()
+        elif self._worker is not threading.current_thread():
+            self._worker.join()
+
+    def _work(self) -> None:
+        while self._run_round():
+            pass
+        with self._changed:
+            waiting = [job for job in self._queue if isinstance(job, _Job)]
+            self._queue.clear()
+        _fail(
+            [job for job in waiting if job.result.set_running_or_notify_cancel()],
+            BackendError("This encoder is closed."),
+        )
+        self._backend.close()
+
+    def _take(self) -> list[_Job | _Group]:
+        """Wait for a batch of frames, or for the deadline. Gives nothing once closed."""
+        size = self._backend.batch_size
+        with self._changed:
+            while not self._closed and self._jobs < size and (wait := self._deadline - time.monotonic()) > 0:
+                self._changed.wait(min(wait, threading.TIMEOUT_MAX))
+            taken = []
+            while self._queue and not self._closed and (size or isinstance(self._queue[0], _Group)):
+                taken.append(self._queue.popleft())
+                if isinstance(taken[-1], _Job):
+                    size -= 1
+                    self._jobs -= 1
+            if not self._queue:
+                self._deadline = math.inf
+            self._changed.notify_all()
+            return taken
+
+    def _run_round(self) -> bool:
+        taken = self._take()
+        jobs = [job for job in taken if isinstance(job, _Job) and job.result.set_running_or_notify_cancel()]
+        ended = [group for group in taken if isinstance(group, _Group)]
+        busy = {job.group for job in jobs}
+        # Freed first, so that this round's groups get consecutive slots.
+        self._release([group for group in ended if group not in busy])
+
+        batches: dict[tuple[int, Step, bool], list[_Job]] = defaultdict(list)
+        depths: Counter[_Group | None] = Counter()
+        for job in jobs:
+            if job.step == "P":
+                depths[job.group] = depths[job.group] + 1 if self._in_order else 1
+            batches[depths[job.group], job.step, job.group is None].append(job)
+        for key in sorted(batches):
+            self._submit(key[1], batches[key])
+
+        self._release(ended)
+        return bool(taken)
+
+    def _submit(self, step: Step, jobs: list[_Job]) -> None:
+        for job in jobs:
+            if job.group and job.group.error:
+                job.result.set_exception(job.group.error)
+            elif job.group and step == "I":
+                job.group.slot = heapq.heappop(self._free_slots)
+        jobs = [job for job in jobs if not job.result.done()]
+        if not jobs:
+            return
+        slots = [job.group.slot for job in jobs if job.group and job.group.slot is not None]
+        inputs = {name: [job.inputs[name] for job in jobs] for name in jobs[0].inputs}
+        try:
+            self._backend.submit(step, inputs, slots).add_done_callback(partial(self._deliver, jobs))
+        except Exception as error:  # whatever went wrong, the callers must hear of it and not wait for ever
+            _fail(jobs, self._explain(error))
+
+    def _deliver(self, jobs: list[_Job], batch: Future[Floats]) -> None:
+        if error := batch.exception():
+            _fail(jobs, self._explain(error))
+            return
+        for job, row in zip(jobs, batch.result(), strict=True):
+            if np.isfinite(row).all():
+                job.result.set_result(row.copy())
+            else:
+                _fail([job], BackendError(f"The {job.step} graph gave NaN in {self._backend.precision}."))
+
+    def _release(self, groups: list[_Group]) -> None:
+        for group in groups:
+            if group.slot is not None:
+                self._backend.release(group.slot)
+                heapq.heappush(self._free_slots, group.slot)
+                group.slot = None
+
+    def _explain(self, error: BaseException) -> RvitError:
+        if isinstance(error, RvitError):
+            return error
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        wrapped = BackendError(f"The {self._backend.name} backend failed: {cause}")
+        wrapped.__cause__ = error
+        return wrapped
+
+
+def _fail(jobs: list[_Job], error: RvitError) -> None:
+    for job in jobs:
+        if job.group:
+            job.group.error = error
+        job.result.set_exception(error)
+
+
+class Lane:
+    """Takes one video's planned frames, in order, from one thread."""
+
+    def __init__(self, batcher: Batcher) -> None:
+        self._batcher = batcher
+        self._group: _Group | None = None
+
+    def put(self, frame: PlannedFrame) -> Future[Floats]:
+        """Queue a frame. To give up, cancel the results from the last to the first."""
+        if frame.kind == "I":
+            self.end_group()
+            self._group = _Group() if frame.starts_group else None
+        return self._batcher.put(_Job(frame.kind, frame.inputs, self._group))
+
+    def end_group(self) -> None:
+        if self._group:
+            self._batcher.end(self._group)
+            self._group = None

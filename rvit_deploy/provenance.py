@@ -1,0 +1,16 @@
+"""What it takes to find a local source again, and to tell that it has not changed."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from rvit_deploy.video import Source
+
+
+def describe_source_file(source: Source) -> dict[str, Any] | None:
+    """None unless `source` is the path of a regular file."""
+    if not (isinstance(source, str | os.PathLike) and os.path.isfile(source)):  # noqa: PTH113 (never raises)
+        return None
+    path = Path(source).absolute()
+    status = path.stat()
+    return {"path": str(path), "size_bytes": status.st_size, "modified_ns": status.st_mtime_ns}

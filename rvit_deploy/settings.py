@@ -1,0 +1,64 @@
+"""The options of the calls that encode."""
+
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal, TypedDict
+
+from rvit_deploy.architecture import PEncoder
+from rvit_deploy.errors import OptionError
+from rvit_deploy.planning import KEEP_STRATEGIES, Keep
+from rvit_deploy.validation import check_choice, check_count
+from rvit_deploy.video import Fit, VideoOptions
+
+
+class FrameOptions(TypedDict, total=False):
+    """For frames, whoever decodes them."""
+
+    fps: float
+    interleave: int
+    keep: Keep | None
+    fit: Fit
+    region: tuple[int, int, int, int] | None
+
+
+class SourceOptions(FrameOptions, total=False):
+    """For a video that we decode."""
+
+    start: float
+    end: float | None
+    video_stream: int | None
+    strict: bool
+    motion_reader: Literal["pyav", "mvextractor"]
+    decoder: Literal["software", "nvdec"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Options that have been checked, with their defaults filled in."""
+
+    interleave: int
+    keep: Keep
+    video: VideoOptions
+
+    @classmethod
+    def resolve(cls, options: FrameOptions, allowed: type, p_encoder: PEncoder) -> "Settings":
+        given: dict[str, Any] = dict(options)
+        if unknown := set(given) - set(allowed.__annotations__):
+            raise OptionError(
+                f"Unknown option {min(unknown)!r}. Choose from: {', '.join(allowed.__annotations__)}."
+            )
+        keep: Keep = "motion" if p_encoder == "residual" else "change"
+        if given.get("keep") is not None:
+            keep = given["keep"]
+        check_choice("keep", keep, KEEP_STRATEGIES)
+        return cls(
+            interleave=check_count("interleave", given.get("interleave", 2), minimum=0),
+            keep=keep,
+            video=VideoOptions(**{f.name: given[f.name] for f in fields(VideoOptions) if f.name in given}),
+        )
+
+    @property
+    def needs_motion(self) -> bool:
+        return self.keep == "motion" and self.interleave > 0
+
+    def record(self) -> dict[str, Any]:
+        return {"interleave": self.interleave, "keep": self.keep, **asdict(self.video)}
