@@ -1,0 +1,1 @@
+"""Figures. Its modules need the `plot` extra, apart from `figure`."""

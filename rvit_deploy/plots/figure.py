@@ -1,0 +1,42 @@
+"""Makes and saves figures without pyplot, whose global state belongs to the host."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rvit_deploy.errors import OptionError
+from rvit_deploy.extras import require_extra
+from rvit_deploy.output import check_writable, staged_file
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
+
+
+def check_plot_path(path: Path) -> None:
+    """Fail before the long work whose result is to be drawn."""
+    require_extra("plot", "matplotlib")
+    if path.suffix.lower() not in _FORMATS:
+        raise OptionError(f"Cannot draw to {path}. End its name with one of: {', '.join(_FORMATS)}.")
+    check_writable(path.parent)
+
+
+@contextmanager
+def saved_figure(path: Path, width_inches: float, height_inches: float) -> Iterator[Figure]:
+    check_plot_path(path)
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    # Titles hold users' queries, in which a dollar sign is no formula and any script may appear.
+    style = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
+    with rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure = Figure(figsize=(width_inches, height_inches), layout="constrained")
+        yield figure
+        with staged_file(path) as stream:
+            figure.savefig(stream, format=path.suffix[1:].lower(), dpi=110)

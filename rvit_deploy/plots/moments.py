@@ -1,0 +1,95 @@
+"""Similarity over time, with the threshold, the moments and thumbnails, as in the paper's Figure 11."""
+
+import logging
+from pathlib import Path
+from textwrap import shorten
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from rvit_deploy.arrays import Pixels
+from rvit_deploy.errors import RvitError, VideoError
+from rvit_deploy.grounding.moments import Answer, Grounded, Similarity
+from rvit_deploy.plots.figure import saved_figure
+from rvit_deploy.provenance import describe_source_file
+from rvit_deploy.video import VideoOptions, open_video
+
+logger = logging.getLogger(__name__)
+
+_MOST_VIDEOS = 4
+_THUMBNAILS = 12
+_THUMBNAIL_PIXELS = 96
+_WIDTH_INCHES, _STRIP_INCHES, _CURVE_INCHES = 10, 1.0, 1.35
+
+
+def plot_moments(answers: list[Answer], path: Path) -> None:
+    """For each of the best videos, a strip of thumbnails and under it one curve for each query."""
+    videos = _best_videos(answers)
+    strips = [_thumbnails(answers[0].videos[video].similarity) for video in videos]
+    heights = [h for strip in strips for h in [_STRIP_INCHES] * bool(strip) + [_CURVE_INCHES] * len(answers)]
+    with saved_figure(path, _WIDTH_INCHES, sum(heights) + 0.6) as figure:
+        rows = iter(figure.subplots(len(heights), height_ratios=heights, squeeze=False)[:, 0])
+        for video, strip in zip(videos, strips, strict=True):
+            if strip:
+                axes = next(rows)
+                axes.imshow(np.hstack(strip), aspect="auto")
+                axes.set_axis_off()
+            for answer in answers:
+                axes = next(rows)
+                _draw_curve(axes, answer, answer.videos[video])
+        axes.set_xlabel("seconds")
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+
+
+def _best_videos(answers: list[Answer]) -> list[int]:
+    """The places of the videos that hold a listed moment, best first."""
+    best: dict[int, float] = {}
+    for answer in answers:
+        for place, video in enumerate(answer.videos):
+            if video.moments[0] in answer.moments:
+                best[place] = max(best.get(place, -1), video.moments[0].score)
+    if len(best) > _MOST_VIDEOS:
+        logger.info("The plot shows the best %d of the %d videos with moments.", _MOST_VIDEOS, len(best))
+    return sorted(best, key=lambda place: -best[place])[:_MOST_VIDEOS]
+
+
+def _draw_curve(axes: Axes, answer: Answer, video: Grounded) -> None:
+    similarity = video.similarity
+    # Each row stands for the time up to the next, and no line crosses a gap.
+    gaps = similarity.breaks
+    times = np.insert(similarity.times_seconds + 0.5 / similarity.fps, gaps, np.nan)
+    axes.plot(times, np.insert(similarity.cosines, gaps, np.nan), color="0.7", linewidth=0.8, label="cosine")
+    axes.plot(times, np.insert(video.smoothed, gaps, np.nan), color="C0", label="smoothed")
+    axes.axhline(video.threshold, color="C3", linestyle="--", linewidth=0.8, label="threshold")
+    axes.fill_between([], [], color="C2", alpha=0.25, linewidth=0, label="moments, by rank")
+    for rank, moment in enumerate(answer.moments, 1):
+        if moment in video.moments:
+            span = moment.start_seconds, moment.end_seconds
+            axes.axvspan(*span, color="C2", alpha=0.25 if rank == 1 else 0.1, linewidth=0)
+            axes.text(sum(span) / 2, 0.04, str(rank), ha="center", transform=axes.get_xaxis_transform())
+    axes.set_xlim(similarity.times_seconds[0], similarity.end_seconds)
+    axes.set_title(f'"{shorten(answer.query.text, 90)}" in {Path(similarity.video).name}', loc="left")
+
+
+def _thumbnails(similarity: Similarity) -> list[Pixels]:
+    """What the model saw at evenly spread times; nothing if the video is no longer at hand."""
+    recorded, settings = similarity.metadata.get("source_file"), similarity.metadata["settings"]
+    first, step = (
+        similarity.times_seconds[0],
+        (similarity.end_seconds - similarity.times_seconds[0]) / _THUMBNAILS,
+    )
+    seen = {name: settings[name] for name in ("fit", "region", "video_stream") if name in settings}
+    pictures = []
+    try:
+        if not recorded or describe_source_file(recorded["path"]) != recorded:
+            raise VideoError(f"{similarity.video} is not a local file, or has moved or changed.")
+        for start in first + step * (np.arange(_THUMBNAILS) + 0.5):
+            options = VideoOptions(start=start, **seen)
+            with open_video(
+                recorded["path"], options, size=_THUMBNAIL_PIXELS, motion_grid=None, threads=1
+            ) as video:
+                pictures.append(next(iter(video)).pixels)
+    except RvitError as error:
+        logger.warning("The plot has no thumbnails: %s", error)
+        return []
+    return pictures
