@@ -1,0 +1,1 @@
+"""From weights to a bundle. Its modules need the `export` extra."""

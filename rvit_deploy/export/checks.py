@@ -1,0 +1,108 @@
+"""Export's checks on its own work."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from rvit_deploy.architecture import Role
+from rvit_deploy.arrays import Array
+from rvit_deploy.backends.onnx_session import open_session
+from rvit_deploy.bundle import Bundle
+from rvit_deploy.clip import CLIP, SCENES
+from rvit_deploy.encoder import Encoder
+from rvit_deploy.graph_io import input_ports
+from rvit_deploy.manifest import Manifest
+from rvit_deploy.model.steps import StepModule
+from rvit_deploy.planning.keep import keep_changed, to_patches
+from rvit_deploy.text.sentences import SentenceTokenizer
+from rvit_deploy.video import VideoOptions, open_video
+
+MIN_COSINE = 0.9999
+_ROWS = 3  # not the batch size that graphs are traced at
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fidelity:
+    """P-features against the full ViT's, on frames of the embedded clip that are away from its cuts."""
+
+    frames: int
+    in_own_scene: int  # how many are nearest to a full feature of their own scene
+    cosine: float
+    repeat_cosine: float  # of the free rival, which repeats the I-feature
+
+    @property
+    def collapsed(self) -> bool:
+        return self.in_own_scene < self.frames / 2
+
+
+def reference_inputs(manifest: Manifest, tokenizer: Path) -> dict[str, Array]:
+    """Pictures of the embedded clip, the patches that differ most a moment later, and sentences."""
+    vision = manifest.vision
+    options = VideoOptions(fps=1, end=SCENES[_ROWS - 1].end_seconds)
+    with open_video(CLIP, options, size=vision.image_size, motion_grid=None, threads=1) as video:
+        seconds = [sample.pixels for sample in video]
+    pixels, patches, positions = [], [], []
+    for scene in SCENES[:_ROWS]:
+        before, after = seconds[round(scene.start_seconds) + 1 :][:2]
+        changed = to_patches(after, vision.grid)
+        pixels.append(before)
+        positions.append(keep_changed(changed, to_patches(before, vision.grid), manifest.kept_patches))
+        patches.append(changed[positions[-1]])
+    inputs: dict[str, Array] = {
+        "pixels": np.stack(pixels),
+        "patches": np.stack(patches),
+        "positions": np.stack(positions),
+    }
+    if manifest.text:
+        sentences = SentenceTokenizer(tokenizer, manifest.text.context_length)
+        inputs["token_ids"] = np.stack([sentences.token_ids(scene.sentence) for scene in SCENES[:_ROWS]])
+    return inputs
+
+
+def run_module(tower: nn.Module, role: Role, manifest: Manifest, inputs: dict[str, Array]) -> list[Array]:
+    tensors = [torch.from_numpy(inputs[port.name]) for port in input_ports(manifest, role)]
+    with torch.inference_mode():
+        return [output.numpy() for output in StepModule(tower, role, manifest.p_encoder)(*tensors)]
+
+
+def run_graph(
+    bundle: Bundle, role: Role, precision: str, inputs: dict[str, Array], threads: int
+) -> list[Array]:
+    graph = bundle.graph(role, precision)
+    feed = {
+        p.name: inputs[p.name].astype(p.dtype) for p in input_ports(bundle.manifest, role, graph.precision)
+    }
+    outputs: list[Array] = open_session(bundle, graph, threads).run(None, feed)
+    return outputs
+
+
+def worst_cosine(outputs: list[Array], expected: list[Array]) -> float:
+    """The lowest cosine of any row of any output; NaN if there is one."""
+    cosines = []
+    for pair in zip(outputs, expected, strict=True):
+        a, b = (array.reshape(len(array), -1).astype(np.float64) for array in pair)
+        cosines.append((a * b).sum(1) / np.sqrt((a * a).sum(1) * (b * b).sum(1)))
+    return float(np.min(cosines))
+
+
+def measure_fidelity(bundle: Path, threads: int) -> Fidelity:
+    """Encode two seconds from the middle of each scene, as a user would, with and without P-frames."""
+    spans = [(middle - 1, middle + 1) for middle in ((s.start_seconds + s.end_seconds) / 2 for s in SCENES)]
+    with Encoder(bundle, backend="cpu", precision="fp32", threads=threads) as encoder:
+        ours = [encoder.encode(CLIP, start=start, end=end) for start, end in spans]
+        full = np.concatenate(
+            [encoder.encode(CLIP, start=start, end=end, interleave=0).features for start, end in spans]
+        )
+    scene = np.concatenate([np.full(len(part), index) for index, part in enumerate(ours)])
+    is_p = np.concatenate([part.kinds == "P" for part in ours])
+    last_i = np.maximum.accumulate(np.where(is_p, 0, np.arange(len(is_p))))
+    cosines = np.concatenate([part.features for part in ours]) @ full.T
+    return Fidelity(
+        frames=int(is_p.sum()),
+        in_own_scene=int((scene[cosines.argmax(1)] == scene)[is_p].sum()),
+        cosine=float(cosines.diagonal()[is_p].mean()),
+        repeat_cosine=float((full[last_i] * full).sum(1)[is_p].mean()),
+    )

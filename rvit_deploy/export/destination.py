@@ -1,0 +1,35 @@
+"""Where a bundle goes, and whether it may replace what is there."""
+
+import json
+import re
+from pathlib import Path
+
+from rvit_deploy.bundle import DEFAULT_FOLDER, MANIFEST
+from rvit_deploy.errors import OutputError
+from rvit_deploy.output import check_writable
+
+
+def default_destination(backbone: str) -> Path:
+    """`L/14` goes to engines/l14, and `facebook/dinov2-small` to engines/dinov2-small."""
+    name = backbone.replace("/", "") if re.fullmatch(r"\w/\d+", backbone) else Path(backbone).resolve().name
+    return DEFAULT_FOLDER / re.sub(r"[^\w.]+", "-", name.lower()).strip("-.")
+
+
+def check_destination(path: Path) -> None:
+    """Export replaces a whole folder, so that folder may hold an earlier bundle and nothing else."""
+    check_writable(path.resolve().parent)
+    if not path.exists():
+        return
+    if not path.is_dir():
+        raise OutputError(f"Cannot write the bundle {path}: it is a file. Choose another -o.")
+    if Path.cwd().is_relative_to(path.resolve()):
+        raise OutputError(f"Cannot write the bundle {path}: it is the working folder. Choose another -o.")
+    try:
+        ours = {MANIFEST, *json.loads((path / MANIFEST).read_bytes())["files"].keys()}
+    except (AttributeError, KeyError, OSError, TypeError, ValueError):
+        ours = set()
+    if others := sorted(file.name for file in path.iterdir() if file.name not in ours):
+        raise OutputError(
+            f"Cannot write the bundle {path}: it holds {others[0]}, which would be lost. "
+            "Remove the folder, or choose another -o."
+        )

@@ -1,0 +1,113 @@
+"""Traces the torch modules into ONNX graphs that keep their weights in a shared safetensors file."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+
+from rvit_deploy.architecture import Role
+from rvit_deploy.graph_io import input_ports, output_ports
+from rvit_deploy.manifest import GraphEntry, Manifest
+from rvit_deploy.model.steps import StepModule
+from rvit_deploy.weight_file import read_extents
+
+OPSET = 18
+
+
+def write_weights(tower: nn.Module, path: Path) -> None:
+    from safetensors.torch import save_file
+
+    save_file(tower.state_dict(), path)
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors may leave it readable by its owner alone
+
+
+def write_graph(tower: nn.Module, role: Role, manifest: Manifest, entry: GraphEntry, folder: Path) -> None:
+    """Write one graph. Its weight file must be in `folder` already."""
+    inputs = input_ports(manifest, role, entry.precision)
+    example: tuple[Tensor, ...] = tuple(
+        torch.zeros(2, *p.shape, dtype=getattr(torch, p.dtype)) for p in inputs
+    )
+    with _quiet():
+        program = torch.onnx.export(
+            StepModule(tower, role, manifest.p_encoder),
+            example,
+            input_names=[port.name for port in inputs],
+            output_names=[port.name for port in output_ports(manifest, role)],
+            opset_version=OPSET,
+            dynamo=True,
+            optimize=False,  # it would merge and rename weights, and the runtimes optimise anyway
+            verbose=False,
+        )
+    assert program
+    _free_batch_size(program.model)
+    _tidy(program.model)
+    _link_weights(program.model, folder / entry.weights)
+    ir.save(program.model, folder / entry.file)
+
+
+def _free_batch_size(model: ir.Model) -> None:
+    """Let a graph that was traced at one batch size take any.
+
+    Tracing with a symbolic size takes 2.5 times as long. The modules never read the batch size (they
+    use `view` with -1; a `reshape` that copies would record it), so it is only in the annotations.
+    Export checks each graph at another size.
+    """
+    ports = {*model.graph.inputs, *model.graph.outputs}
+    for value in (value for node in model.graph for value in node.outputs if value not in ports):
+        value.shape = None
+    for value in ports:
+        assert value.shape
+        value.shape = ir.Shape(["batch", *value.shape[1:]])
+
+
+def _tidy(model: ir.Model) -> None:
+    from onnx_ir.passes import common
+    from onnxscript.optimizer import fold_constants, inline
+
+    inline(model)
+    fold_constants(
+        model, onnx_shape_inference=True, should_fold=lambda node: False if _reads_weight(node) else None
+    )
+    common.RemoveUnusedNodesPass()(model)
+    common.RemoveUnusedOpsetsPass()(model)
+    common.ClearMetadataAndDocStringPass()(model)  # stack traces, with the exporting machine's paths
+
+
+def _reads_weight(node: ir.Node) -> bool:
+    return any(value is not None and value.is_initializer() for value in node.inputs)
+
+
+def _link_weights(model: ir.Model, weights: Path) -> None:
+    extents = read_extents(weights)
+    for name, value in model.graph.initializers.items():
+        if extent := extents.get(name.removeprefix("tower.")):
+            assert value.dtype
+            value.const_value = ir.ExternalTensor(
+                weights.name,
+                extent.offset,
+                extent.length,
+                value.dtype,
+                shape=ir.Shape(extent.shape),
+                name=name,
+            )
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hold back the exporter's remarks on its own internals, which a user can do nothing about."""
+    loggers = {
+        logging.getLogger(name): logging.getLogger(name).level for name in ("torch.onnx", "onnxscript")
+    }
+    with warnings.catch_warnings(action="ignore"):
+        for logger in loggers:
+            logger.setLevel(logging.ERROR)
+        try:
+            yield
+        finally:
+            for logger, level in loggers.items():
+                logger.setLevel(level)
