@@ -1,7 +1,18 @@
+import hashlib
 import os
+import shutil
+import subprocess
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
+
+import rvit_deploy
+from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -15,3 +26,74 @@ def pytest_runtest_makereport(item):
         report.outcome = "failed"
         report.longrepr = f"RVIT_REQUIRE_ALL=1 allows no skip. {report.longrepr[-1]}"
     return report
+
+
+@pytest.fixture(scope="session")
+def export_once(request):
+    """`export_once(name, write)` gives a bundle that `write(path)` makes. Tests must not change it.
+
+    It stays in pytest's cache until the code that exports, or torch, changes.
+    """
+    package = Path(rvit_deploy.__file__).parent
+    sources = [*package.glob("model/*.py"), *package.glob("export/*.py"), package / "manifest.py"]
+    code = b"".join(path.read_bytes() for path in [*sorted(sources), Path(tiny.__file__)])
+    key = hashlib.sha256(code + version("torch").encode()).hexdigest()[:12]
+    cache = request.config.cache.mkdir("bundles")
+
+    def bundle(name, write):
+        path = cache / f"{key}-{name}"
+        if not path.exists():
+            for old in cache.glob(f"{'?' * len(key)}-{name}"):
+                if time.time() - old.stat().st_mtime > 3600:  # a younger one may be in use by another run
+                    shutil.rmtree(old, ignore_errors=True)
+            write(path)
+        return path
+
+    return bundle
+
+
+@pytest.fixture(scope="session")
+def residual_bundle(export_once):
+    """A tiny CLIP with seeded weights and a text tower."""
+    return export_once("residual", lambda path: tiny.export(tiny.backbone("residual"), path))
+
+
+@pytest.fixture(scope="session")
+def cached_bundle(export_once):
+    """The same image tower as `residual_bundle`, with no text tower."""
+    return export_once("cached", lambda path: tiny.export(tiny.backbone("cached", text=False), path))
+
+
+@pytest.fixture(scope="session", params=["residual", "cached"])
+def bundle(request):
+    return request.getfixturevalue(f"{request.param}_bundle")
+
+
+@pytest.fixture(scope="session")
+def ffmpeg():
+    """Runs the ffmpeg program, and returns its standard output."""
+    if not shutil.which("ffmpeg"):
+        pytest.skip("needs the ffmpeg program")
+
+    def run(*arguments):
+        command = ["ffmpeg", "-v", "error", "-nostdin", "-y", *map(str, arguments)]
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+
+    return run
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs rvit-deploy in this process. The result has `code`, `out` and `err`."""
+    from rvit_deploy.cli._program import program, run
+
+    def call(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["rvit-deploy", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            run(program)
+        out, err = capsys.readouterr()
+        assert "This is a bug" not in err
+        return SimpleNamespace(code=stopped.value.code, out=out, err=err)
+
+    return call

@@ -1,0 +1,3 @@
+from rvit_deploy.cli import main
+
+main()

@@ -1,0 +1,91 @@
+"""Flags that several commands share. Each is named as the library's keyword is, and checked there."""
+
+from collections.abc import Callable
+from functools import reduce
+from pathlib import Path
+from typing import Any, TypeVar, cast, get_args
+
+import click
+
+from rvit_deploy.backends import BACKENDS
+from rvit_deploy.encoder import Encoder
+from rvit_deploy.planning import KEEP_STRATEGIES
+from rvit_deploy.settings import SourceOptions
+from rvit_deploy.video.options import FITS, DecoderKind, MotionReader
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+PATH = click.Path(path_type=Path, readable=False)
+
+
+class WholeNumbers(click.ParamType[tuple[int, ...]]):
+    name = "N,N,..."
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> tuple[int, ...]:
+        try:
+            return tuple(int(part) for part in value.split(","))
+        except ValueError:
+            self.fail(f"{value!r} is not whole numbers with commas between them.", param, ctx)
+
+
+def together(*options: Callable[[Function], Function]) -> Callable[[Function], Function]:
+    return lambda function: reduce(lambda wrapped, option: option(wrapped), reversed(options), function)
+
+
+bundle_flag = click.option("--bundle", type=PATH, help="[default: $RVIT_BUNDLE, or the only one in engines/]")
+threads_flag = click.option("--threads", type=click.IntRange(1), help="[default: the cores that may be used]")
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
+device_flag = click.option("--device", type=click.IntRange(0), help="Which GPU.  [default: 0]")
+engine_cache_flag = click.option("--engine-cache", type=PATH, help="A folder for plans, if not the bundle.")
+
+backend_flags = together(
+    bundle_flag,
+    click.option("--backend", type=click.Choice(BACKENDS), default="auto"),
+    click.option("--precision", help="One that the bundle has.  [default: fp16 on a GPU, else fp32]"),
+    device_flag,
+    click.option(
+        "--cuda-driver", type=click.Choice(["cuda-bindings", "pycuda"]), help="[default: cuda-bindings]"
+    ),
+    engine_cache_flag,
+    threads_flag,
+)
+encoder_flags = together(
+    backend_flags,
+    click.option("--batch-size", type=click.IntRange(1), help="The most frames in one batch."),
+)
+source_flags = together(
+    click.option("--fps", type=float, help="Frames to sample each second.  [default: 3]"),
+    click.option(
+        "--interleave", type=int, help="P-frames after each I-frame; 0 is the plain ViT.  [default: 2]"
+    ),
+    click.option(
+        "--keep",
+        type=click.Choice(KEEP_STRATEGIES),
+        help="Which patches a P-frame keeps.  [default: motion for residual, change for cached]",
+    ),
+    click.option("--fit", type=click.Choice(FITS), help="How a picture becomes a square.  [default: crop]"),
+    click.option("--region", type=WholeNumbers(), metavar="X,Y,W,H", help="Use only these displayed pixels."),
+    click.option("--start", type=float, help="Seconds from the first frame."),
+    click.option("--end", type=float, help="Seconds from the first frame."),
+    click.option("--video-stream", type=int, help="Which video stream, counted from 0."),
+    click.option("--strict", is_flag=True, help="Fail on a damaged video, and do not decode on."),
+    click.option("--motion-reader", type=click.Choice(get_args(MotionReader)), help="[default: pyav]"),
+    click.option("--decoder", type=click.Choice(get_args(DecoderKind)), help="[default: software]"),
+)
+
+
+def source_options(flags: dict[str, Any]) -> SourceOptions:
+    """The `source_flags` that were given."""
+    given = {name: flags[name] for name in SourceOptions.__annotations__ if flags.get(name) is not None}
+    return cast(SourceOptions, given)
+
+
+def encoder_arguments(flags: dict[str, Any]) -> dict[str, Any]:
+    """The `encoder_flags`, as the arguments of Encoder."""
+    return {name: value for name, value in flags.items() if name not in SourceOptions.__annotations__}
+
+
+def open_encoder(flags: dict[str, Any]) -> Encoder:
+    return Encoder(**encoder_arguments(flags))

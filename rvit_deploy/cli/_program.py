@@ -1,0 +1,77 @@
+"""Finds the commands, sends the library's log to standard error, and turns errors into exit codes."""
+
+import logging
+import os
+import pkgutil
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+
+import click
+from tqdm import tqdm
+
+from rvit_deploy.errors import OptionError, RvitError
+
+logger = logging.getLogger("rvit_deploy")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        modules = pkgutil.iter_modules([str(Path(__file__).parent)])
+        return [module.name for module in modules if not module.name.startswith("_")]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = import_module(f"rvit_deploy.cli.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="rvit-deploy")
+def program() -> None:
+    """Turn video into dense CLIP features, and find the moment that a sentence describes."""
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.capitalize()}: " if record.levelno > logging.INFO else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    handler, level = _AboveProgressBar(), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False  # some libraries give the root logger a handler, which would repeat every line
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = True
+
+
+def run(command: click.Command) -> None:
+    """Run a command on the process's arguments, and exit. RVIT_DEBUG=1 lets tracebacks through."""
+    with _logging_to_stderr():
+        try:
+            command.main()
+        except Exception as error:
+            if os.environ.get("RVIT_DEBUG") == "1":
+                raise
+            if isinstance(error, RvitError):
+                logger.error("%s", error)
+            else:
+                logger.error("%r. This is a bug; RVIT_DEBUG=1 shows where.", error)
+            sys.exit(2 if isinstance(error, OptionError) else 1)
+
+
+def main() -> None:
+    # Unwinds like Ctrl-C, so that no partial file stays behind.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    run(program)

@@ -1,0 +1,81 @@
+"""rvit-deploy demo"""
+
+import logging
+import sys
+from pathlib import Path
+
+import click
+
+from rvit_deploy.backends import BACKENDS
+from rvit_deploy.cli._options import PATH, threads_flag
+from rvit_deploy.cli._progress import video_progress
+from rvit_deploy.clip import CLIP, SCENES
+from rvit_deploy.encoder import Encoder
+from rvit_deploy.errors import DownloadError
+from rvit_deploy.export.destination import check_destination
+from rvit_deploy.extras import require_export
+from rvit_deploy.grounding.metrics import temporal_iou
+from rvit_deploy.grounding.moments import answer_queries
+from rvit_deploy.plots.figure import check_plot_path
+
+logger = logging.getLogger(__name__)
+
+_CLASSIFIER = "google/vit-base-patch16-224"
+_FOUND_IOU = 0.5
+
+
+@click.command("demo")
+@click.option(
+    "-o", "--output", type=PATH, default="demo", help="The folder for the bundle, features and plot."
+)
+@click.option("--backend", type=click.Choice(BACKENDS), default="cpu")
+@threads_flag
+def command(output: Path, backend: str, threads: int | None) -> None:
+    """Export a model, encode the embedded clip, and find each of its scenes."""
+    require_export()
+    bundle, plot = output / "bundle", output / "moments.png"
+    check_plot_path(plot)
+    check_destination(bundle)
+    has_text = _export(bundle, threads)
+
+    with Encoder(bundle, backend=backend, threads=threads) as encoder, video_progress(CLIP.name) as progress:
+        features = encoder.encode(CLIP, progress=progress)
+        queries = encoder.encode_text([scene.sentence if has_text else scene.label for scene in SCENES])
+    features.save(output / f"{CLIP.name}.npz")
+    answers = answer_queries([features], queries, preset=None, top=1)
+
+    click.echo(f"\n{'query':38}{'found':>17}{'truth':>17}{'IoU':>6}{'score':>7}")
+    overlaps = []
+    for scene, answer in zip(SCENES, answers, strict=True):
+        best = answer.moments[0]
+        found, truth = (best.start_seconds, best.end_seconds), (scene.start_seconds, scene.end_seconds)
+        overlaps.append(temporal_iou(found, truth))
+        spans = "".join(f"{start:7.1f} to {end:4.1f} s" for start, end in (found, truth))
+        click.echo(f"{answer.query.text:38}{spans}{overlaps[-1]:6.2f}{best.score:7.3f}")
+
+    from rvit_deploy.plots.moments import plot_moments
+
+    plot_moments(answers, plot)
+    click.echo(f"\nThe plot is {plot}. To search a video of your own:")
+    click.echo(
+        f'  {sys.argv[0]} search VIDEO --bundle {bundle} --backend {backend} --query "{queries[0].text}"'
+    )
+    if min(overlaps) < _FOUND_IOU:
+        raise click.ClickException(f"A scene was found at an IoU of {min(overlaps):.2f}, under {_FOUND_IOU}.")
+
+
+def _export(bundle: Path, threads: int | None) -> bool:
+    """Write the bundle, and tell whether it has a text tower."""
+    logger.info("Fetching CLIP B/32.")
+    from rvit_deploy.export.writer import write_bundle
+    from rvit_deploy.model.load import load_backbone
+
+    try:
+        backbone = load_backbone("B/32", p_encoder="cached")
+    except DownloadError as error:
+        logger.warning(
+            "%s\nThe demo uses %s instead of CLIP, with its labels as queries.", error, _CLASSIFIER
+        )
+        backbone = load_backbone(_CLASSIFIER)
+    click.echo(write_bundle(backbone, bundle, threads=threads).describe())
+    return backbone.text is not None

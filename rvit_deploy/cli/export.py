@@ -1,0 +1,50 @@
+"""rvit-deploy export"""
+
+from pathlib import Path
+
+import click
+
+from rvit_deploy.architecture import P_ENCODERS, PEncoder
+from rvit_deploy.cli._options import PATH, threads_flag
+from rvit_deploy.export.destination import check_destination, default_destination
+from rvit_deploy.extras import require_export
+
+
+@click.command("export")
+@click.option(
+    "--backbone", required=True, help="B/32, B/16, L/14, an open_clip NAME:TAG, a hub id or a folder."
+)
+@click.option("-o", "--output", type=PATH, help="The bundle's folder.  [default: engines/NAME]")
+@click.option("--checkpoint", type=PATH, help="Take the weights from this file, and download nothing.")
+@click.option("--random-weights", is_flag=True, help="Seeded random weights, for timing and tests.")
+@click.option(
+    "--p-encoder",
+    type=click.Choice(P_ENCODERS),
+    help="[default: residual where there is a trained tokenizer, else cached]",
+)
+@click.option(
+    "--drop", type=click.FloatRange(0, 1, max_open=True), default=0.85, help="The share of patches to drop."
+)
+@click.option("--allow-collapse", is_flag=True, help="Export even if the P-features have collapsed.")
+@threads_flag
+def command(
+    backbone: str,
+    output: Path | None,
+    checkpoint: Path | None,
+    random_weights: bool,
+    p_encoder: PEncoder | None,
+    drop: float,
+    allow_collapse: bool,
+    threads: int | None,
+) -> None:
+    """Turn a model into a bundle of graphs, and check them."""
+    require_export()
+    output = output or default_destination(backbone)
+    check_destination(output)
+
+    from rvit_deploy.export.writer import write_bundle
+    from rvit_deploy.model.load import load_backbone
+
+    model = load_backbone(backbone, checkpoint=checkpoint, random_weights=random_weights, p_encoder=p_encoder)
+    report = write_bundle(model, output, drop=drop, allow_collapse=allow_collapse, threads=threads)
+    click.echo(report.describe())

@@ -1,0 +1,94 @@
+"""Finds the videos and feature files that a command's arguments name, and says where features go."""
+
+import logging
+import os
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
+
+from rvit_deploy.errors import OptionError, VideoError
+from rvit_deploy.video.sources import is_url, source_name
+
+logger = logging.getLogger(__name__)
+
+FEATURES_SUFFIX = ".npz"
+STANDARD_INPUT = "-"
+# Only for the files of a folder. A file that is named itself is tried whatever it is called.
+VIDEO_SUFFIXES = frozenset(
+    f".{suffix}"
+    for suffix in (
+        *("264", "265", "3g2", "3gp", "asf", "av1", "avi", "divx", "dv", "f4v", "flv", "gif", "h264", "h265"),
+        *("hevc", "ivf", "m1v", "m2t", "m2ts", "m2v", "m4v", "mjpeg", "mjpg", "mkv", "mov", "mp4", "mpeg"),
+        *("mpg", "mts", "mxf", "nut", "ogv", "qt", "rm", "rmvb", "ts", "vob", "webm", "wmv", "y4m"),
+    )
+)
+
+
+@dataclass(frozen=True)
+class Found:
+    source: str
+    name: PurePosixPath  # below the folder that was named, or the file's own name
+
+
+def find_files(arguments: Iterable[str], suffixes: Collection[str] = VIDEO_SUFFIXES) -> list[Found]:
+    """Each argument, with a folder replaced by its files that have one of `suffixes`."""
+    found = []
+    for argument in arguments:
+        if argument == STANDARD_INPUT:
+            found.append(Found(argument, PurePosixPath("stdin")))
+        elif is_url(argument):
+            name = unquote(source_name(argument).rstrip("/")).rpartition("/")[2].strip(".")
+            found.append(Found(argument, PurePosixPath(name or "video")))
+        elif os.path.isdir(argument):  # noqa: PTH112 (never raises)
+            found += _in_folder(Path(argument), suffixes)
+        else:
+            found.append(Found(argument, PurePosixPath(Path(argument).name)))
+    return found
+
+
+def output_paths(videos: Iterable[Found], folder: Path, suffix: str = FEATURES_SUFFIX) -> dict[Path, str]:
+    """The source of each file to write. Two sources may not share one; the same source twice counts once."""
+    sources: dict[Path, str] = {}
+    for video in videos:
+        path = folder / f"{video.name}{suffix}"
+        earlier = sources.setdefault(path, video.source)
+        if earlier != video.source and os.path.realpath(earlier) != os.path.realpath(video.source):
+            raise OptionError(
+                f"{source_name(earlier)} and {source_name(video.source)} would both be written to {path}. "
+                "Name the folder that holds both, or encode them into different folders."
+            )
+    return sources
+
+
+def _in_folder(folder: Path, suffixes: Collection[str]) -> list[Found]:
+    found, others = [], []
+    for path in _walk(folder, set()):
+        if path.suffix.lower() in suffixes:
+            found.append(Found(str(path), PurePosixPath(path.relative_to(folder).as_posix())))
+        elif path.suffix != FEATURES_SUFFIX:
+            others.append(path)
+    if not found:
+        raise VideoError(f"{folder} holds no file with a suffix such as .mp4. Name each file itself.")
+    if others:
+        logger.info("Passed over %d files without a video's suffix, such as %s.", len(others), others[0])
+    return found
+
+
+def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
+    """In order of name, through links but not round a loop of them, and without hidden files."""
+    real = folder.resolve()
+    if real in above:
+        return
+    try:
+        with os.scandir(folder) as listing:
+            entries = sorted(
+                (entry.name, entry.is_dir()) for entry in listing if not entry.name.startswith(".")
+            )
+    except OSError as error:
+        raise VideoError(f"Cannot list {folder}: {error.strerror}.") from error
+    for name, is_folder in entries:
+        if is_folder:
+            yield from _walk(folder / name, above | {real})
+        else:
+            yield folder / name

@@ -1,0 +1,45 @@
+"""Models small enough to export in seconds, with seeded weights."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rvit_deploy.architecture import TextConfig, VisionConfig
+from rvit_deploy.text.vocabulary import VOCABULARY_SIZE
+
+_TOWER = {"width": 32, "layers": 2, "heads": 2, "mlp_width": 64, "activation": "quick_gelu", "norm_eps": 1e-5}
+VISION = VisionConfig(**_TOWER, feature_size=24, image_size=64, patch_size=8, pre_norm=True, projection=True)
+TEXT = TextConfig(**_TOWER, feature_size=24, vocabulary_size=VOCABULARY_SIZE, context_length=77)
+
+
+def backbone(p_encoder, *, text=True, seed=0):
+    """For one seed, every variant has the same image tower, and so the same fingerprint."""
+    from rvit_deploy.model.backbone import Blueprint, assemble, seeded_weights
+
+    vision = replace(VISION, residual_widths=(VISION.width,) if p_encoder == "residual" else ())
+    blueprint = Blueprint(vision=vision, text=TEXT if text else None)
+    return assemble(blueprint, seeded_weights(blueprint, seed), "tiny", random_weights=True)
+
+
+def export(model, path, **options):
+    from rvit_deploy.export.writer import write_bundle
+
+    return write_bundle(model, path, **options)
+
+
+def changing_frames(count, seed=0, size=VISION.image_size):
+    """Noise in which a different rectangle is redrawn for each frame."""
+    generator = np.random.default_rng(seed)
+    frame = generator.integers(0, 256, (size, size, 3), np.uint8)
+    frames = []
+    for _ in range(count):
+        y, x = generator.integers(0, size // 2, 2)
+        frame = frame.copy()
+        frame[y : y + size // 2, x : x + size // 2] = generator.integers(0, 256, 3)
+        frames.append(frame)
+    return frames
+
+
+def cosines(a, b):
+    a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+    return (a * b).sum(-1) / np.linalg.norm(a, axis=-1) / np.linalg.norm(b, axis=-1)
