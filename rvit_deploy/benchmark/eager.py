@@ -1,0 +1,63 @@
+"""The rival: our module in eager PyTorch, run as a user would run it. It needs torch."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rvit_deploy.arrays import Array, Floats
+from rvit_deploy.backends.protocol import MAX_LANES, Step
+from rvit_deploy.model.vit import ViT
+
+
+class EagerBackend:
+    """Runs `vit` on the device and in the precision that it is in, one batch at a time."""
+
+    name = "eager"
+
+    def __init__(self, vit: ViT, *, precision: str, batch_size: int) -> None:
+        self.precision, self.batch_size = precision, batch_size
+        self._vit, self._device = vit, vit.class_token.device
+        self._cached = not vit.config.residual_widths
+        self._pool: list[Tensor] = []
+
+    def submit(
+        self, step: Step, inputs: Mapping[str, Sequence[Array]], slots: Sequence[int]
+    ) -> Future[Floats]:
+        with torch.inference_mode():
+            batch = {name: torch.from_numpy(np.stack(rows)).to(self._device) for name, rows in inputs.items()}
+            if not slots:
+                features = self._vit(batch["pixels"])
+            elif step == "I":
+                features = self._i_step(batch["pixels"], torch.tensor(slots, device=self._device))
+            else:
+                features = self._p_step(**batch, slots=torch.tensor(slots, device=self._device))
+            done: Future[Floats] = Future()
+            done.set_result(features.cpu().numpy())
+        return done
+
+    def release(self, slot: int) -> None:
+        """The next I step overwrites the slot."""
+
+    def close(self) -> None:
+        self._pool.clear()
+
+    def _i_step(self, pixels: Tensor, slots: Tensor) -> Tensor:
+        features, *state = self._vit.i_cached(pixels) if self._cached else 2 * [self._vit(pixels)]
+        if not self._pool:
+            self._pool = [part.new_empty(self.batch_size + MAX_LANES, *part.shape[1:]) for part in state]
+        for pool, part in zip(self._pool, state, strict=True):
+            pool[slots] = part
+        return features
+
+    def _p_step(self, patches: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+        state = [pool[slots] for pool in self._pool]
+        if not self._cached:
+            return self._vit.p_residual(patches, positions, *state)
+        features, *rows = self._vit.p_cached(patches, positions, *state)
+        tokens = torch.nn.functional.pad(positions + 1, (1, 0))
+        for pool, new in zip(self._pool, rows, strict=True):
+            pool[slots[:, None], :, tokens] = new.transpose(1, 2)
+        return features

@@ -1,0 +1,80 @@
+"""{full ViT, ResidualViT} x {eager PyTorch, our backend}, on the same frames. It needs torch."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+from rvit_deploy.arrays import Pixels
+from rvit_deploy.backends.protocol import Backend
+from rvit_deploy.batcher import Batcher
+from rvit_deploy.benchmark.contenders import frames_per_round, plan_frames, split_into_calls
+from rvit_deploy.benchmark.eager import EagerBackend
+from rvit_deploy.benchmark.timing import time_in_turns
+from rvit_deploy.bundle import Bundle
+from rvit_deploy.model.rebuild import rebuild_vision
+
+FULL, RESIDUAL = "full ViT", "ResidualViT"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speed:
+    model: str
+    backend: str
+    precision: str
+    batch_size: int  # in output frames, I and P together
+    frames_per_second: float
+    p50_ms: float  # of one batch
+    p99_ms: float
+    speed_up: float  # over the full ViT in eager PyTorch at this batch size
+
+
+def measure_model(
+    bundle: Bundle,
+    backend: Backend,
+    pictures: Sequence[Pixels],
+    *,
+    batch_sizes: Sequence[int],
+    interleave: int,
+    rounds: int,
+    device: int = 0,
+    on_turn: Callable[[], object] = bool,
+) -> list[Speed]:
+    """The rival runs where `backend` does: in FP32 on a CPU, and in FP16 on a GPU. Closes `backend`."""
+    manifest, speeds = bundle.manifest, []
+    in_order = manifest.p_encoder == "cached"
+    with ExitStack() as cleanup:
+        ours = cleanup.enter_context(closing(Batcher(backend, in_order=in_order)))
+        vit, precision = rebuild_vision(bundle), "fp32"
+        if backend.name != "cpu":
+            vit, precision = vit.half().to(f"cuda:{device}"), "fp16"
+        eager = EagerBackend(vit, precision=precision, batch_size=max(batch_sizes))
+        theirs = cleanup.enter_context(closing(Batcher(eager, in_order=in_order)))
+        runners = [
+            (each, b, cleanup.enter_context(b.lane())) for each, b in ((eager, theirs), (backend, ours))
+        ]
+        for size in batch_sizes:
+            count = frames_per_round(size, interleave)
+            contenders = {}
+            for model, n in ((FULL, 0), (RESIDUAL, interleave)):
+                frames = plan_frames(
+                    pictures, count, manifest.vision, kept=manifest.kept_patches, interleave=n
+                )
+                for each, batcher, lane in runners:
+                    contenders[model, each.name, each.precision] = split_into_calls(
+                        batcher, lane, frames, size
+                    )
+            timings = time_in_turns(contenders, rounds=rounds, on_turn=on_turn)
+            speeds += [
+                Speed(
+                    model=model,
+                    backend=name,
+                    precision=used,
+                    batch_size=size,
+                    frames_per_second=count / timing.round_seconds,
+                    p50_ms=1000 * timing.call_seconds(50),
+                    p99_ms=1000 * timing.call_seconds(99),
+                    speed_up=timing.speed_up_over(timings[FULL, eager.name, precision]),
+                )
+                for (model, name, used), timing in timings.items()
+            ]
+    return speeds
