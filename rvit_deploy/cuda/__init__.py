@@ -1,0 +1,1 @@
+"""The NVIDIA driver, and the scheduler that chains graphs on its streams."""

@@ -1,0 +1,121 @@
+"""Finds a GPU, and makes its primary context current.
+
+It calls the driver through ctypes, so that it gives an answer whichever extras are installed. Ask it before
+any other library: without a driver, TensorRT crashes and ONNX Runtime runs on the CPU.
+"""
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+
+from rvit_deploy.errors import BackendError
+from rvit_deploy.validation import check_count
+
+_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_STUB_LIBRARY, _NO_DEVICE = 34, 100
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_REMEDIES = {
+    2: "Free some of the GPU's memory: nvidia-smi shows what holds it.",
+    3: "A process that forks after using CUDA cannot use it again: start workers with `spawn`.",
+    46: "Another process may hold the GPU in exclusive mode: see nvidia-smi.",
+    803: "The driver's library and its kernel module differ: reboot, or reinstall the driver.",
+}
+
+
+class NoGpuError(BackendError):
+    """This process can see no NVIDIA GPU at all, as opposed to one that it cannot use."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    index: int
+    name: str
+    compute_capability: tuple[int, int]
+    memory_bytes: int
+    driver_version: str  # the newest CUDA that the driver runs, such as "13.0"
+
+    def __str__(self) -> str:
+        major, minor = self.compute_capability
+        return f"GPU {self.index} ({self.name}, sm{major}{minor}, {self.memory_bytes / 2**30:.0f} GiB)"
+
+
+def find_gpu(device: int = 0) -> Gpu:
+    device = check_count("device", device, 0)
+    if (status := _driver().cuInit(0)) == _STUB_LIBRARY:
+        raise NoGpuError(f"There is no NVIDIA driver: {_LIBRARY} is only the CUDA toolkit's stub.")
+    count = 0 if status == _NO_DEVICE else _count_gpus(status)
+    if not count:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        hint = "" if visible is None else f" (CUDA_VISIBLE_DEVICES is {visible!r})"
+        raise NoGpuError(f"The NVIDIA driver finds no GPU{hint}.")
+    if device >= count:
+        raise BackendError(f"There is no GPU {device}: the NVIDIA driver finds {count}, counted from 0.")
+
+    handle, name, memory = _ask("cuDeviceGet", device), ctypes.create_string_buffer(256), ctypes.c_size_t()
+    _call("cuDeviceGetName", name, len(name), handle)
+    _call("cuDeviceTotalMem_v2", ctypes.byref(memory), handle)
+    version = _ask("cuDriverGetVersion")
+    return Gpu(
+        index=device,
+        name=name.value.decode(errors="replace"),
+        compute_capability=(
+            _ask("cuDeviceGetAttribute", _CAPABILITY_MAJOR, handle),
+            _ask("cuDeviceGetAttribute", _CAPABILITY_MINOR, handle),
+        ),
+        memory_bytes=memory.value,
+        driver_version=f"{version // 1000}.{version % 1000 // 10}",
+    )
+
+
+@contextmanager
+def use_gpu(gpu: Gpu) -> Iterator[None]:
+    """Make the GPU's primary context current in this thread, and afterwards whichever was before."""
+    _call("cuCtxPushCurrent_v2", _primary_context(gpu.index))
+    try:
+        yield
+    finally:
+        _driver().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+
+
+@cache
+def _primary_context(index: int) -> ctypes.c_void_p:
+    """Never released, as in the CUDA runtime: that would destroy whatever was made in it."""
+    context = ctypes.c_void_p()
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _ask("cuDeviceGet", index))
+    return context
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(_LIBRARY)
+    except OSError:
+        raise NoGpuError(f"There is no NVIDIA driver: {_LIBRARY} cannot be loaded.") from None
+
+
+def _count_gpus(init_status: int) -> int:
+    _check("cuInit", init_status)
+    return _ask("cuDeviceGetCount")
+
+
+def _ask(function: str, *arguments: object) -> int:
+    answer = ctypes.c_int()
+    _call(function, ctypes.byref(answer), *arguments)
+    return answer.value
+
+
+def _call(function: str, *arguments: object) -> None:
+    _check(function, getattr(_driver(), function)(*arguments))
+
+
+def _check(function: str, status: int) -> None:
+    if status:
+        text = ctypes.c_char_p()
+        _driver().cuGetErrorString(status, ctypes.byref(text))
+        cause = (text.value or b"unknown error").decode(errors="replace")
+        remedy = _REMEDIES.get(status, "See whether nvidia-smi works.")
+        raise BackendError(f"The NVIDIA driver failed in {function}: {cause} (error {status}). {remedy}")
