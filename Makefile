@@ -1,0 +1,31 @@
+# Pass options as: make demo ARGS="--backend auto"
+VENV ?= .venv
+BIN := $(VENV)/bin
+NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
+PYTHON ?= $(shell for p in python3 python python3.13 python3.12 python3.11; do \
+	$$p -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$p && break; done)
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.export
+	$(BIN)/rvit-deploy demo $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest --ignore=tests/gpu $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed. Name it: make PYTHON=..." >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.export: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --no-compile -e ".[export]"
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --no-compile -e ".[export,dev]"
+	touch $@ $(VENV)/.export

@@ -1,0 +1,67 @@
+"""The model alone on a CPU, N=2, against open_clip in eager FP32 at its best batch size.
+
+python benchmarks/model_speed.py BUNDLE...    (of one size, such as a `residual` and a `cached` B/16)
+"""
+
+from contextlib import ExitStack
+from functools import partial
+from itertools import islice
+
+import click
+import torch
+from open_clip_rival import OpenClipRival
+
+from rvit_deploy.backends import open_backend
+from rvit_deploy.benchmark.contenders import batch_calls, frames_per_round, plan_frames
+from rvit_deploy.benchmark.timing import Calls, time_in_turns
+from rvit_deploy.bundle import Bundle
+from rvit_deploy.cli import run
+from rvit_deploy.clip import CLIP
+from rvit_deploy.cores import usable_cores
+from rvit_deploy.video import VideoOptions, open_video
+
+
+@click.command(help=__doc__)
+@click.argument("paths", nargs=-1, required=True)
+@click.option("--rival-batch", "rival_sizes", type=int, multiple=True, default=[1, 2, 4, 8, 16, 32])
+@click.option("--batch-size", type=int, help="Ours.  [default: the backend's own]")
+@click.option("--rounds", default=5)
+def main(paths: tuple[str, ...], rival_sizes: tuple[int, ...], batch_size: int | None, rounds: int) -> None:
+    bundles, threads = [Bundle(path) for path in paths], usable_cores()
+    torch.set_num_threads(threads)
+    side = bundles[0].manifest.vision.image_size
+    with open_video(CLIP, VideoOptions(), size=side, motion_grid=None, threads=threads) as video:
+        pictures = [sample.pixels for sample in islice(video, 48)]
+
+    rival = OpenClipRival(bundles[0].manifest.vision)
+    calls = {size: [partial(rival.encode, torch.randn(size, 3, side, side))] for size in rival_sizes}
+    calls[min(calls)][0]()
+    rates = {size: size / t.round_seconds for size, t in time_in_turns(calls, rounds=2, warm_up=0).items()}
+    best = max(rates, key=lambda size: rates[size])
+    print(
+        f"{rival.name}, frames a second by batch size:",
+        {size: round(rate, 2) for size, rate in rates.items()},
+    )
+
+    with ExitStack() as cleanup:
+        repeats = max(1, 8 // best)
+        contenders: dict[str, Calls] = {"open_clip": calls[best] * repeats}
+        counts = {"open_clip": best * repeats}
+        for path, bundle in zip(paths, bundles, strict=True):
+            manifest = bundle.manifest
+            backend = open_backend(bundle, "cpu", precision="fp32", batch_size=batch_size, threads=threads)
+            name = f"{path} ({manifest.p_encoder})"
+            counts[name] = frames_per_round(backend.batch_size, 2)
+            frames = plan_frames(
+                pictures, counts[name], manifest.vision, kept=manifest.kept_patches, interleave=2
+            )
+            ours = batch_calls(backend, frames, backend.batch_size, in_order=manifest.p_encoder == "cached")
+            contenders[name] = cleanup.enter_context(ours)
+        timings = time_in_turns(contenders, rounds=rounds)
+    for name, timing in timings.items():
+        ratio = timing.speed_up_over(timings["open_clip"]) * counts[name] / counts["open_clip"]
+        print(f"{name}: {counts[name] / timing.round_seconds:.2f} frames a second, {ratio:.2f}x")
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,49 @@
+import logging
+from pathlib import Path
+
+import pytest
+
+from rvit_deploy import OptionError, VideoError
+from rvit_deploy.folders import find_files, output_paths
+
+
+def make(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+
+
+def outputs(*arguments):
+    return [path.as_posix() for path in output_paths(find_files(map(str, arguments)), Path("out"))]
+
+
+def test_a_folder_keeps_its_subfolders_and_says_what_it_passed_over(tmp_path, caplog):
+    make(tmp_path, "b.MOV", "a/x.mp4", "a/x.mkv", "a/._x.mp4", ".git/y.mp4", "notes.txt", "b.MOV.npz")
+    (tmp_path / "a/loop").symlink_to(tmp_path)
+    with caplog.at_level(logging.INFO):
+        assert outputs(tmp_path) == ["out/a/x.mkv.npz", "out/a/x.mp4.npz", "out/b.MOV.npz"]
+    assert "Passed over 1 files" in caplog.text
+
+
+def test_two_sources_may_not_share_an_output(tmp_path):
+    make(tmp_path, "a/x.mp4", "b/x.mp4")
+    assert outputs(tmp_path / "a", tmp_path / "b/../a/x.mp4") == ["out/x.mp4.npz"]
+    with pytest.raises(OptionError, match="would both be written"):
+        outputs(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [
+        ("http://me:secret@127.0.0.1/films/my%20talk.mp4?token=secret", "my talk.mp4"),
+        ("http://127.0.0.1/..%2F..%2Fup.mp4", "up.mp4"),
+        ("http://127.0.0.1/..", "video"),
+    ],
+)
+def test_a_url_gives_a_plain_name(url, name):
+    assert outputs(url) == [f"out/{name}.npz"]
+
+
+def test_a_folder_without_videos_is_an_error(tmp_path):
+    with pytest.raises(VideoError, match="holds no file"):
+        find_files([str(tmp_path)])

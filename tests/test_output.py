@@ -1,0 +1,51 @@
+import errno
+import os
+
+import pytest
+
+from rvit_deploy import OutputError
+from rvit_deploy.output import check_writable, staged_file, staged_folder
+
+
+def fill_the_disk(write):
+    write()
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def test_a_failed_write_keeps_the_old_file_and_leaves_nothing(tmp_path):
+    path = tmp_path / "file"
+    path.write_text("old")
+    with pytest.raises(OutputError, match="No space left"), staged_file(path) as stream:
+        fill_the_disk(lambda: stream.write(b"new"))
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("file", "old")]
+
+
+def test_a_folder_is_replaced_whole_or_not_at_all(tmp_path):
+    path = tmp_path / "bundle"
+    for name in ("first", "second"):
+        with staged_folder(path) as folder:
+            (folder / name).touch()
+    with pytest.raises(OutputError), staged_folder(path) as folder:
+        fill_the_disk((folder / "third").touch)
+    assert sorted(file.name for file in tmp_path.rglob("*")) == ["bundle", "second"]
+
+
+def test_a_link_is_written_through(tmp_path):
+    (tmp_path / "link").symlink_to("real")
+    with staged_file(tmp_path / "link") as stream:
+        stream.write(b"new")
+    assert (tmp_path / "link").is_symlink()
+    assert (tmp_path / "real").read_bytes() == b"new"
+
+
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OutputError, match="not a regular file"), staged_file(tmp_path / "pipe"):
+        pass
+
+
+@pytest.mark.parametrize("folder", ["file", "file/below"])
+def test_a_file_in_the_way(tmp_path, folder):
+    (tmp_path / "file").touch()
+    with pytest.raises(OutputError, match="Cannot write"):
+        check_writable(tmp_path / folder)

@@ -1,0 +1,62 @@
+"""The plain install: a wheel with no extras, in an empty environment."""
+
+import json
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from rvit_deploy import Encoder, ground
+from rvit_deploy.clip import CLIP
+
+ROOT = Path(__file__).parents[1]
+
+
+def call(*command, **options):
+    return subprocess.run(
+        [*map(str, command)], check=True, stdout=subprocess.PIPE, text=True, **options
+    ).stdout
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    # Built from a copy, since setuptools would reuse stale files from the checkout's build folder.
+    shutil.copytree(ROOT / "rvit_deploy", folder / "source/rvit_deploy")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder / "source")
+    pip = (sys.executable, "-m", "pip", "--quiet")
+    call(*pip, "wheel", "--no-deps", "--wheel-dir", folder, folder / "source")
+    venv.create(folder / "venv")
+    call(*pip, "--python", folder / "venv/bin/python", "install", "--no-compile", *folder.glob("*.whl"))
+    yield folder / "venv/bin"
+    shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize("bring", [shutil.copy, lambda source, target: Path(target).symlink_to(source)])
+def test_encode_and_search_with_a_copied_or_linked_bundle(programs, residual_bundle, tmp_path, bring):
+    shutil.copytree(residual_bundle, tmp_path / "bundle", copy_function=bring)
+    flags = ("--bundle", "bundle", "--backend", "cpu")
+    call(programs / "rvit-deploy", "encode", CLIP, "--end", "12", "-o", "out", *flags, cwd=tmp_path)
+    found = call(
+        programs / "rvit-deploy", "search", "out", "--query", "a cat", "--json", *flags, cwd=tmp_path
+    )
+    with Encoder(residual_bundle, backend="cpu") as encoder:
+        best = ground(encoder.encode(CLIP, end=12), encoder.encode_text("a cat")[0])[0]
+    first = json.loads(found)[0]
+    assert (first["start_seconds"], first["score"]) == pytest.approx(
+        (best.start_seconds, best.score), abs=1e-5
+    )
+
+
+def test_torch_is_absent_and_export_says_how_to_get_it(programs, tmp_path):
+    probe = "import importlib.util; print(importlib.util.find_spec('torch'))"
+    assert call(programs / "python", "-c", probe, cwd=tmp_path).strip() == "None"
+    assert "search" in call(programs / "rvit-deploy", "--help", cwd=tmp_path)
+    result = subprocess.run([programs / "rvit-deploy", "demo"], capture_output=True, text=True, cwd=tmp_path)
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    assert 'pip install ".[export]"' in line
