@@ -39,12 +39,12 @@ def default_bundle() -> Path:
 class Bundle:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
-        self._folder = self.path.absolute()  # files are opened later, perhaps after a chdir
+        self.folder = self.path.absolute()  # files are opened later, perhaps after a chdir
         self._verified: set[str] = set()
         self.manifest = self._read_manifest()
         # Sizes are checked at once, checksums when a file is first used: hashing a gigabyte takes a second.
         for name, entry in self.manifest.files.items():
-            file = self._folder / name
+            file = self.folder / name
             if not file.is_file():
                 raise self.damaged(f"{name} is missing")
             if (size := file.stat().st_size) != entry.size_bytes:
@@ -66,7 +66,7 @@ class Bundle:
             raise self.damaged(f"its manifest lists no {role} graph in {precision}") from None
 
     def verified(self, name: str) -> Path:
-        file = self._folder / name
+        file = self.folder / name
         if name not in self._verified:
             try:
                 if describe_file(file) != self.manifest.files.get(name):
@@ -81,7 +81,7 @@ class Bundle:
 
     def _read_manifest(self) -> Manifest:
         try:
-            content = json.loads((self._folder / MANIFEST).read_bytes())
+            content = json.loads((self.folder / MANIFEST).read_bytes())
             version = content.get("format_version") if isinstance(content, dict) else None
             if isinstance(version, int) and version > FORMAT_VERSION:
                 raise BundleError(
@@ -90,7 +90,7 @@ class Bundle:
                 )
             return Manifest.parse(content)
         except (FileNotFoundError, NotADirectoryError):
-            cause = f"it has no {MANIFEST}" if self._folder.exists() else "there is no such folder"
+            cause = f"it has no {MANIFEST}" if self.folder.exists() else "there is no such folder"
             raise BundleError(
                 f"{self.path} is not a bundle: {cause}. Make one with: rvit-deploy export"
             ) from None

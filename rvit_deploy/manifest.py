@@ -21,7 +21,7 @@ class FileEntry:
 class GraphEntry:
     file: str
     weights: str
-    precision: str
+    precision: str  # its own: the fp16 graphs include any that had to stay in fp32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +63,20 @@ class Manifest:
         for name in manifest.files:
             if "/" in name or "\\" in name:
                 raise ValueError(f"{name!r} is not a file name")
+        for precision, graphs in manifest.graphs.items():
+            for graph in graphs.values():
+                if unlisted := {graph.file, graph.weights} - manifest.files.keys():
+                    raise ValueError(f"{min(unlisted)} has no checksum")
+                if graph.precision not in (precision, "fp32"):
+                    raise ValueError(
+                        f"{graph.file} cannot be {graph.precision!r} among the {precision} graphs"
+                    )
+            if (
+                "i_cached" in graphs
+                and "p" in graphs
+                and graphs["i_cached"].precision != graphs["p"].precision
+            ):
+                raise ValueError("i_cached and p differ in precision")
         return manifest
 
 

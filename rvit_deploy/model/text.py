@@ -25,4 +25,5 @@ class TextTower(nn.Module):
             x = block(x, later[None, None])[0]
         # The end-of-text token has the highest id. TensorRT's ArgMax wants floats.
         at_end = (token_ids.float().argmax(1, keepdim=True) == places).to(x.dtype)
-        return unit_length(self.projection(self.post_norm((at_end[:, None] @ x)[:, 0])))
+        last = (at_end[:, None] @ x)[:, 0].to(self.post_norm.weight.dtype)
+        return unit_length(self.projection(self.post_norm(last)))

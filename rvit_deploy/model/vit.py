@@ -65,7 +65,8 @@ class ViT(nn.Module):
             last = layer == len(self.blocks) - 1
             x, keys, values = block(x, mask, cache[2 * layer : 2 * layer + 2], prune and last)
             state += [keys, values]
-        return unit_length(self.projection(self.post_norm(x[:, 0]))), state
+        first = x[:, 0].to(self.post_norm.weight.dtype)
+        return unit_length(self.projection(self.post_norm(first))), state
 
     def forward(self, pixels: Tensor) -> Tensor:
         """The full pass, on `[B, S, S, 3]` pixels."""

@@ -1,0 +1,1 @@
+"""TensorRT plans: building, finding and running them. No other package names anything of TensorRT's."""

@@ -1,0 +1,102 @@
+"""Finds TensorRT or TensorRT-RTX, and takes in what it logs."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from rvit_deploy.errors import BackendError
+
+logger = logging.getLogger(__name__)
+
+_NAMES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}  # the first that is installed is used
+_OLDEST_TENSORRT = (10, 3)
+INSTALL = 'In the rvit-deploy checkout, run: pip install ".[tensorrt]" (or ".[rtx]" for TensorRT-RTX)'
+
+
+@dataclass(eq=False)
+class Transcript:
+    """What the library logged during some calls. Most report a failure only as None or False."""
+
+    errors: list[str] = field(default_factory=list)
+    layers: str | None = None  # the optimiser's last list of the layers that it made
+
+    @property
+    def out_of_memory(self) -> bool:
+        return any(re.search(r"out ?of ?memory|insufficient memory", line, re.I) for line in self.errors)
+
+    @property
+    def cause(self) -> str:
+        return " ".join(self.errors[-1].split())[:300].rstrip(".") if self.errors else "it gave no cause"
+
+
+@dataclass(frozen=True)
+class Library:
+    module: Any
+    name: str
+    version: str
+    _transcripts: list[Transcript] = field(default_factory=list, init=False, repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
+
+    @property
+    def is_rtx(self) -> bool:
+        return self.name == _NAMES["tensorrt_rtx"]
+
+    def rtx_target(self, capability: tuple[int, int]) -> Any:
+        """TensorRT-RTX's name for a GPU architecture, or None if it does not support it."""
+        return getattr(self.module.ComputeCapability, "SM{}{}".format(*capability), None)
+
+    @contextmanager
+    def listening(self) -> Iterator[Transcript]:
+        transcript = Transcript()
+        self._transcripts.append(transcript)
+        try:
+            yield transcript
+        finally:
+            self._transcripts.remove(transcript)
+
+    @cached_property
+    def log(self) -> Any:
+        """The one logger: TensorRT keeps the first that it is given, and needs it to stay alive."""
+        trt, transcripts = self.module, self._transcripts
+        failures = (trt.ILogger.Severity.INTERNAL_ERROR, trt.ILogger.Severity.ERROR)
+
+        class Log(trt.ILogger):  # type: ignore[misc, name-defined]
+            def log(self, severity: Any, message: str) -> None:
+                warns = severity == trt.ILogger.Severity.WARNING
+                logger.log(logging.WARNING if warns else logging.DEBUG, "TensorRT: %s", message.strip())
+                for transcript in tuple(transcripts):
+                    if severity in failures:
+                        transcript.errors.append(message)
+                    elif message.startswith("Layers:"):
+                        transcript.layers = message
+
+        return Log()
+
+
+def is_installed() -> bool:
+    return any(find_spec(module) for module in _NAMES)
+
+
+@cache
+def load_tensorrt() -> Library:
+    """Importing is safe with no driver. Making a Runtime is not: find a GPU first."""
+    for module_name, name in _NAMES.items():
+        if find_spec(module_name) is None:
+            continue
+        try:
+            module = import_module(module_name)
+            library = Library(module, name, module.__version__)
+        except (AttributeError, ImportError, OSError) as error:
+            raise BackendError(f"{name} is installed but does not load: {error}.\n{INSTALL}") from error
+        if not library.is_rtx and tuple(map(int, re.findall(r"\d+", library.version))) < _OLDEST_TENSORRT:
+            raise BackendError(f"{library} is too old: 10.3 or later is needed.\n{INSTALL}")
+        return library
+    raise BackendError(f"TensorRT is not installed. {INSTALL}")

@@ -1,0 +1,179 @@
+"""Names plans, and tells which of a folder's plans may be loaded.
+
+A plan's name says all that it depends on, and ends in the checksum of its own bytes. So it needs no file
+beside it, one rename publishes it, and NVIDIA's tools open it as it is.
+"""
+
+import hashlib
+import os
+import re
+import shlex
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, Self, TypeAlias
+
+from rvit_deploy.architecture import Role
+from rvit_deploy.bundle import Bundle, describe_file
+from rvit_deploy.cuda.probe import Gpu
+from rvit_deploy.engines.library import Library
+from rvit_deploy.errors import BackendError
+from rvit_deploy.graph_io import roles
+
+EngineCache: TypeAlias = str | os.PathLike[str] | None
+State: TypeAlias = Literal["ready", "missing", "stale", "cut"]
+
+MAX_BATCH_SIZE = 64
+# What TensorRT-RTX builds for when it is given no GPU: all that it supports from Ampere on.
+PORTABLE = "sm80up"
+_DIGITS = 12
+_NAME = re.compile(r"(\w+)\.(\w+)\.(sm\w+)\.(.+)\.b([1-9]\d*)\.([0-9a-f]{12})\.([0-9a-f]{12})\.plan")
+
+
+@dataclass(frozen=True)
+class PlanName:
+    role: str
+    precision: str  # the graph's own, which is fp32 for one that could not be FP16
+    architecture: str
+    library: str
+    max_batch_size: int  # the optimisation profile follows from it
+    graph: str  # a checksum of the graph and its weights
+    content: str = ""
+
+    def __str__(self) -> str:
+        target = f"{self.architecture}.{self.library}.b{self.max_batch_size}"
+        return f"{self.role}.{self.precision}.{target}.{self.graph}.{self.content}.plan"
+
+    @classmethod
+    def parse(cls, name: str) -> Self | None:
+        if not (match := _NAME.fullmatch(name)):
+            return None
+        role, precision, architecture, library, batch, graph, content = match.groups()
+        return cls(role, precision, architecture, library, int(batch), graph, content)
+
+    def holding(self, plan: bytes | memoryview) -> Self:
+        return replace(self, content=hashlib.sha256(plan).hexdigest()[:_DIGITS])
+
+    def serves_as(self, other: "PlanName") -> bool:
+        """Whether both are of one graph, architecture and library."""
+        return replace(self, max_batch_size=other.max_batch_size, content=other.content) == other
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanState:
+    role: Role
+    state: State
+    path: Path | None = None  # of the plan, if it is ready or cut
+    max_batch_size: int | None = None  # likewise
+    cause: str | None = None  # None when ready
+    remedy: str | None = None  # the command that builds it; None when ready
+
+
+def plan_folder(bundle: Bundle, engine_cache: EngineCache) -> Path:
+    return bundle.folder if engine_cache is None else Path(engine_cache)
+
+
+def plan_name(
+    bundle: Bundle,
+    role: Role,
+    precision: str,
+    gpu: Gpu | None,
+    library: Library,
+    max_batch_size: int = MAX_BATCH_SIZE,
+) -> PlanName:
+    graph = bundle.graph(role, precision)
+    checksums = "".join(bundle.manifest.files[name].sha256 for name in (graph.file, graph.weights))
+    return PlanName(
+        role=role,
+        precision=graph.precision,
+        architecture="sm{}{}".format(*gpu.compute_capability) if gpu else PORTABLE,
+        library=f"{library.name.lower()}-{library.version}",
+        max_batch_size=max_batch_size,
+        graph=hashlib.sha256(checksums.encode()).hexdigest()[:_DIGITS],
+    )
+
+
+def list_plans(folder: Path) -> list[PlanName]:
+    try:
+        return [name for path in sorted(folder.iterdir()) if (name := PlanName.parse(path.name))]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise BackendError(f"Cannot read {folder}: {error.strerror}.") from error
+
+
+def is_whole(folder: Path, name: PlanName) -> bool:
+    path = folder / str(name)
+    try:
+        return describe_file(path).sha256.startswith(name.content)
+    except FileNotFoundError:  # a broken link, or a build has just replaced it
+        return False
+    except OSError as error:
+        raise BackendError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def build_command(
+    bundle: Bundle,
+    precision: str,
+    gpu: Gpu | None,
+    engine_cache: EngineCache,
+    max_batch_size: int = MAX_BATCH_SIZE,
+) -> str:
+    words = ["rvit-deploy", "build", "--bundle", str(bundle.path)]
+    if precision != default_precision(bundle):
+        words += ["--precision", precision]
+    if gpu and gpu.index:
+        words += ["--device", str(gpu.index)]
+    if max_batch_size != MAX_BATCH_SIZE:
+        words += ["--max-batch-size", str(max_batch_size)]
+    if engine_cache is not None:
+        words += ["--engine-cache", os.fspath(engine_cache)]
+    return shlex.join(words)
+
+
+def default_precision(bundle: Bundle) -> str:
+    return "fp16" if "fp16" in bundle.manifest.graphs else "fp32"
+
+
+def plan_state(
+    bundle: Bundle, role: Role, precision: str, gpu: Gpu | None, library: Library, engine_cache: EngineCache
+) -> PlanState:
+    """Reads the whole plan, to check it. With no GPU, it looks for TensorRT-RTX's portable plan."""
+    folder, wanted = plan_folder(bundle, engine_cache), plan_name(bundle, role, precision, gpu, library)
+    accepted = [wanted]
+    capability = gpu.compute_capability if gpu else (0, 0)
+    if library.is_rtx and capability >= (8, 0) and library.rtx_target(capability) is not None:
+        accepted.append(replace(wanted, architecture=PORTABLE))
+    present = [name for name in list_plans(folder) if (name.role, name.precision) == (role, wanted.precision)]
+    fitting = [name for target in accepted for name in present if name.serves_as(target)]
+    if name := next((name for name in fitting if is_whole(folder, name)), None):
+        return PlanState(
+            role=role, state="ready", path=folder / str(name), max_batch_size=name.max_batch_size
+        )
+
+    place = bundle.path if engine_cache is None else folder
+    closest = max(fitting or present, key=lambda name: name.graph == wanted.graph, default=wanted)
+    remedy = build_command(bundle, precision, gpu, engine_cache, closest.max_batch_size)
+    if fitting:
+        return PlanState(
+            role=role,
+            state="cut",
+            path=folder / str(closest),
+            max_batch_size=closest.max_batch_size,
+            cause=f"{place / str(closest)} is cut short or altered",
+            remedy=remedy,
+        )
+    cause = f"{place} has no {role} engine for this GPU ({wanted.architecture}, {library})"
+    if closest.graph != wanted.graph:
+        cause += ", only one of another model or export"
+    elif present:
+        cause += f", only one for {closest.architecture} and {closest.library}"
+    return PlanState(role=role, state="stale" if present else "missing", cause=cause, remedy=remedy)
+
+
+def plan_states(
+    bundle: Bundle, precision: str, gpu: Gpu | None, library: Library, engine_cache: EngineCache
+) -> dict[Role, PlanState]:
+    return {
+        role: plan_state(bundle, role, precision, gpu, library, engine_cache)
+        for role in roles(bundle.manifest)
+    }

@@ -1,0 +1,139 @@
+"""Loads a plan and queues work on it. The caller owns the streams and all device memory but the weights."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rvit_deploy.architecture import Role
+from rvit_deploy.bundle import Bundle
+from rvit_deploy.cuda.probe import Gpu, use_gpu
+from rvit_deploy.engines.library import Library, Transcript, load_tensorrt
+from rvit_deploy.engines.plans import EngineCache, build_command, plan_state
+from rvit_deploy.errors import BackendError
+from rvit_deploy.graph_io import Port, input_ports, output_ports
+
+
+def _failure(what: str, transcript: Transcript, remedy: str = "") -> Exception:
+    if transcript.out_of_memory:
+        return MemoryError(f"The GPU has too little free memory to {what}.")
+    return BackendError(f"TensorRT could not {what}: {transcript.cause}.{remedy}")
+
+
+class Context:
+    """Serves one stream, or one CUDA graph. Run it once before a capture."""
+
+    def __init__(self, library: Library, context: Any, inputs: list[Port], outputs: list[Port]) -> None:
+        self._library, self._context = library, context
+        self._inputs, self._ports = inputs, inputs + outputs
+
+    def enqueue(self, batch_size: int, addresses: Mapping[str, int], stream: int) -> None:
+        """`addresses` has every input and output of the graph, each aligned to 256 bytes."""
+        context = self._context
+        if context is None:
+            raise BackendError("The engine is closed.")
+        with self._library.listening() as transcript:
+            for port in self._inputs:
+                if not context.set_input_shape(port.name, (batch_size, *port.shape)):
+                    raise _failure(f"take a batch of {batch_size} for {port.name}", transcript)
+            for port in self._ports:
+                if not context.set_tensor_address(port.name, addresses[port.name]):
+                    raise _failure(f"take the address of {port.name}", transcript)
+            if not context.execute_async_v3(stream):
+                raise _failure(f"run a batch of {batch_size}", transcript)
+
+    def close(self) -> None:
+        self._context = None
+
+
+class Engine:
+    """Call its methods, and its contexts', with its GPU's context current."""
+
+    def __init__(
+        self,
+        library: Library,
+        runtime: Any,
+        engine: Any,
+        *,
+        max_batch_size: int,
+        inputs: list[Port],
+        outputs: list[Port],
+    ) -> None:
+        self.max_batch_size = max_batch_size
+        self.scratch_bytes: int = engine.device_memory_size_v2
+        self._library, self._runtime, self._engine = library, runtime, engine
+        self._inputs, self._outputs = inputs, outputs
+        self._contexts: list[Context] = []
+        self._rtx_config: Any = None
+        self._rtx_kernels: Any = None
+
+    def context(self, scratch_address: int) -> Context:
+        """A new context on `scratch_bytes` of memory, which contexts that never overlap in time may share.
+
+        All use the plan's one optimisation profile: contexts may share one since TensorRT 10.0.
+        """
+        if self._engine is None:
+            raise BackendError("The engine is closed.")
+        with self._library.listening() as transcript:
+            context = self._engine.create_execution_context(self._settings())
+            if context is None:
+                raise _failure("create an execution context", transcript)
+            context.set_device_memory(scratch_address, self.scratch_bytes)
+            if transcript.errors:  # it returns nothing
+                raise _failure("take its scratch memory", transcript)
+        self._contexts.append(Context(self._library, context, self._inputs, self._outputs))
+        return self._contexts[-1]
+
+    def close(self) -> None:
+        """Free it, once its queued work is done. TensorRT needs this order: contexts, engine, runtime."""
+        while self._contexts:
+            self._contexts.pop().close()
+        self._rtx_config = None
+        self._rtx_kernels = None
+        self._engine = None
+        self._runtime = None
+
+    def _settings(self) -> Any:
+        trt = self._library.module
+        strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        return self._rtx_settings(strategy) if self._library.is_rtx else strategy
+
+    def _rtx_settings(self, strategy: Any) -> Any:
+        """TensorRT-RTX compiles its kernels here, on the GPU's machine. The contexts share them."""
+        if self._rtx_config is None:
+            config = self._engine.create_runtime_config()
+            config.set_execution_context_allocation_strategy(strategy)
+            # By default a slow kernel stands in while the fast one compiles, and a CUDA graph would keep it.
+            eager = self._library.module.DynamicShapesKernelSpecializationStrategy.EAGER
+            config.dynamic_shapes_kernel_specialization_strategy = eager
+            self._rtx_kernels = config.create_runtime_cache()
+            if not config.set_runtime_cache(self._rtx_kernels):
+                raise BackendError(f"{self._library} refused a cache for its kernels.")
+            self._rtx_config = config
+        return self._rtx_config
+
+
+def load_engine(bundle: Bundle, role: Role, precision: str, gpu: Gpu, engine_cache: EngineCache) -> Engine:
+    library = load_tensorrt()
+    found = plan_state(bundle, role, precision, gpu, library, engine_cache)
+    if found.state != "ready":
+        raise BackendError(f"{found.cause}. Run: {found.remedy}")
+    assert found.path
+    assert found.max_batch_size
+    try:
+        plan = found.path.read_bytes()
+    except OSError as error:
+        raise BackendError(f"Cannot read {found.path}: {error.strerror}.") from error
+    graph = bundle.graph(role, precision)
+    with use_gpu(gpu), library.listening() as transcript:
+        runtime = library.module.Runtime(library.log)
+        engine = runtime.deserialize_cuda_engine(plan)
+        if engine is None:
+            command = build_command(bundle, precision, gpu, engine_cache, found.max_batch_size)
+            raise _failure(f"load {found.path}", transcript, f"\nRun: {command} --force")
+        return Engine(
+            library,
+            runtime,
+            engine,
+            max_batch_size=found.max_batch_size,
+            inputs=input_ports(bundle.manifest, role, graph.precision),
+            outputs=output_ports(bundle.manifest, role, graph.precision),
+        )
