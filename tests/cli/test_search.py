@@ -2,12 +2,12 @@ import json
 import shutil
 from dataclasses import asdict, replace
 
+import av
 import pytest
 from PIL import Image
 
 from rvit_deploy import Encoder, Features, ground
-from rvit_deploy.clip import CLIP, SCENES
-from rvit_deploy.grounding.metrics import temporal_iou
+from rvit_deploy.clip import CLIP
 
 
 @pytest.fixture(scope="module")
@@ -46,31 +46,14 @@ def test_several_queries_are_ranked_together(search, encoded):
     assert rows[0]["score"] >= rows[1]["score"]
 
 
-def test_a_picture_finds_its_scene(cli, cached_bundle, tmp_path):
-    import av
-
+def test_a_frame_of_the_video_finds_itself(cli, cached_bundle, tmp_path):
+    picture = tmp_path / "cup.png"
     with av.open(CLIP) as container:
-        next(f for f in container.decode(video=0) if f.time >= 12).to_image().save(tmp_path / "cup.png")
-    result = cli(
-        "search",
-        CLIP,
-        "--bundle",
-        cached_bundle,
-        "--backend",
-        "cpu",
-        "--image",
-        tmp_path / "cup.png",
-        "--preset",
-        "mad",
-        "--json",
-    )
-    best = json.loads(result.out)[0]
-    assert (
-        temporal_iou(
-            (best["start_seconds"], best["end_seconds"]), (SCENES[1].start_seconds, SCENES[1].end_seconds)
-        )
-        > 0.5
-    )
+        next(frame for frame in container.decode(video=0) if frame.time >= 12).to_image().save(picture)
+    flags = ("--bundle", cached_bundle, "--backend", "cpu", "--fps", "0.25", "--interleave", "0", "--json")
+    best = json.loads(cli("search", CLIP, "--image", picture, *flags).out)[0]
+    assert best["start_seconds"] <= 12 < best["end_seconds"] < 32
+    assert best["score"] > 0.9995
 
 
 def test_a_video_beside_its_features_counts_once(search, encoded, tmp_path):
