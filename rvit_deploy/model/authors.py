@@ -1,14 +1,16 @@
 """Fetches and caches the ResidualViT checkpoints that the paper's authors publish."""
 
+import logging
 import os
-import sys
-import zipfile
 from pathlib import Path
 
-from rvit_deploy.errors import DownloadError
+from rvit_deploy.errors import DownloadError, ExportError, OutputError
 from rvit_deploy.model.backbone import Weights
+from rvit_deploy.model.repository import describe_failure
 from rvit_deploy.model.tensors import read_tensors
 from rvit_deploy.output import staged_file
+
+logger = logging.getLogger(__name__)
 
 # Linked from the README of github.com/Soldelli/residualvit.
 _DRIVE_IDS = {
@@ -17,36 +19,55 @@ _DRIVE_IDS = {
     "L/14": "1LiMYhOhCFb5dkSXnm-Obrc1VnkdV-9Ht",
 }
 _TIMEOUT_SECONDS = (10, 60)  # to connect, and between bytes
+_WAYS_OUT = "pass --checkpoint FILE, or use --p-encoder cached, which needs none."
 
 
 def cache_folder() -> Path:
     if folder := os.environ.get("RVIT_CACHE"):
-        return Path(folder)
+        return Path(folder).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rvit-deploy")
 
 
 def read_authors_checkpoint(size: str) -> tuple[Weights, Path]:
     """The state dict for B/32, B/16 or L/14, and its cached file. Only a readable file is cached."""
-    import gdown
-
     name = f"residualvit-{size.replace('/', '').lower()}.pt"
     path = cache_folder() / name
-    if path.exists():
-        return read_tensors(path), path
+    if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises in a folder that is closed to us)
+        try:
+            return read_tensors(path), path
+        except ExportError as error:
+            raise ExportError(f"{error}\nDelete it to fetch it again, or {_WAYS_OUT}") from error
+
     mirror = os.environ.get("RVIT_CHECKPOINT_MIRROR")
     url = f"{mirror.rstrip('/')}/{name}" if mirror else f"https://drive.google.com/uc?id={_DRIVE_IDS[size]}"
+    logger.info("Fetching the authors' %s checkpoint into %s.", size, path.parent)
     try:
-        with staged_file(path) as stream:
-            gdown.download(
-                url, stream, quiet=not sys.stderr.isatty(), use_cookies=False, timeout=_TIMEOUT_SECONDS
-            )
-            stream.flush()
-            if not zipfile.is_zipfile(stream.name):
-                raise DownloadError("the server sent something that is not a checkpoint")
-    except Exception as error:  # gdown passes on the errors of requests and of the file system
-        cause = " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
+        return _download(url, path), path
+    except OutputError as error:
+        raise DownloadError(f"{error}\nSet RVIT_CACHE to another folder, or {_WAYS_OUT}") from error
+    except Exception as error:  # gdown passes on the errors of requests
+        cause = (
+            "the server sent something that is not a checkpoint of plain tensors"
+            if isinstance(error, ExportError)
+            else describe_failure(error)
+        )
         raise DownloadError(
             f"Cannot fetch the authors' {size} checkpoint from {url}: {cause}.\n"
-            "Download it yourself and pass --checkpoint FILE, or use --p-encoder cached, which needs none."
+            f"Download it yourself and {_WAYS_OUT}"
         ) from error
-    return read_tensors(path), path
+
+
+def _download(url: str, path: Path) -> Weights:
+    import gdown
+    from tqdm import tqdm
+
+    # `disable=None` draws the bar on a terminal only.
+    with staged_file(path) as stream, tqdm(unit="B", unit_scale=True, leave=False, disable=None) as bar:
+
+        def advance(received: int, total: int | None) -> None:
+            bar.total = total
+            bar.update(received - bar.n)
+
+        gdown.download(url, stream, quiet=True, use_cookies=False, progress=advance, timeout=_TIMEOUT_SECONDS)
+        stream.flush()
+        return read_tensors(Path(stream.name))

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -21,6 +23,7 @@ Weights = dict[str, Tensor]
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +36,21 @@ class Blueprint:
     mean: tuple[float, ...] = CLIP_MEAN  # of pixels scaled to 0..1
     std: tuple[float, ...] = CLIP_STD
     resize_grid: bool = False  # the position embeddings were learnt at another picture size
+
+    def __post_init__(self) -> None:
+        for tower in filter(None, (self.vision, self.text)):
+            for name, value in asdict(tower).items():
+                is_size = name.endswith(("width", "layers", "heads", "size", "length"))
+                if is_size and not (type(value) is int and value > 0):
+                    raise ValueError(f"{name} is {value!r}")
+            if tower.width % tower.heads:
+                raise ValueError(f"a width of {tower.width} does not divide into {tower.heads} heads")
+            if not tower.norm_eps >= 0:
+                raise ValueError(f"norm_eps is {tower.norm_eps!r}")
+        if (len(self.mean), len(self.std)) != (3, 3) or not (
+            all(map(math.isfinite, (*self.mean, *self.std))) and min(self.std) > 0
+        ):
+            raise ValueError(f"the pixel mean is {self.mean} and the deviation {self.std}")
 
 
 @dataclass(kw_only=True)
@@ -60,8 +78,17 @@ class Backbone:
     random_weights: bool
 
 
+def per_channel(values: ArrayLike, divisor: float = 1) -> tuple[float, ...]:
+    """A mean or a deviation for each of R, G and B, from one number or three."""
+    return tuple(float(value) / divisor for value in np.broadcast_to(values, 3))
+
+
 def assemble(blueprint: Blueprint, raw: RawWeights, source: str, *, random_weights: bool = False) -> Backbone:
-    for name, tensor in (raw.vision | raw.text).items():
+    classifier = {} if raw.classifier is None else {"classifier.weight": raw.classifier}
+    # Not merged into one dict: the towers use the same names.
+    for name, tensor in (*raw.vision.items(), *raw.text.items(), *classifier.items()):
+        if tensor.dtype not in _FLOATS:
+            raise ExportError(f"{source} is quantised: {name} is {tensor.dtype}. Give its float weights.")
         if not tensor.isfinite().all():
             raise ExportError(f"{source} is damaged: {name} holds NaN or infinity.")
     with torch.device("meta"):
@@ -73,7 +100,7 @@ def assemble(blueprint: Blueprint, raw: RawWeights, source: str, *, random_weigh
         fill(vision, _fold(blueprint, raw.vision))
         if text:
             fill(text, {name: tensor.float() for name, tensor in raw.text.items()})
-    except RuntimeError as error:
+    except (IndexError, KeyError, RuntimeError) as error:
         cause = str(error).splitlines()[-1].strip()[:250]
         raise ExportError(f"The weights of {source} do not fit the model that was named: {cause}") from error
     return Backbone(

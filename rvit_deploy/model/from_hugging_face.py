@@ -4,12 +4,11 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from rvit_deploy.architecture import Activation, TextConfig, VisionConfig
 from rvit_deploy.errors import ExportError
-from rvit_deploy.model.backbone import CLIP_MEAN, CLIP_STD, Blueprint, RawWeights, Weights
+from rvit_deploy.model.backbone import CLIP_MEAN, CLIP_STD, Blueprint, RawWeights, Weights, per_channel
 from rvit_deploy.model.repository import Repository
 from rvit_deploy.model.tensors import in_blocks, read_tensors, refuse_leftovers, require, take
 from rvit_deploy.text.vocabulary import VOCABULARY_SIZE, is_clip_vocabulary
@@ -27,6 +26,7 @@ _PIXELS = {
     "vit": ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5)),
     "dinov2": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
 }
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 # A config.json may leave out whatever is at transformers' default.
 _BASE = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072}
@@ -65,14 +65,15 @@ _CLIP_TEXT = _CLIP_BLOCKS | {
     "final_layer_norm": "post_norm",
     "text_projection": "projection",
 }
+# The second spellings are those of transformers 5's state_dict(). Its save_pretrained writes the first.
 _VIT_AND_DINOV2 = in_blocks(
-    r"encoder\.layer",
+    r"(?:encoder\.layer|layers)",
     {
         "(?:layernorm_before|norm1)": "norm1",
-        "attention.attention.query": "query",
-        "attention.attention.key": "key",
-        "attention.attention.value": "value",
-        "attention.output.dense": "out",
+        "attention.(?:attention.query|q_proj)": "query",
+        "attention.(?:attention.key|k_proj)": "key",
+        "attention.(?:attention.value|v_proj)": "value",
+        "attention.(?:output.dense|o_proj)": "out",
         "layer_scale1.lambda1": "out.scale",
         "(?:layernorm_after|norm2)": "norm2",
         "(?:intermediate.dense|mlp.fc1)": "up",
@@ -116,7 +117,7 @@ def read_blueprint(repository: Repository, config: Mapping[str, Any]) -> Bluepri
     if family == "dinov2":
         vision |= {"image_size": 224, "intermediate_size": int(vision["hidden_size"] * vision["mlp_ratio"])}
     labels: tuple[str, ...] = ()
-    if "ViTForImageClassification" in (config.get("architectures") or ()):
+    if family == "vit" and "ViTForImageClassification" in (config.get("architectures") or ()):
         names = config.get("id2label") or {0: "LABEL_0", 1: "LABEL_1"}
         labels = tuple(str(names[key]) for key in sorted(names, key=int))
     return Blueprint(
@@ -128,7 +129,7 @@ def read_blueprint(repository: Repository, config: Mapping[str, Any]) -> Bluepri
     )
 
 
-def read_weights(repository: Repository, blueprint: Blueprint) -> RawWeights:
+def read_weights(repository: Repository, config: Mapping[str, Any], blueprint: Blueprint) -> RawWeights:
     state = _read_state(repository)
     if blueprint.text:
         raw = RawWeights(
@@ -138,14 +139,17 @@ def read_weights(repository: Repository, blueprint: Blueprint) -> RawWeights:
     else:
         raw = RawWeights(vision=take(state, r"(?:vit\.|dinov2\.)?", _VIT_AND_DINOV2))
         for name, tensor in list(raw.vision.items()):
-            if name.endswith(("query.weight", "key.weight", "value.weight")):  # qkv_bias may be off
-                raw.vision.setdefault(name.removesuffix("weight") + "bias", torch.zeros(len(tensor)))
+            if not config.get("qkv_bias", True) and name.endswith(
+                ("query.weight", "key.weight", "value.weight")
+            ):
+                raw.vision[name.removesuffix("weight") + "bias"] = torch.zeros(len(tensor))
         if blueprint.labels:
             require(state, ["classifier.weight"], repository.name)
             raw.classifier = state["classifier.weight"]
         elif "classifier.weight" in state:
             logger.warning(
-                "The classifier of %s reads more than the class token, so its labels cannot be queries.",
+                "%s is not a ViTForImageClassification, whose classifier reads the class token alone, "
+                "so its labels cannot be queries.",
                 repository.name,
             )
     require(raw.vision, ["patch_embedding.weight", "class_token", "positions"], repository.name)
@@ -175,7 +179,11 @@ def _transformer(name: str, tower: Mapping[str, Any], feature_size: int) -> dict
 
 
 def _vision_config(name: str, tower: Mapping[str, Any], feature_size: int, *, is_clip: bool) -> VisionConfig:
-    size, patch, channels = tower["image_size"], tower["patch_size"], tower.get("num_channels", 3)
+    size, patch = (
+        side[0] if isinstance(side, list) and len(set(side)) == 1 else side
+        for side in (tower["image_size"], tower["patch_size"])
+    )
+    channels = tower.get("num_channels", 3)
     if not (isinstance(size, int) and isinstance(patch, int)) or size % patch or channels != 3:
         raise ExportError(
             f"{name} has image_size={size}, patch_size={patch} and num_channels={channels}, which this "
@@ -191,8 +199,7 @@ def _vision_config(name: str, tower: Mapping[str, Any], feature_size: int, *, is
 
 
 def _read_normalisation(repository: Repository, family: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    settings = repository.read_json("preprocessor_config.json")
-    settings = settings or repository.read_json("processor_config.json").get("image_processor", {})
+    settings = _read_image_processor(repository)
     mean, std = _PIXELS[family]
     if not settings:
         logger.warning(
@@ -205,13 +212,21 @@ def _read_normalisation(repository: Repository, family: str) -> tuple[tuple[floa
     scale = 255 * settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 255
     if not settings.get("do_normalize", True):
         pair = (0, 1)
-    mean, std = (tuple((np.broadcast_to(values, 3) / scale).tolist()) for values in pair)
-    return mean, std
+    return per_channel(pair[0], scale), per_channel(pair[1], scale)
+
+
+def _read_image_processor(repository: Repository) -> dict[str, Any]:
+    path = repository.find("preprocessor_config.json", "processor_config.json")
+    if path and path.name == "processor_config.json":  # transformers 5 nests the settings here
+        nested: dict[str, Any] | None = repository.read_json(path.name).get("image_processor")
+        return nested or repository.read_json("preprocessor_config.json")
+    return repository.read_json(path.name) if path else {}
 
 
 def _check_vocabulary(repository: Repository, text: Mapping[str, Any]) -> None:
-    vocabulary = repository.read_json("vocab.json")
-    vocabulary = vocabulary or repository.read_json("tokenizer.json").get("model", {}).get("vocab")
+    vocabulary = repository.read_json("vocab.json", "tokenizer.json")
+    if isinstance(vocabulary.get("model"), dict):  # in vocab.json, "model" is a token
+        vocabulary = vocabulary["model"].get("vocab")
     # transformers pools at the highest id when eos_token_id is 2, its value in the first CLIP configs.
     if (
         text.get("vocab_size", VOCABULARY_SIZE) != VOCABULARY_SIZE
@@ -225,10 +240,11 @@ def _check_vocabulary(repository: Repository, text: Mapping[str, Any]) -> None:
 
 
 def _read_state(repository: Repository) -> Weights:
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if path := repository.find(name):
-            return read_tensors(path)
-        if shards := repository.read_json(f"{name}.index.json").get("weight_map"):
-            files = [repository.get(shard) for shard in sorted(set(shards.values()))]
-            return {key: tensor for path in files for key, tensor in read_tensors(path).items()}
-    raise ExportError(f"{repository.name} has neither model.safetensors nor pytorch_model.bin.")
+    path = repository.get(*(name + ending for name in _WEIGHT_FILES for ending in ("", ".index.json")))
+    if path.suffix != ".json":
+        return read_tensors(path)
+    shards = repository.read_json(path.name).get("weight_map")
+    if not isinstance(shards, dict):
+        raise ExportError(f"Cannot read {path.name} of {repository.name}: it has no weight_map.")
+    files = [repository.get(shard) for shard in sorted(set(map(str, shards.values())))]
+    return {key: tensor for file in files for key, tensor in read_tensors(file).items()}

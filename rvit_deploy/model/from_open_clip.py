@@ -7,14 +7,15 @@ from typing import Any
 
 from rvit_deploy.architecture import Activation, TextConfig, VisionConfig
 from rvit_deploy.errors import ExportError
-from rvit_deploy.model.backbone import CLIP_MEAN, CLIP_STD, Blueprint, RawWeights, Weights
+from rvit_deploy.model.backbone import CLIP_MEAN, CLIP_STD, Blueprint, RawWeights, Weights, per_channel
 from rvit_deploy.model.tensors import in_blocks, refuse_leftovers, require, take
 from rvit_deploy.text.vocabulary import VOCABULARY_SIZE
 
 logger = logging.getLogger(__name__)
 
 # Any other setting must be at open_clip's default.
-_MODEL_SETTINGS = {"embed_dim", "vision_cfg", "text_cfg", "quick_gelu", "custom_text", "init_logit_scale"}
+_LOSS_SETTINGS = {"init_logit_scale", "init_logit_bias", "nonscalar_logit_scale"}
+_MODEL_SETTINGS = _LOSS_SETTINGS | {"embed_dim", "vision_cfg", "text_cfg", "quick_gelu", "custom_text"}
 _TOWER_SETTINGS = {"width", "layers", "mlp_ratio"}
 _VISION_SETTINGS = _TOWER_SETTINGS | {"head_width", "image_size", "patch_size", "patch_dropout", "no_ln_pre"}
 _TEXT_SETTINGS = _TOWER_SETTINGS | {"heads", "context_length"}
@@ -49,13 +50,15 @@ _TEXT = _BLOCKS | {
 def read_blueprint(name: str, model: Mapping[str, Any], preprocess: Mapping[str, Any]) -> Blueprint:
     from open_clip import CLIPTextCfg, CLIPVisionCfg
 
-    odd = [f"{key}={value!r}"[:60] for key, value in model.items() if key not in _MODEL_SETTINGS]
+    odd = [key for key in model if key not in _MODEL_SETTINGS]
     vision, text = asdict(CLIPVisionCfg()), asdict(CLIPTextCfg(vocab_size=VOCABULARY_SIZE))
     for tower, key, free in ((vision, "vision_cfg", _VISION_SETTINGS), (text, "text_cfg", _TEXT_SETTINGS)):
         given = model.get(key, {})
         odd += [f"{key}.{k}={v!r}" for k, v in given.items() if k not in free and v != tower.get(k)]
         tower.update(given)
-    if not isinstance(vision["layers"], int):
+    if vision["timm_model_name"]:
+        odd = [f"timm's image tower {vision['timm_model_name']}"]
+    elif isinstance(vision["layers"], list | tuple):
         odd.insert(0, "a ResNet image tower")
     elif not isinstance(vision["image_size"], int) or vision["image_size"] % (vision["patch_size"] or 1):
         odd.append(f"image_size={vision['image_size']} with patch_size={vision['patch_size']}")
@@ -64,8 +67,8 @@ def read_blueprint(name: str, model: Mapping[str, Any], preprocess: Mapping[str,
             f"{name} has {', '.join(odd[:3])}, which this model cannot represent. "
             "It takes a plain ViT with a class token, and CLIP's text tower."
         )
-    if preprocess.get("resize_mode", "shortest") != "shortest":
-        logger.warning("%s was trained on uncropped pictures: encode with --fit stretch or pad.", name)
+    if fit := {"squash": "stretch", "longest": "pad"}.get(preprocess.get("resize_mode", "")):
+        logger.warning("%s was trained on uncropped pictures: encode with --fit %s.", name, fit)
 
     activation: Activation = (
         "quick_gelu" if model.get("quick_gelu") or preprocess.get("quick_gelu") else "gelu"
@@ -96,8 +99,8 @@ def read_blueprint(name: str, model: Mapping[str, Any], preprocess: Mapping[str,
             vocabulary_size=VOCABULARY_SIZE,
             context_length=text["context_length"],
         ),
-        mean=tuple(preprocess.get("mean") or CLIP_MEAN),
-        std=tuple(preprocess.get("std") or CLIP_STD),
+        mean=per_channel(preprocess.get("mean", CLIP_MEAN)),
+        std=per_channel(preprocess.get("std", CLIP_STD)),
     )
 
 
@@ -110,7 +113,7 @@ def read_weights(blueprint: Blueprint, state: Weights, origin: str) -> tuple[Blu
     for tower in (vision, text):
         tower["projection.weight"] = tower["projection.weight"].transpose(0, -1)
         for name in [name for name in tower if ".qkv." in name]:
-            for part, tensor in zip(("query", "key", "value"), tower.pop(name).chunk(3), strict=True):
+            for part, tensor in zip(("query", "key", "value"), tower.pop(name).tensor_split(3), strict=True):
                 tower[name.replace("qkv", part)] = tensor.clone()
 
     # The authors' files hold the tokenizer twice, as a Sequential with a ReLU at each odd index.
@@ -129,7 +132,7 @@ def read_weights(blueprint: Blueprint, state: Weights, origin: str) -> tuple[Blu
     if widths and widths[-1] != blueprint.vision.width:
         raise ExportError(
             f"The residual tokenizer of {origin} makes tokens of width {widths[-1]}, "
-            f"but the backbone's width is {blueprint.vision.width}."
+            f"but the backbone's width is {blueprint.vision.width}. Name the --backbone that it belongs to."
         )
     refuse_leftovers(
         state, r"logit_(scale|bias)|(text\.)?attn_mask|input_resolution|context_length|vocab_size", origin

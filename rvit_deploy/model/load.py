@@ -1,6 +1,7 @@
 """Finds the weights that a `--backbone` names, and decides which P-encoder they support."""
 
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,6 +25,7 @@ class _Source:
     blueprint: Blueprint
     read: Callable[[], tuple[Blueprint, RawWeights]]
     is_open_clip: bool
+    quick_gelu_name: str | None = None  # of the same model with QuickGELU, where the name leaves that open
 
 
 def load_backbone(
@@ -51,6 +53,13 @@ def load_backbone(
             raise OptionError(f"--checkpoint takes an open_clip model's weights, and {name} is not one.")
         origin = f"{name}, from {checkpoint.name}"
         blueprint, raw = from_open_clip.read_weights(source.blueprint, read_tensors(checkpoint), origin)
+        if source.quick_gelu_name:  # a state dict does not say which activation it was trained with
+            logger.warning(
+                "%s uses plain GELU. If %s holds OpenAI's or the authors' weights, use --backbone %s.",
+                name,
+                checkpoint.name,
+                source.quick_gelu_name,
+            )
     elif from_authors:
         origin, p_encoder = f"{name}, the authors' checkpoint", "residual"
         state, path = read_authors_checkpoint(name)
@@ -73,15 +82,22 @@ def load_backbone(
     return assemble(blueprint, raw, origin)
 
 
+def read_blueprint(name: str) -> Blueprint:
+    """The shape of the model that `name` stands for, without fetching its weights."""
+    return _locate(PAPER_SIZES.get(name.upper(), name)).blueprint
+
+
 def _with_tokenizer(blueprint: Blueprint, widths: tuple[int, ...]) -> Blueprint:
     return replace(blueprint, vision=replace(blueprint.vision, residual_widths=widths))
 
 
 def _locate(name: str) -> _Source:
-    if Path(name).is_dir():
+    if os.path.isdir(name):  # noqa: PTH112 (Path takes "" for the working folder, and raises on a long name)
         return _in_repository(Repository(name, on_hub=False))
+    if os.path.isfile(name):  # noqa: PTH113
+        raise OptionError(f"{name} is a file. Pass it as --checkpoint, and name its model with --backbone.")
     hub_id = name.removeprefix("hf-hub:")
-    if hub_id.count("/") == 1 and ":" not in hub_id and not hub_id.startswith((".", "/", "~")):
+    if hub_id.count("/") == 1 and ":" not in hub_id and not hub_id.startswith((".", "/", "~", "ViT-")):
         return _in_repository(Repository(hub_id, on_hub=True))
     return _in_open_clip(name)
 
@@ -89,17 +105,22 @@ def _locate(name: str) -> _Source:
 def _in_repository(repository: Repository) -> _Source:
     name = repository.name
     try:
-        if "model_type" in (config := repository.read_json("config.json")):
+        config = repository.read_json(repository.get("config.json", "open_clip_config.json").name)
+        if "model_type" in config:
             blueprint = from_hugging_face.read_blueprint(repository, config)
             return _Source(
-                blueprint, lambda: (blueprint, from_hugging_face.read_weights(repository, blueprint)), False
+                blueprint,
+                lambda: (blueprint, from_hugging_face.read_weights(repository, config, blueprint)),
+                is_open_clip=False,
             )
         if not (config := repository.read_json("open_clip_config.json")):
-            repository.get("config.json", "open_clip_config.json")
-            raise ExportError(f"The config.json of {name} names no model_type.")
+            raise ExportError(
+                f"{name} is not a transformers or an open_clip model: its config.json names no model_type."
+            )
         blueprint = from_open_clip.read_blueprint(name, config["model_cfg"], config.get("preprocess_cfg", {}))
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-        raise ExportError(f"The configuration of {name} is not valid: {error!r}") from error
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ExportError(f"The configuration of {name} is not valid: {cause}.") from error
     return _open_clip_source(name, blueprint, lambda: repository.get(*_OPEN_CLIP_FILES))
 
 
@@ -107,7 +128,9 @@ def _in_open_clip(name: str) -> _Source:
     import open_clip
 
     model, _, tag = name.partition(":")
-    if model not in open_clip.list_models():
+    model = model.replace("/", "-")  # OpenAI writes ViT-B/32, and open_clip accepts that
+    models = open_clip.list_models()
+    if model not in models:
         raise OptionError(
             f"Unknown backbone {name!r}. Give B/32, B/16, L/14, an open_clip NAME:TAG, "
             "a Hugging Face id such as facebook/dinov2-small, or a folder."
@@ -123,17 +146,20 @@ def _in_open_clip(name: str) -> _Source:
         if not pretrained:
             raise no_tag
         hub_id, _, file = pretrained.get("hf_hub", "").rpartition("/")
-        if hub_id:
-            return Repository(hub_id, on_hub=True).get(*((file,) if file else _OPEN_CLIP_FILES))
-        try:
-            return Path(open_clip.download_pretrained(pretrained))
-        except (OSError, RuntimeError) as error:
-            raise DownloadError(f"Cannot fetch {name}: {error}") from error
+        if not hub_id:
+            raise DownloadError(
+                f"{name} is not on the hub. Fetch {pretrained['url']} and pass --checkpoint FILE."
+            )
+        return Repository(hub_id, on_hub=True).get(*((file,) if file else _OPEN_CLIP_FILES))
 
-    return _open_clip_source(name, blueprint, download)
+    sibling = f"{model}-quickgelu"
+    source = _open_clip_source(name, blueprint, download)
+    return replace(source, quick_gelu_name=sibling if not tag and sibling in models else None)
 
 
 def _open_clip_source(name: str, blueprint: Blueprint, file: Callable[[], Path]) -> _Source:
     return _Source(
-        blueprint, lambda: from_open_clip.read_weights(blueprint, read_tensors(file()), name), True
+        blueprint,
+        lambda: from_open_clip.read_weights(blueprint, read_tensors(file()), name),
+        is_open_clip=True,
     )

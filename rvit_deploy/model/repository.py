@@ -7,65 +7,95 @@ from typing import Any
 from rvit_deploy.errors import DownloadError, ExportError
 
 _PROBE_SECONDS = 5
+_REMEDY = "Check the name and the network, or give a folder with the model's files."
 
 
 class Repository:
     def __init__(self, name: str, *, on_hub: bool) -> None:
         self.name = name
         self._on_hub = on_hub
+        self._commit: str | None = None  # of the first file from the hub, so that the rest belong with it
 
-    def find(self, file: str) -> Path | None:
-        """The file's local path, or None if the model has no such file."""
-        if self._on_hub:
-            return self._download(file)
-        path = Path(self.name, file)
-        return path if path.is_file() else None
+    def find(self, *files: str) -> Path | None:
+        """One of `files`, which stand in for each other, or None if the model has none of them.
 
-    def get(self, *files: str) -> Path:
-        """The first of `files` that the model has."""
-        for file in files:
-            if path := self.find(file):
-                return path
-        if self._on_hub:
-            raise DownloadError(f"Cannot fetch {self.name}: the hub does not serve its {files[0]}.")
-        raise ExportError(f"{self.name} has no {' or '.join(files)}.")
-
-    def read_json(self, file: str) -> dict[str, Any]:
-        """The file's object, which is empty if there is no such file."""
-        path = self.find(file)
-        try:
-            content = json.loads(path.read_bytes()) if path else {}
-        except (OSError, ValueError) as error:
-            raise ExportError(f"Cannot read {file} of {self.name}: {error}") from error
-        if not isinstance(content, dict):
-            raise ExportError(f"Cannot read {file} of {self.name}: it is not a JSON object.")
-        return content
-
-    def _download(self, file: str) -> Path | None:
-        import huggingface_hub as hub
-        from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
+        One that is in the hub's cache comes first, so a model that was fetched before needs no network.
+        """
+        if not self._on_hub:
+            return next((path for file in files if (path := Path(self.name, file)).is_file()), None)
+        from huggingface_hub.errors import RepositoryNotFoundError
 
         try:
-            cached = hub.try_to_load_from_cache(self.name, file)
-            if cached is None:
-                # A download retries for minutes when the hub is out of reach. This fails in seconds.
-                try:
-                    hub.get_hf_file_metadata(hub.hf_hub_url(self.name, file), timeout=_PROBE_SECONDS)
-                except HfHubHTTPError as error:
-                    if error.response.status_code != 404:
-                        raise
-            elif not isinstance(cached, str):  # the cache remembers that there is no such file
-                return None
-            return Path(hub.hf_hub_download(self.name, file))
+            path = self._fetch(files)
         except RepositoryNotFoundError as error:
             raise DownloadError(
-                f"Cannot fetch {self.name}: it is not a folder, and the hub has no such model open to you."
+                f"Cannot fetch {self.name}: it is not a folder, and the hub has no such model open to you. "
+                "Check the name, or set HF_TOKEN."
             ) from error
         except Exception as error:  # the hub passes on its HTTP client's errors, whichever that is
-            if any(
-                isinstance(e, HfHubHTTPError) and e.response.status_code == 404
-                for e in (error, error.__cause__)
-            ):
-                return None
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise DownloadError(f"Cannot fetch {self.name}: {cause}") from error
+            raise DownloadError(
+                f"Cannot fetch {files[0]} of {self.name}: {describe_failure(error)}. {_REMEDY}"
+            ) from error
+        if path:
+            self._commit = self._commit or path.parent.name
+        return path
+
+    def get(self, *files: str) -> Path:
+        if path := self.find(*files):
+            return path
+        if self._on_hub:
+            raise DownloadError(f"Cannot fetch {self.name}: the hub does not serve its {files[0]}. {_REMEDY}")
+        raise ExportError(f"{self.name} has no {' or '.join(files)}.")
+
+    def read_json(self, *files: str) -> dict[str, Any]:
+        """The object in one of `files`, which is empty if there is no such file."""
+        if not (path := self.find(*files)):
+            return {}
+        try:
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise ExportError(f"Cannot read {path.name} of {self.name}: {error}") from error
+        if not isinstance(content, dict):
+            raise ExportError(f"Cannot read {path.name} of {self.name}: it is not a JSON object.")
+        return content
+
+    def _fetch(self, files: tuple[str, ...]) -> Path | None:
+        import huggingface_hub as hub
+        from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, RepositoryNotFoundError
+
+        cache = {file: hub.try_to_load_from_cache(self.name, file, revision=self._commit) for file in files}
+        for cached in cache.values():
+            if isinstance(cached, str):
+                return Path(cached)
+        # The cache also remembers some of the files that the model does not have.
+        for file in (file for file, cached in cache.items() if cached is None):
+            url = hub.hf_hub_url(self.name, file, revision=self._commit)
+            try:
+                # A download retries for minutes when the hub is out of reach. This fails in seconds.
+                hub.get_hf_file_metadata(url, timeout=_PROBE_SECONDS)
+            except EntryNotFoundError:
+                pass  # the download fails in the same way, and notes that in the cache
+            except HfHubHTTPError as error:
+                if error.response.status_code != 404 or isinstance(error, RepositoryNotFoundError):
+                    raise
+                continue  # a mirror's plain 404
+            try:
+                return Path(hub.hf_hub_download(self.name, file, revision=self._commit))
+            except EntryNotFoundError as error:
+                if not isinstance(error, HfHubHTTPError):  # not the hub's answer, but the lack of one
+                    raise
+        return None
+
+
+def describe_failure(error: BaseException) -> str:
+    """The cause of a failed download in a few words. HTTP clients bury it under layers of their own."""
+    link: BaseException | None = error
+    while link:
+        if status := getattr(getattr(link, "response", None), "status_code", None):
+            return f"the server answered HTTP {status}"
+        if isinstance(link, TimeoutError):
+            return "the server did not answer in time"
+        if isinstance(link, OSError) and link.strerror:
+            return link.strerror
+        link = link.__cause__ or link.__context__
+    return " ".join(str(error).split()).partition(". ")[0][:200].rstrip(".") or type(error).__name__

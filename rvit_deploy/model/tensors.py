@@ -1,6 +1,7 @@
 """Reads weight files, and renames their tensors."""
 
 import re
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,17 +11,33 @@ from torch import Tensor
 from rvit_deploy.errors import ExportError
 from rvit_deploy.model.backbone import Weights
 
+# What DistributedDataParallel and torch.compile put before each name.
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+
 
 def read_tensors(path: Path) -> Weights:
     """The tensors of a safetensors or `torch.save` file. No code in the file is run."""
     from safetensors.torch import load_file
 
-    if not path.is_file():
-        raise ExportError(f"{path} is not a file.")
     try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        with path.open("rb") as stream:
+            # A safetensors file opens with the length of its JSON header. Its name may be anything.
+            is_safetensors = stream.read(9)[8:] == b"{"
+    except OSError as error:
+        raise ExportError(f"Cannot read {path}: {error.strerror}.") from error
+    try:
+        if is_safetensors:
+            content = load_file(path)
+        elif _is_torchscript(path):
+            raise ExportError(
+                f"{path} is a TorchScript archive, which holds code. If you trust it, save its tensors "
+                "with: torch.save(torch.jit.load(FILE, 'cpu').state_dict(), NEW_FILE)"
+            )
+        else:
+            with path.open("rb") as stream:
+                content = torch.load(stream, map_location="cpu", weights_only=True)
+    except ExportError:
+        raise
     except Exception as error:  # a damaged pickle can raise anything
         raise ExportError(
             f"{path} is damaged, or is not a checkpoint of plain tensors ({type(error).__name__})."
@@ -30,10 +47,17 @@ def read_tensors(path: Path) -> Weights:
     if not isinstance(content, Mapping) or not any(isinstance(value, Tensor) for value in content.values()):
         raise ExportError(f"{path} holds no state_dict.")
     return {
-        str(name).removeprefix("module."): value
+        _WRAPPERS.sub("", str(name)): value.detach()
         for name, value in content.items()
         if isinstance(value, Tensor)
     }
+
+
+def _is_torchscript(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
 
 
 def take(source: Weights, prefix: str, names: Mapping[str, str]) -> Weights:
@@ -56,11 +80,13 @@ def refuse_leftovers(source: Weights, ignored: str, origin: str) -> None:
     """A tensor that we have no place for is a part of the model that we would silently leave out."""
     if left := sorted(name for name in source if not re.fullmatch(ignored, name)):
         raise ExportError(
-            f"{origin} is not a plain ViT: it has {len(left)} tensors that this model has no place for, "
+            f"{origin} is not a plain ViT: this model has no place for {len(left)} of its tensors, "
             f"such as {left[0]}."
         )
 
 
 def require(weights: Weights, names: list[str], origin: str) -> None:
     if missing := [name for name in names if name not in weights]:
-        raise ExportError(f"{origin} does not hold the whole model: it has nothing for {missing[0]}.")
+        raise ExportError(
+            f"{origin} does not hold the model that was named: it has nothing for {missing[0]}."
+        )

@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import unicodedata
 from collections import defaultdict
 from pathlib import Path
 
@@ -14,7 +15,8 @@ logger = logging.getLogger(__name__)
 
 
 def _names(label: str) -> tuple[str, ...]:
-    return tuple(" ".join(name.split()) for name in label.casefold().split(",") if name.strip())
+    names = unicodedata.normalize("NFKC", label).casefold().split(",")
+    return tuple(" ".join(name.split()) for name in names if name.strip())
 
 
 class Labels:

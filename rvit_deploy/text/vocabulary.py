@@ -1,6 +1,7 @@
 """Builds CLIP's byte-pair tokenizer for the `tokenizers` library, from the merges that open_clip ships."""
 
 import gzip
+import sys
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,7 +10,6 @@ from typing import Any
 VOCABULARY_SIZE = 49408
 START, END = "<start_of_text>", "<end_of_text>"
 _WORD_END = "</w>"
-_WORDS = r"(?i:'(?:s|t|re|ve|m|ll|d))|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 
 
 @cache
@@ -31,6 +31,24 @@ def _read_merges() -> tuple[dict[str, int], list[tuple[str, str]]]:
     return {token: index for index, token in enumerate(tokens)}, merges
 
 
+@cache
+def _word_pattern() -> str:
+    """CLIP's pattern for a word, with each class of characters spelled out as open_clip's engine reads it.
+
+    The engine in `tokenizers` knows an older Unicode, and takes thousands of newer letters for punctuation.
+    """
+    import regex  # type: ignore[import-untyped]
+
+    characters = "".join(map(chr, range(sys.maxunicode + 1)))
+
+    def spelled_out(members: str) -> str:
+        runs = regex.finditer(f"[{members}]+", characters, regex.IGNORECASE)
+        return "[" + "".join(rf"\x{{{run.start():x}}}-\x{{{run.end() - 1:x}}}" for run in runs) + "]"
+
+    letter, digit, other = map(spelled_out, (r"\p{L}", r"\p{N}", r"^\s\p{L}\p{N}"))
+    return f"(?i:'(?:s|t|re|ve|m|ll|d))|{letter}+|{digit}|{other}+"
+
+
 def is_clip_vocabulary(vocabulary: Any) -> bool:
     """Whether every token has CLIP's id. The start and end tokens go by several names, and are left out."""
     ours = _read_merges()[0]
@@ -46,7 +64,7 @@ def tokenizer_json() -> str:
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, end_of_word_suffix=_WORD_END))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(Regex(_WORDS), "removed", invert=True),
+            pre_tokenizers.Split(Regex(_word_pattern()), "removed", invert=True),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
