@@ -1,13 +1,23 @@
 """rvit-deploy export"""
 
+import logging
 from pathlib import Path
 
 import click
 
 from rvit_deploy.architecture import P_ENCODERS, PEncoder
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.cli._options import PATH, threads_flag
+from rvit_deploy.cli.build import build_and_report
+from rvit_deploy.cuda.probe import NoGpuError, find_gpu
+from rvit_deploy.engines.library import is_installed
+from rvit_deploy.engines.plans import build_command, default_precision
+from rvit_deploy.errors import BackendError, RvitError
 from rvit_deploy.export.destination import check_destination, default_destination
+from rvit_deploy.export.precisions import PRECISIONS, check_precisions
 from rvit_deploy.extras import require_export
+
+logger = logging.getLogger(__name__)
 
 
 @click.command("export")
@@ -25,6 +35,10 @@ from rvit_deploy.extras import require_export
 @click.option(
     "--drop", type=click.FloatRange(0, 1, max_open=True), default=0.85, help="The share of patches to drop."
 )
+@click.option(
+    "--precision", default=",".join(PRECISIONS), help="The graphs to write. Every bundle has the fp32 ones."
+)
+@click.option("--build/--no-build", default=True, help="Build plans too, if TensorRT and a GPU are here.")
 @click.option("--allow-collapse", is_flag=True, help="Export even if the P-features have collapsed.")
 @threads_flag
 def command(
@@ -34,10 +48,13 @@ def command(
     random_weights: bool,
     p_encoder: PEncoder | None,
     drop: float,
+    precision: str,
+    build: bool,
     allow_collapse: bool,
     threads: int | None,
 ) -> None:
     """Turn a model into a bundle of graphs, and check them."""
+    precisions = check_precisions(name.strip().lower() for name in precision.split(","))
     require_export()
     output = output or default_destination(backbone)
     check_destination(output)
@@ -46,5 +63,22 @@ def command(
     from rvit_deploy.model.load import load_backbone
 
     model = load_backbone(backbone, checkpoint=checkpoint, random_weights=random_weights, p_encoder=p_encoder)
-    report = write_bundle(model, output, drop=drop, allow_collapse=allow_collapse, threads=threads)
+    report = write_bundle(
+        model, output, drop=drop, precisions=precisions, allow_collapse=allow_collapse, threads=threads
+    )
     click.echo(report.describe())
+    if build:
+        del model  # the builder needs the memory
+        _build_if_possible(report.bundle, threads)
+
+
+def _build_if_possible(bundle: Bundle, threads: int | None) -> None:
+    if not is_installed():
+        return
+    command = build_command(bundle, default_precision(bundle), None, None)
+    try:
+        build_and_report(bundle, gpu=find_gpu(), threads=threads)
+    except NoGpuError as error:
+        logger.info("No plans were built. %s To build them, run: %s", error, command)
+    except RvitError as error:
+        raise BackendError(f"{error}\nThe bundle itself is whole. To try again, run: {command}") from error

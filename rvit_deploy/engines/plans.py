@@ -25,6 +25,7 @@ State: TypeAlias = Literal["ready", "missing", "stale", "cut"]
 MAX_BATCH_SIZE = 64
 # What TensorRT-RTX builds for when it is given no GPU: all that it supports from Ampere on.
 PORTABLE = "sm80up"
+LOCK = ".build.lock"
 _DIGITS = 12
 _NAME = re.compile(r"(\w+)\.(\w+)\.(sm\w+)\.(.+)\.b([1-9]\d*)\.([0-9a-f]{12})\.([0-9a-f]{12})\.plan")
 
@@ -49,6 +50,10 @@ class PlanName:
             return None
         role, precision, architecture, library, batch, graph, content = match.groups()
         return cls(role, precision, architecture, library, int(batch), graph, content)
+
+    @property
+    def timing_cache(self) -> str:
+        return f"{self.architecture}.{self.library}.timing-cache"
 
     def holding(self, plan: bytes | memoryview) -> Self:
         return replace(self, content=hashlib.sha256(plan).hexdigest()[:_DIGITS])
@@ -89,6 +94,13 @@ def plan_name(
         library=f"{library.name.lower()}-{library.version}",
         max_batch_size=max_batch_size,
         graph=hashlib.sha256(checksums.encode()).hexdigest()[:_DIGITS],
+    )
+
+
+def is_build_output(name: str) -> bool:
+    """Whether a build made this file. One that is killed may leave a partial file."""
+    return name == LOCK or bool(
+        _NAME.fullmatch(name) or re.fullmatch(r"sm.+\.timing-cache|\.rvit-\w+\.partial", name)
     )
 
 

@@ -1,5 +1,6 @@
 """Export's checks on its own work."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,15 +14,16 @@ from rvit_deploy.backends.onnx_session import open_session
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.clip import CLIP, SCENES
 from rvit_deploy.encoder import Encoder
-from rvit_deploy.graph_io import input_ports
+from rvit_deploy.export.true_fp16 import TrueFp16
+from rvit_deploy.graph_io import input_ports, state_ports
 from rvit_deploy.manifest import Manifest
 from rvit_deploy.model.steps import StepModule
 from rvit_deploy.planning.keep import keep_changed, to_patches
 from rvit_deploy.text.sentences import SentenceTokenizer
 from rvit_deploy.video import VideoOptions, open_video
 
-MIN_COSINE = 0.9999
-_ROWS = 3  # not the batch size that graphs are traced at
+MIN_COSINE = {"fp32": 0.9999, "fp16": 0.999}  # to the FP32 module
+ROWS = 3  # not the batch size that graphs are traced at
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,11 +43,11 @@ class Fidelity:
 def reference_inputs(manifest: Manifest, tokenizer: Path) -> dict[str, Array]:
     """Pictures of the embedded clip, the patches that differ most a moment later, and sentences."""
     vision = manifest.vision
-    options = VideoOptions(fps=1, end=SCENES[_ROWS - 1].end_seconds)
+    options = VideoOptions(fps=1, end=SCENES[ROWS - 1].end_seconds)
     with open_video(CLIP, options, size=vision.image_size, motion_grid=None, threads=1) as video:
         seconds = [sample.pixels for sample in video]
     pixels, patches, positions = [], [], []
-    for scene in SCENES[:_ROWS]:
+    for scene in SCENES[:ROWS]:
         before, after = seconds[round(scene.start_seconds) + 1 :][:2]
         changed = to_patches(after, vision.grid)
         pixels.append(before)
@@ -58,13 +60,31 @@ def reference_inputs(manifest: Manifest, tokenizer: Path) -> dict[str, Array]:
     }
     if manifest.text:
         sentences = SentenceTokenizer(tokenizer, manifest.text.context_length)
-        inputs["token_ids"] = np.stack([sentences.token_ids(scene.sentence) for scene in SCENES[:_ROWS]])
+        inputs["token_ids"] = np.stack([sentences.token_ids(scene.sentence) for scene in SCENES[:ROWS]])
     return inputs
+
+
+def with_extremes(inputs: dict[str, Array], manifest: Manifest, tokenizer: Path) -> dict[str, Array]:
+    """Two more rows: a black frame that flashes white, the reverse, and a very short and a long sentence."""
+    extremes: dict[str, Array] = {"positions": inputs["positions"][:2]}
+    for name, levels in (("pixels", (0, 255)), ("patches", (255, 0))):
+        extremes[name] = np.stack([np.full_like(inputs[name][0], level) for level in levels])
+    if manifest.text:
+        sentences = SentenceTokenizer(tokenizer, manifest.text.context_length)
+        long = " ".join((["a", "dog", "runs", "and"] * 20)[: manifest.text.context_length - 2])
+        extremes["token_ids"] = np.stack([sentences.token_ids(text) for text in ("a", long)])
+    return {name: np.concatenate([rows, extremes[name]]) for name, rows in inputs.items()}
+
+
+def state_inputs(manifest: Manifest, outputs: list[Array]) -> dict[str, Array]:
+    """What a P step reads of an I step's outputs."""
+    return dict(zip((port.name for port in state_ports(manifest)), outputs[1:] or outputs, strict=True))
 
 
 def run_module(tower: nn.Module, role: Role, manifest: Manifest, inputs: dict[str, Array]) -> list[Array]:
     tensors = [torch.from_numpy(inputs[port.name]) for port in input_ports(manifest, role)]
-    with torch.inference_mode():
+    half = any(weight.dtype == torch.float16 for weight in tower.parameters())
+    with torch.inference_mode(), TrueFp16() if half else nullcontext():
         return [output.numpy() for output in StepModule(tower, role, manifest.p_encoder)(*tensors)]
 
 
@@ -84,7 +104,8 @@ def worst_cosine(outputs: list[Array], expected: list[Array]) -> float:
     cosines = []
     for pair in zip(outputs, expected, strict=True):
         a, b = (array.reshape(len(array), -1).astype(np.float64) for array in pair)
-        cosines.append((a * b).sum(1) / np.sqrt((a * a).sum(1) * (b * b).sum(1)))
+        with np.errstate(all="ignore"):
+            cosines.append((a * b).sum(1) / np.sqrt((a * a).sum(1) * (b * b).sum(1)))
     return float(np.min(cosines))
 
 

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from rvit_deploy.bundle import DEFAULT_FOLDER, MANIFEST
+from rvit_deploy.engines.plans import is_build_output
 from rvit_deploy.errors import OutputError
 from rvit_deploy.output import check_writable
 
@@ -16,7 +17,7 @@ def default_destination(backbone: str) -> Path:
 
 
 def check_destination(path: Path) -> None:
-    """Export replaces a whole folder, so that folder may hold an earlier bundle and nothing else."""
+    """Export replaces a whole folder, so that folder may hold an earlier bundle, its plans and no more."""
     check_writable(path.resolve().parent)
     if not path.exists():
         return
@@ -28,7 +29,12 @@ def check_destination(path: Path) -> None:
         ours = {MANIFEST, *json.loads((path / MANIFEST).read_bytes())["files"].keys()}
     except (AttributeError, KeyError, OSError, TypeError, ValueError):
         ours = set()
-    if others := sorted(file.name for file in path.iterdir() if file.name not in ours):
+    try:
+        others = sorted(file.name for file in path.iterdir() if file.name not in ours)
+    except OSError as error:
+        raise OutputError(f"Cannot write the bundle {path}: {error.strerror}.") from error
+    # Without a manifest, the plans are an engine cache's, and may be of any bundle.
+    if others := [name for name in others if not (ours and is_build_output(name))]:
         raise OutputError(
             f"Cannot write the bundle {path}: it holds {others[0]}, which would be lost. "
             "Remove the folder, or choose another -o."

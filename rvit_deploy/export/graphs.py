@@ -6,15 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
 from rvit_deploy.architecture import Role
+from rvit_deploy.export.narrowing import narrow
 from rvit_deploy.graph_io import input_ports, output_ports
 from rvit_deploy.manifest import GraphEntry, Manifest
 from rvit_deploy.model.steps import StepModule
-from rvit_deploy.weight_file import read_extents
+from rvit_deploy.weight_file import Extent, read_extents
 
 OPSET = 18
 
@@ -27,8 +29,8 @@ def write_weights(tower: nn.Module, path: Path) -> None:
 
 
 def write_graph(tower: nn.Module, role: Role, manifest: Manifest, entry: GraphEntry, folder: Path) -> None:
-    """Write one graph. Its weight file must be in `folder` already."""
-    inputs = input_ports(manifest, role, entry.precision)
+    """Trace one FP32 graph. Its weight file must be in `folder` already."""
+    inputs = input_ports(manifest, role)
     example: tuple[Tensor, ...] = tuple(
         torch.zeros(2, *p.shape, dtype=getattr(torch, p.dtype)) for p in inputs
     )
@@ -48,6 +50,27 @@ def write_graph(tower: nn.Module, role: Role, manifest: Manifest, entry: GraphEn
     _tidy(program.model)
     _link_weights(program.model, folder / entry.weights)
     ir.save(program.model, folder / entry.file)
+
+
+def derive_graph(source: GraphEntry, role: Role, manifest: Manifest, entry: GraphEntry, folder: Path) -> None:
+    """Write a graph that is an FP32 one with fewer outputs, or in FP16. Tracing is most of export's time."""
+    from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+    model = ir.load(folder / source.file)
+    ports = input_ports(manifest, role, entry.precision) + output_ports(manifest, role, entry.precision)
+    types = {port.name: _data_type(port.dtype) for port in ports}
+    for value in [value for value in model.graph.outputs if value.name not in types]:
+        model.graph.outputs.remove(value)
+    if entry.precision == "fp16":
+        weights = _weight_extents(model, folder / entry.weights)
+        narrow(model.graph, {name: _data_type(extent.dtype) for name, extent in weights.items()}, types)
+    RemoveUnusedNodesPass()(model)
+    _link_weights(model, folder / entry.weights)
+    ir.save(model, folder / entry.file)
+
+
+def _data_type(dtype: str) -> ir.DataType:
+    return ir.DataType.from_numpy(np.dtype(dtype))
 
 
 def _free_batch_size(model: ir.Model) -> None:
@@ -82,19 +105,22 @@ def _reads_weight(node: ir.Node) -> bool:
     return any(value is not None and value.is_initializer() for value in node.inputs)
 
 
+def _weight_extents(model: ir.Model, weights: Path) -> dict[str, Extent]:
+    """Where the file holds each initializer that is a weight, by its name in the graph."""
+    extents = {f"tower.{name}": extent for name, extent in read_extents(weights).items()}
+    return {name: extents[name] for name in model.graph.initializers if name in extents}
+
+
 def _link_weights(model: ir.Model, weights: Path) -> None:
-    extents = read_extents(weights)
-    for name, value in model.graph.initializers.items():
-        if extent := extents.get(name.removeprefix("tower.")):
-            assert value.dtype
-            value.const_value = ir.ExternalTensor(
-                weights.name,
-                extent.offset,
-                extent.length,
-                value.dtype,
-                shape=ir.Shape(extent.shape),
-                name=name,
-            )
+    for name, extent in _weight_extents(model, weights).items():
+        model.graph.initializers[name].const_value = ir.ExternalTensor(
+            weights.name,
+            extent.offset,
+            extent.length,
+            _data_type(extent.dtype),
+            shape=ir.Shape(extent.shape),
+            name=name,
+        )
 
 
 @contextmanager

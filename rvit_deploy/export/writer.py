@@ -1,21 +1,22 @@
 """Writes a bundle, checks it, and only then puts it in place."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from torch import nn
 
 from rvit_deploy.architecture import Role
 from rvit_deploy.arrays import Array
 from rvit_deploy.bundle import LABELS, MANIFEST, REFERENCE, TOKENIZER, Bundle, describe_file
 from rvit_deploy.cores import usable_cores
 from rvit_deploy.errors import ExportError, OptionError
-from rvit_deploy.export import checks, graphs
+from rvit_deploy.export import checks
 from rvit_deploy.export.destination import check_destination
-from rvit_deploy.graph_io import roles, state_ports
-from rvit_deploy.manifest import FORMAT_VERSION, GraphEntry, Manifest, Preprocessing
+from rvit_deploy.export.graph_sets import GraphSets
+from rvit_deploy.export.precisions import PRECISIONS, check_precisions
+from rvit_deploy.manifest import FORMAT_VERSION, Manifest, Preprocessing
 from rvit_deploy.model.backbone import Backbone
 from rvit_deploy.output import staged_folder
 from rvit_deploy.text.vocabulary import tokenizer_json
@@ -27,11 +28,15 @@ logger = logging.getLogger(__name__)
 class ExportReport:
     bundle: Bundle
     cosines: dict[str, float]  # each graph's lowest cosine to the torch module, by file name
+    fp16_cosines: dict[Role, float]  # of the features, computed in true FP16, to FP32's
     fidelity: checks.Fidelity | None  # not measured on random weights
 
     def describe(self) -> str:
         manifest = self.bundle.manifest
         lines = [f"{file}: cosine {cosine:.6f} to the torch module" for file, cosine in self.cosines.items()]
+        for role, cosine in self.fp16_cosines.items():
+            kept = "" if self.bundle.graph(role, "fp16").precision == "fp16" else "; it stays in FP32"
+            lines.append(f"{role} in true FP16: cosine {cosine:.6f} to FP32{kept}")
         if found := self.fidelity:
             lines.append(
                 f"P-features: mean cosine {found.cosine:.3f} to the full ViT (repeating the I-feature: "
@@ -49,20 +54,29 @@ def write_bundle(
     output: Path,
     *,
     drop: float = 0.85,
+    precisions: Iterable[str] = PRECISIONS,
     allow_collapse: bool = False,
     threads: int | None = None,
 ) -> ExportReport:
     if not 0 <= drop < 1:
         raise OptionError(f"drop cannot be {drop!r}. Give a share of the patches, from 0 up to but not 1.")
+    precisions = check_precisions(precisions)
     check_destination(output)
     threads = threads or usable_cores()
     with staged_folder(output) as folder:
         manifest = _describe(backbone, drop)
         _write_queries(backbone, folder)
         inputs = checks.reference_inputs(manifest, folder / TOKENIZER)
-        manifest = replace(manifest, graphs={"fp32": _write_graphs(backbone, manifest, folder)})
-        cosines = _check_graphs(backbone, _seal(manifest, folder), inputs, threads)
-        bundle = _seal(manifest, folder)
+        sets = GraphSets(
+            backbone, manifest, folder, checks.with_extremes(inputs, manifest, folder / TOKENIZER)
+        )
+        graphs = {"fp32": sets.write_fp32()}
+        if "fp16" in precisions:
+            graphs["fp16"] = sets.write_fp16()
+        reference = {f"{role}_features": outputs[0][: checks.ROWS] for role, outputs in sets.expected.items()}
+        np.savez_compressed(folder / REFERENCE, allow_pickle=False, **inputs, **reference)
+        bundle = _seal(replace(manifest, graphs=graphs), folder)
+        cosines = _check_graphs(bundle, sets.inputs, sets.expected, threads)
 
         fidelity = None
         if not backbone.random_weights:
@@ -79,7 +93,7 @@ def write_bundle(
     bundle = Bundle(output)
     for warning in bundle.warnings:
         logger.warning(warning)
-    return ExportReport(bundle=bundle, cosines=cosines, fidelity=fidelity)
+    return ExportReport(bundle=bundle, cosines=cosines, fp16_cosines=sets.fp16_cosines, fidelity=fidelity)
 
 
 def _describe(backbone: Backbone, drop: float) -> Manifest:
@@ -101,10 +115,6 @@ def _describe(backbone: Backbone, drop: float) -> Manifest:
     )
 
 
-def _tower(backbone: Backbone, role: Role) -> nn.Module:
-    return backbone.text if role == "text" and backbone.text else backbone.vision
-
-
 def _write_queries(backbone: Backbone, folder: Path) -> None:
     if backbone.text:
         (folder / TOKENIZER).write_text(tokenizer_json(), encoding="utf-8")
@@ -112,39 +122,26 @@ def _write_queries(backbone: Backbone, folder: Path) -> None:
         np.savez(folder / LABELS, labels=backbone.blueprint.labels, vectors=backbone.label_vectors.numpy())
 
 
-def _write_graphs(backbone: Backbone, manifest: Manifest, folder: Path) -> dict[str, GraphEntry]:
-    entries: dict[str, GraphEntry] = {}
-    for role in roles(manifest):
-        weights = f"{'text' if role == 'text' else 'image'}.fp32.safetensors"
-        entries[role] = GraphEntry(file=f"{role}.fp32.onnx", weights=weights, precision="fp32")
-        logger.info("Writing %s.", entries[role].file)
-        if not (folder / weights).exists():
-            graphs.write_weights(_tower(backbone, role), folder / weights)
-        graphs.write_graph(_tower(backbone, role), role, manifest, entries[role], folder)
-    return entries
-
-
 def _check_graphs(
-    backbone: Backbone, bundle: Bundle, inputs: dict[str, Array], threads: int
+    bundle: Bundle, inputs: dict[str, Array], expected: dict[Role, list[Array]], threads: int
 ) -> dict[str, float]:
-    """Compare each graph with the torch module, and keep the module's features as the bundle's reference."""
     logger.info("Checking the graphs against the torch module.")
-    manifest, reference, cosines = bundle.manifest, dict(inputs), {}
-    for role in roles(manifest):
-        expected = checks.run_module(_tower(backbone, role), role, manifest, inputs)
-        file = bundle.graph(role, "fp32").file
-        cosines[file] = checks.worst_cosine(checks.run_graph(bundle, role, "fp32", inputs, threads), expected)
-        if not cosines[file] >= checks.MIN_COSINE:
-            raise ExportError(
-                f"{file} differs from the torch module: cosine {cosines[file]:.6f}. "
-                "The weights overflow, or this version of torch or ONNX Runtime is at fault."
+    inputs, cosines = {name: rows[: checks.ROWS] for name, rows in inputs.items()}, {}
+    for precision in bundle.manifest.graphs:
+        for role, outputs in expected.items():
+            graph = bundle.graph(role, precision)
+            if graph.precision != precision:
+                continue
+            found = checks.run_graph(bundle, role, precision, inputs, threads)
+            cosine = cosines[graph.file] = checks.worst_cosine(
+                found, [rows[: checks.ROWS] for rows in outputs]
             )
-        reference[f"{role}_features"] = expected[0]
-        if role == ("i_cached" if manifest.p_encoder == "cached" else "i"):
-            inputs = inputs | dict(
-                zip((p.name for p in state_ports(manifest)), expected[1:] or expected, strict=True)
-            )
-    np.savez_compressed(bundle.path / REFERENCE, allow_pickle=False, **reference)
+            if not cosine >= checks.MIN_COSINE[precision]:
+                remedy = "" if precision == "fp32" else " To do without FP16, pass --precision fp32."
+                raise ExportError(
+                    f"{graph.file} differs from the torch module: cosine {cosine:.6f}. "
+                    f"The weights overflow, or this version of torch or ONNX Runtime is at fault.{remedy}"
+                )
     return cosines
 
 

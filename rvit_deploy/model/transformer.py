@@ -27,9 +27,13 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-    if not torch.compiler.is_exporting():
-        return functional.scaled_dot_product_attention(queries, keys, values, mask)
-    # Spelled out, because this is the pattern that every TensorRT version fuses.
+    if torch.compiler.is_exporting():
+        return spelled_out_attention(queries, keys, values, mask)
+    return functional.scaled_dot_product_attention(queries, keys, values, mask)
+
+
+def spelled_out_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    """As the graphs have it, because this is the pattern that every TensorRT version fuses."""
     scores: Tensor = queries @ keys.transpose(2, 3) * queries.shape[3] ** -0.5
     return (scores if mask is None else scores + mask).softmax(3) @ values
 

@@ -1,0 +1,52 @@
+"""rvit-deploy build"""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import click
+from tqdm import tqdm
+
+from rvit_deploy.bundle import Bundle, default_bundle
+from rvit_deploy.cli._options import bundle_flag, device_flag, engine_cache_flag, threads_flag
+from rvit_deploy.engines.building import LARGEST_BATCH_SIZE, build_plans, choose_gpu
+from rvit_deploy.engines.plans import MAX_BATCH_SIZE
+
+logger = logging.getLogger(__name__)
+
+
+@click.command("build")
+@bundle_flag
+@engine_cache_flag
+@click.option("--precision", help="One that the bundle has.  [default: fp16 if it has that, else fp32]")
+@click.option(
+    "--max-batch-size",
+    type=click.IntRange(1, LARGEST_BATCH_SIZE),
+    help=f"The most rows that a plan takes at once.  [default: {MAX_BATCH_SIZE}]",
+)
+@device_flag
+@click.option("--force", is_flag=True, help="Build even the plans that are ready.")
+@threads_flag
+def command(bundle: Path | None, device: int | None, **options: Any) -> None:
+    """Build a bundle's TensorRT plans, for the GPU that is here."""
+    opened = Bundle(bundle or default_bundle())
+    for warning in opened.warnings:
+        logger.warning(warning)
+    build_and_report(opened, gpu=choose_gpu(device), **options)
+
+
+def build_and_report(bundle: Bundle, **options: Any) -> None:
+    with tqdm(bar_format="{desc}: {n}/{total} [{elapsed}]", total=1, leave=False, disable=None) as bar:
+
+        def report(phase: str, done: int, steps: int) -> None:
+            if not bar.disable:
+                bar.desc, bar.total, bar.n = phase[:60], steps, done
+                bar.refresh()
+
+        outcomes = build_plans(bundle, progress=report, **options)
+    for outcome in outcomes:
+        line = f"{'Built' if outcome.built else 'Up to date:'} {outcome.path}"
+        if outcome.fused_attention is not None:
+            tower = (outcome.role == "text" and bundle.manifest.text) or bundle.manifest.vision
+            line += f" ({outcome.fused_attention} of {tower.layers} attention layers fused)"
+        click.echo(line)

@@ -1,0 +1,149 @@
+"""Builds one plan from one graph, with TensorRT 10, TensorRT 11 or TensorRT-RTX."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from rvit_deploy.architecture import Role
+from rvit_deploy.bundle import Bundle
+from rvit_deploy.cuda.probe import Gpu
+from rvit_deploy.engines.library import INSTALL, Library
+from rvit_deploy.errors import BackendError
+from rvit_deploy.graph_io import input_ports
+from rvit_deploy.manifest import GraphEntry
+from rvit_deploy.output import staged_file
+
+logger = logging.getLogger(__name__)
+
+# Called with the name of the builder's present phase, its steps that are done, and all its steps.
+Progress: TypeAlias = Callable[[str, int, int], object]
+
+
+@dataclass(frozen=True)
+class BuiltPlan:
+    data: memoryview
+    fused_attention: int | None  # how many layers; None where the library's log does not tell
+
+
+@dataclass(frozen=True, kw_only=True)
+class Builder:
+    """The caller makes the GPU's context current, and holds the lock on the timing cache."""
+
+    library: Library
+    gpu: Gpu | None
+    max_batch_size: int
+    timing_cache: Path
+    threads: int
+    progress: Progress | None
+
+    def build(self, bundle: Bundle, role: Role, precision: str) -> BuiltPlan:
+        trt, graph = self.library.module, bundle.graph(role, precision)
+        with self.library.listening() as transcript:
+            try:
+                builder = trt.Builder(self.library.log)
+            except TypeError as error:  # how the bindings report a null pointer
+                raise BackendError(f"{self.library} could not start: {transcript.cause}.") from error
+            builder.max_threads = self.threads
+            # Precision comes from the graph. TensorRT 10 needs to be told so, and 11 knows no other way.
+            network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+            parser = trt.OnnxParser(network, self.library.log)  # owns the weights until the build ends
+            self._parse(parser, bundle, graph)
+
+            config = builder.create_builder_config()
+            if graph.precision == "fp32":
+                config.clear_flag(trt.BuilderFlag.TF32)  # which would round as coarsely as FP16
+            if self.library.is_rtx and self.gpu:
+                self._target_rtx(config, self.gpu)
+            self._add_profile(builder, config, bundle, role)
+            timings = self._load_timings(config)
+            monitor = config.progress_monitor = _monitor(trt, self.progress)
+
+            transcript.errors.clear()
+            plan = builder.build_serialized_network(network, config)
+            if monitor.stopped_by:
+                raise monitor.stopped_by
+            if plan is None:
+                remedy = " Try a smaller --max-batch-size." if transcript.out_of_memory else ""
+                raise BackendError(
+                    f"{self.library} could not build {graph.file}: {transcript.cause}.{remedy}"
+                )
+            self._save_timings(timings)
+        layers = transcript.layers
+        fused = len(re.findall(r"^Name: [^,]*mha", layers, re.M)) if layers else None
+        return BuiltPlan(memoryview(plan), fused)
+
+    def _parse(self, parser: Any, bundle: Bundle, graph: GraphEntry) -> None:
+        bundle.verified(graph.weights)
+        if not parser.parse_from_file(str(bundle.verified(graph.file))):
+            cause = (
+                " ".join(str(parser.get_error(0)).split())[:300] if parser.num_errors else "no cause given"
+            )
+            raise BackendError(f"{self.library} could not read {bundle.path / graph.file}: {cause}")
+
+    def _target_rtx(self, config: Any, gpu: Gpu) -> None:
+        target = self.library.rtx_target(gpu.compute_capability)
+        config.num_compute_capabilities = 1
+        if target is None or not config.set_compute_capability(target, 0):
+            raise BackendError(f"{self.library} does not support {gpu}: it needs TensorRT.\n{INSTALL}")
+
+    def _add_profile(self, builder: Any, config: Any, bundle: Bundle, role: Role) -> None:
+        # Queries mostly come alone. A batch of frames is shared between the I graph and the P graph.
+        usual = 1 if role == "text" else (self.max_batch_size + 1) // 2
+        profile = builder.create_optimization_profile()
+        for port in input_ports(bundle.manifest, role):
+            profile.set_shape(port.name, *((rows, *port.shape) for rows in (1, usual, self.max_batch_size)))
+        if config.add_optimization_profile(profile) < 0:
+            raise BackendError(f"{self.library} refused batches of 1 to {self.max_batch_size}.")
+
+    def _load_timings(self, config: Any) -> Any:
+        """The file is a SHA-256 and then the cache. Timings only save time, so bad ones are dropped."""
+        try:
+            saved = self.timing_cache.read_bytes()
+        except OSError:
+            saved = b""
+        checksum, data = saved[:32], saved[32:]
+        for candidate in (data, b"") if hashlib.sha256(data).digest() == checksum else (b"",):
+            timings = config.create_timing_cache(candidate)
+            if timings is not None and config.set_timing_cache(timings, False):
+                return timings
+        return None
+
+    def _save_timings(self, timings: Any) -> None:
+        if timings is not None and (serialized := timings.serialize()) is not None:
+            data = bytes(serialized)
+            with staged_file(self.timing_cache) as stream:
+                stream.write(hashlib.sha256(data).digest() + data)
+
+
+def _monitor(trt: Any, progress: Progress | None) -> Any:
+    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+        """Also lets Ctrl-C stop a build: Python handles a signal only while it runs code of its own."""
+
+        def __init__(self) -> None:
+            super().__init__()
+            self.steps: dict[str, int] = {}
+            self.stopped_by: BaseException | None = None
+
+        def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
+            self.steps[phase] = steps
+            self.report(phase, 0)
+
+        def step_complete(self, phase: str, step: int) -> bool:
+            self.report(phase, step + 1)
+            return self.stopped_by is None
+
+        def phase_finish(self, phase: str) -> None:
+            pass
+
+        def report(self, phase: str, done: int) -> None:
+            try:
+                if progress:
+                    progress(phase, done, self.steps[phase])
+            except BaseException as error:  # it cannot pass through TensorRT
+                self.stopped_by = error
+
+    return Monitor()

@@ -1,0 +1,101 @@
+"""Writes the graphs of each precision, and decides which can bear FP16."""
+
+import logging
+from pathlib import Path
+
+from torch import nn
+
+from rvit_deploy.architecture import Role
+from rvit_deploy.arrays import Array
+from rvit_deploy.export import checks, graphs
+from rvit_deploy.graph_io import roles
+from rvit_deploy.manifest import GraphEntry, Manifest
+from rvit_deploy.model.backbone import Backbone
+from rvit_deploy.model.rebuild import to_precision
+
+logger = logging.getLogger(__name__)
+
+
+class GraphSets:
+    def __init__(
+        self, backbone: Backbone, manifest: Manifest, folder: Path, inputs: dict[str, Array]
+    ) -> None:
+        self._manifest, self._folder = manifest, folder
+        self._cached = manifest.p_encoder == "cached"
+        self._towers: dict[str, nn.Module] = {"image": backbone.vision}
+        if backbone.text:
+            self._towers["text"] = backbone.text
+        self.expected = self._run(self._towers, inputs)  # the FP32 module's outputs
+        self.inputs = inputs | checks.state_inputs(
+            manifest, self.expected["i_cached" if self._cached else "i"]
+        )
+        self.fp16_cosines: dict[Role, float] = {}
+
+    def write_fp32(self) -> dict[str, GraphEntry]:
+        for role in roles(self._manifest):
+            if not (role == "i" and self._cached):
+                entry = self._prepare(role, "fp32", self._towers)
+                graphs.write_graph(self._towers[_kind(role)], role, self._manifest, entry, self._folder)
+        if self._cached:
+            entry = self._prepare("i", "fp32", self._towers)
+            graphs.derive_graph(_entry("i_cached", "fp32"), "i", self._manifest, entry, self._folder)
+        return {role: _entry(role, "fp32") for role in roles(self._manifest)}
+
+    def write_fp16(self) -> dict[str, GraphEntry]:
+        """Call it after `write_fp32`. A graph that FP16 would spoil is listed as its FP32 self."""
+        logger.info("Checking the weights in true FP16.")
+        towers = {kind: to_precision(tower, "fp16") for kind, tower in self._towers.items()}
+        for role, outputs in self._run(towers, self.inputs).items():
+            self.fp16_cosines[role] = checks.worst_cosine(outputs[:1], self.expected[role][:1])
+        entries: dict[str, GraphEntry] = {}
+        for role in roles(self._manifest):
+            if cause := self._objection(role):
+                logger.warning("The %s graph stays in FP32, and is slower for it: %s.", role, cause)
+                entries[role] = _entry(role, "fp32")
+            else:
+                entries[role] = self._prepare(role, "fp16", towers)
+                graphs.derive_graph(_entry(role, "fp32"), role, self._manifest, entries[role], self._folder)
+        return entries
+
+    def _objection(self, role: Role) -> str | None:
+        needed = checks.MIN_COSINE["fp16"]
+        sharing: tuple[Role, ...] = ("i_cached", "p") if self._cached else ()
+        for other in (role, *(sharing if role in sharing else ())):
+            if not (cosine := self.fp16_cosines[other]) >= needed:
+                fault = (
+                    f"has a cosine of {cosine:.4f} to FP32, under {needed}"
+                    if cosine < needed
+                    else "gives NaN"
+                )
+                return (
+                    f"in FP16 it {fault}" if other == role else f"it shares its state with the {other} graph"
+                )
+        return None
+
+    def _run(self, towers: dict[str, nn.Module], inputs: dict[str, Array]) -> dict[Role, list[Array]]:
+        """Each graph's outputs. P reads the cache that these towers make, or the FP32 I-features."""
+        manifest = self._manifest
+        first = checks.run_module(towers["image"], "i_cached" if self._cached else "i", manifest, inputs)
+        state = checks.state_inputs(manifest, first)
+        inputs = inputs | state if self._cached else state | inputs
+        known: dict[Role, list[Array]] = {"i": first[:1], "i_cached": first}
+        return {
+            role: known.get(role) or checks.run_module(towers[_kind(role)], role, manifest, inputs)
+            for role in roles(manifest)
+        }
+
+    def _prepare(self, role: Role, precision: str, towers: dict[str, nn.Module]) -> GraphEntry:
+        entry = _entry(role, precision)
+        logger.info("Writing %s.", entry.file)
+        if not (self._folder / entry.weights).exists():
+            graphs.write_weights(towers[_kind(role)], self._folder / entry.weights)
+        return entry
+
+
+def _kind(role: Role) -> str:
+    return "text" if role == "text" else "image"
+
+
+def _entry(role: Role, precision: str) -> GraphEntry:
+    weights = f"{_kind(role)}.{precision}.safetensors"
+    return GraphEntry(file=f"{role}.{precision}.onnx", weights=weights, precision=precision)

@@ -1,0 +1,23 @@
+"""The precisions that export writes. The command line checks them before it loads torch."""
+
+import logging
+from collections.abc import Iterable
+
+from rvit_deploy.errors import OptionError
+from rvit_deploy.validation import check_choice
+
+logger = logging.getLogger(__name__)
+
+PRECISIONS = ("fp32", "fp16")
+
+
+def check_precisions(precisions: Iterable[str]) -> tuple[str, ...]:
+    """The precisions to write, which always include FP32."""
+    asked = [precisions] if isinstance(precisions, str) else list(precisions)
+    if not asked:
+        raise OptionError(f"No precision was given. Choose from: {', '.join(PRECISIONS)}.")
+    for precision in asked:
+        check_choice("precision", precision, PRECISIONS)
+    if "fp32" not in asked:
+        logger.info("The FP32 graphs are written too: the CPU runs them, and the others are made from them.")
+    return tuple(precision for precision in PRECISIONS if precision in ("fp32", *asked))
