@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from rvit_deploy.architecture import Role
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.cuda.probe import Gpu
-from rvit_deploy.engines.library import INSTALL, Library
+from rvit_deploy.engines.library import Library
 from rvit_deploy.errors import BackendError
 from rvit_deploy.graph_io import input_ports
 from rvit_deploy.manifest import GraphEntry
@@ -56,10 +56,11 @@ class Builder:
             config = builder.create_builder_config()
             if graph.precision == "fp32":
                 config.clear_flag(trt.BuilderFlag.TF32)  # which would round as coarsely as FP16
-            if self.library.is_rtx and self.gpu:
-                self._target_rtx(config, self.gpu)
+            if self.library.is_rtx:
+                self._configure_rtx(config)
             self._add_profile(builder, config, bundle, role)
-            timings = self._load_timings(config)
+            # TensorRT-RTX times nothing while it builds, and has deprecated the cache.
+            timings = None if self.library.is_rtx else self._load_timings(config)
             monitor = config.progress_monitor = _monitor(trt, self.progress)
 
             transcript.errors.clear()
@@ -73,7 +74,7 @@ class Builder:
                 )
             self._save_timings(timings)
         layers = transcript.layers
-        fused = len(re.findall(r"^Name: [^,]*mha", layers, re.M)) if layers else None
+        fused = len(re.findall(r"^Name: [^,]*mha", layers, re.M)) if layers and self.library.is_rtx else None
         return BuiltPlan(memoryview(plan), fused)
 
     def _parse(self, parser: Any, bundle: Bundle, graph: GraphEntry) -> None:
@@ -84,11 +85,17 @@ class Builder:
             )
             raise BackendError(f"{self.library} could not read {bundle.path / graph.file}: {cause}")
 
-    def _target_rtx(self, config: Any, gpu: Gpu) -> None:
-        target = self.library.rtx_target(gpu.compute_capability)
-        config.num_compute_capabilities = 1
-        if target is None or not config.set_compute_capability(target, 0):
-            raise BackendError(f"{self.library} does not support {gpu}: it needs TensorRT.\n{INSTALL}")
+    def _configure_rtx(self, config: Any) -> None:
+        trt = self.library.module
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or no CUDA graph can capture it
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # logs the layers, to count fused ones
+        if self.gpu:
+            target = self.library.rtx_target(self.gpu.compute_capability)
+            config.num_compute_capabilities = 1
+            if target is None or not config.set_compute_capability(target, 0):
+                raise BackendError(
+                    f'{self.library} does not support {self.gpu}. Install TensorRT: pip install ".[tensorrt]"'
+                )
 
     def _add_profile(self, builder: Any, config: Any, bundle: Bundle, role: Role) -> None:
         # Queries mostly come alone. A batch of frames is shared between the I graph and the P graph.

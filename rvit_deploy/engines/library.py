@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 _NAMES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}  # the first that is installed is used
 _OLDEST_TENSORRT = (10, 3)
-INSTALL = 'In the rvit-deploy checkout, run: pip install ".[tensorrt]" (or ".[rtx]" for TensorRT-RTX)'
+_INSTALL = 'In the rvit-deploy checkout, run: pip install ".[tensorrt]" (or ".[rtx]" for TensorRT-RTX)'
 
 
 @dataclass(eq=False)
@@ -70,7 +70,8 @@ class Library:
 
         class Log(trt.ILogger):  # type: ignore[misc, name-defined]
             def log(self, severity: Any, message: str) -> None:
-                warns = severity == trt.ILogger.Severity.WARNING
+                # The parser reminds us of every int64 input, and we do bind them as such.
+                warns = severity == trt.ILogger.Severity.WARNING and "has Int64 binding" not in message
                 logger.log(logging.WARNING if warns else logging.DEBUG, "TensorRT: %s", message.strip())
                 for transcript in tuple(transcripts):
                     if severity in failures:
@@ -95,8 +96,8 @@ def load_tensorrt() -> Library:
             module = import_module(module_name)
             library = Library(module, name, module.__version__)
         except (AttributeError, ImportError, OSError) as error:
-            raise BackendError(f"{name} is installed but does not load: {error}.\n{INSTALL}") from error
+            raise BackendError(f"{name} is installed but does not load: {error}.\n{_INSTALL}") from error
         if not library.is_rtx and tuple(map(int, re.findall(r"\d+", library.version))) < _OLDEST_TENSORRT:
-            raise BackendError(f"{library} is too old: 10.3 or later is needed.\n{INSTALL}")
+            raise BackendError(f"{library} is too old: 10.3 or later is needed.\n{_INSTALL}")
         return library
-    raise BackendError(f"TensorRT is not installed. {INSTALL}")
+    raise BackendError(f"TensorRT is not installed. {_INSTALL}")
