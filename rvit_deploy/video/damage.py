@@ -1,7 +1,4 @@
-"""The count of what went wrong in one video.
-
-FFmpeg's log is not used: it is one for the whole process, and its lines do not say which file they are about.
-"""
+"""The count of what went wrong in one video."""
 
 from dataclasses import dataclass
 
@@ -12,6 +9,7 @@ class Damage:
     corrupt_frames: int = 0
     lost_frames: int = 0
     bad_timestamps: int = 0
+    logged_errors: int = 0
     skipped_bytes: int = 0
     cut_short_seconds: float = 0.0
     # Not damage in itself, since a variable frame rate has gaps too.
@@ -29,6 +27,7 @@ class Damage:
             (self.corrupt_frames, "corrupt frame"),
             (self.lost_frames, "lost frame"),
             (self.bad_timestamps, "bad timestamp"),
+            (self.logged_errors, "FFmpeg error"),
             # Containers may hold padding, so skipped bytes count only along with skipped time.
             (self.skipped_bytes if self.gap_seconds else 0, "unreadable byte"),
         )

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
+import numpy as np
+
 from rvit_deploy.arrays import Array
 from rvit_deploy.errors import VideoError
 from rvit_deploy.video.damage import Damage
@@ -55,9 +57,10 @@ class Decoder:
         self._aspect = stream.sample_aspect_ratio
         self._follows_codec_aspect = self._aspect == context.sample_aspect_ratio
 
-        context.thread_count = min(threads, _MAX_THREADS)
-        # With frame threads, the vectors of H.264's B-frames change from run to run.
-        context.thread_type = "SLICE" if vectors else "AUTO"
+        # With frame threads, the vectors of H.264's B-frames change from run to run. Slice threads seldom
+        # find work, and turn off the pass that finds and conceals missing blocks.
+        context.thread_count = 1 if vectors else min(threads, _MAX_THREADS)
+        context.thread_type = "AUTO"
         options = {"max_pixels": str(MAX_PIXELS)}
         if vectors:
             options["flags2"] = "+export_mvs"
@@ -84,13 +87,18 @@ class Decoder:
         try:
             self._context.open(strict=False)
         except FFmpegError as error:
-            raise VideoError(f"its video header is damaged or unsupported ({cause_of(error)})") from None
+            raise VideoError(f"Its video header is damaged or unsupported ({cause_of(error)}).") from None
 
     def _frames(self, packet: Packet[VideoStream] | None) -> list[VideoFrame]:
         from av import FFmpegError
 
         try:
-            frames = self._context.decode(packet)
+            try:
+                frames = self._context.decode(packet)
+            except BlockingIOError:
+                # After two errors in a row a decoder may keep a packet, and would refuse every later one.
+                self._context.flush_buffers()
+                frames = self._context.decode(packet)
         except FFmpegError as error:
             self._damage.add_bad_packet(cause_of(error))
             return []
@@ -110,7 +118,10 @@ class Decoder:
         # FFmpeg does not keep the vectors of MPEG-4 part 2's B-frames, and exports zeros for them.
         if self._wants_vectors and not (frame.pict_type == PictureType.B and self._context.name == "mpeg4"):
             exported = cast("MotionVectors | None", side_data.get("MOTION_VECTORS"))
-            vectors = exported.to_ndarray() if exported else None
+            if exported:
+                # Copied, or the vectors would keep their picture alive for as long as they wait.
+                view = exported.to_ndarray()
+                vectors = view.view(np.uint8).copy().view(view.dtype)
         stamp = frame.best_effort_timestamp
         return Stamped(
             Decoded(frame, self._shape_of(frame), vectors),

@@ -64,7 +64,7 @@ class Shape:
         x, y, w, h = region
         width, height = self.displayed
         if x + w > width or y + h > height:
-            raise OptionError(f"region {x},{y},{w},{h} reaches outside the {width}x{height} picture")
+            raise OptionError(f"The region {x},{y},{w},{h} reaches outside the {width}x{height} picture.")
         return (x / width, (x + w) / width), (y / height, (y + h) / height)
 
 

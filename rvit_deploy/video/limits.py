@@ -12,6 +12,11 @@ MAX_READ_ERRORS_IN_A_ROW = 100
 NETWORK_TIMEOUT_SECONDS = 30.0
 
 
+def check_rows(rows: float) -> None:
+    if rows > MAX_ROWS:
+        raise VideoError(f"It gives over {MAX_ROWS:,} rows, the limit. Lower fps, or use start and end.")
+
+
 def check_picture_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
-        raise VideoError(f"its {width}x{height} picture is over the limit of {MAX_PIXELS:,} pixels")
+        raise VideoError(f"Its {width}x{height} picture is over the limit of {MAX_PIXELS:,} pixels.")

@@ -12,8 +12,10 @@ from rvit_deploy.extras import require_extra
 from rvit_deploy.video.decoding import Decoded
 from rvit_deploy.video.timeline import Stamped
 
-_REMEDY = "use motion_reader 'pyav'"
+_REMEDY = "Use motion_reader 'pyav'."
 _CODECS = ("h264", "mpeg4")
+# The most frames that its decoder holds back, for reordering and in its threads.
+_HELD_FRAMES = 32
 _FIELDS = ("source", "w", "h", "src_x", "src_y", "dst_x", "dst_y", "motion_x", "motion_y", "motion_scale")
 _VECTOR = np.dtype([(field, np.int32) for field in _FIELDS])
 
@@ -22,36 +24,47 @@ class MvExtractor:
     def __init__(self, path: Path | None, codec: str, video_streams: int) -> None:
         require_extra("mvextractor", "mvextractor")
         if path is None:
-            raise VideoError(f"mvextractor reads only local files, by path; {_REMEDY}")
+            raise VideoError(f"mvextractor reads only local files, by path. {_REMEDY}")
         if codec not in _CODECS:
-            raise VideoError(f"mvextractor reads only H.264 and MPEG-4 part 2, not {codec}; {_REMEDY}")
+            raise VideoError(f"mvextractor reads only H.264 and MPEG-4 part 2, not {codec}. {_REMEDY}")
         if video_streams > 1:
-            raise VideoError(f"mvextractor cannot choose among its {video_streams} video streams; {_REMEDY}")
+            raise VideoError(f"mvextractor cannot choose among its {video_streams} video streams. {_REMEDY}")
         self._codec = codec
+        self.warnings: list[str] = []
         try:
             self._capture = import_module("mvextractor.videocap").VideoCap()
             opened = self._capture.open(str(path))
         except (ImportError, UnicodeError) as error:
-            raise VideoError(f"mvextractor cannot start ({error}); {_REMEDY}") from None
+            raise VideoError(f"mvextractor cannot start ({error}). {_REMEDY}") from None
         if not opened:
-            raise VideoError(f"mvextractor cannot open it; {_REMEDY}")
+            raise VideoError(f"mvextractor cannot open it. {_REMEDY}")
         self._capture.set_decode_frames(False)
 
     def add_vectors(self, frames: Iterable[Stamped[Decoded]]) -> Iterator[Stamped[Decoded]]:
         """`frames` must be all of the stream's, from its start: the package gives no timestamps to match."""
         from av.video.frame import PictureType
 
+        missed = 0
         for number, stamped in enumerate(frames):
             found, _, rows, kind = self._capture.read()
             expected = PictureType(stamped.frame.frame.pict_type).name
-            if not found or (kind != expected and expected in ("I", "P", "B")):
-                raise VideoError(
-                    f"mvextractor fell out of step with the pictures at frame {number}; {_REMEDY}"
-                )
+            missed += not found
+            if missed > _HELD_FRAMES or (found and (missed or (kind != expected and expected in "IPB"))):
+                raise VideoError(f"mvextractor fell out of step at frame {number}. {_REMEDY}")
+            if not found:
+                # It drains its decoder only if the video is the file's first stream.
+                self._warn("mvextractor gave no vectors for the last few frames.")
+            elif kind == "B" and self._codec == "h264":
+                # It always uses frame threads. See Decoder.
+                self._warn("mvextractor's vectors vary a little between runs on H.264 with B-frames.")
             # See Decoder for MPEG-4's B-frames.
             usable = len(rows) and not (kind == "B" and self._codec == "mpeg4")
             vectors = np.ascontiguousarray(rows, np.int32).view(_VECTOR)[:, 0] if usable else None
             yield replace(stamped, frame=replace(stamped.frame, vectors=vectors))
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
 
     def close(self) -> None:
         self._capture.release()

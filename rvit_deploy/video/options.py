@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import BinaryIO, Literal, TypeAlias, get_args
 
+import numpy as np
+
 from rvit_deploy.errors import OptionError
+from rvit_deploy.validation import check_choice, check_count
 from rvit_deploy.video.limits import MAX_FPS
 
 Source: TypeAlias = str | os.PathLike[str] | BinaryIO
@@ -34,35 +37,28 @@ class VideoOptions:
 
     def __post_init__(self) -> None:
         if not (_is_finite(self.fps) and 0 < self.fps <= MAX_FPS):
-            raise OptionError(f"fps is {self.fps!r}; it must be a number above 0 and at most {MAX_FPS}")
+            raise OptionError(f"fps cannot be {self.fps!r}. Give a number above 0 and at most {MAX_FPS}.")
         if not (_is_finite(self.start) and self.start >= 0):
-            raise OptionError(f"start is {self.start!r}; it must be 0 or more seconds")
+            raise OptionError(f"start cannot be {self.start!r}. Give 0 or more seconds.")
         if self.end is not None and not (_is_finite(self.end) and self.end > self.start):
-            raise OptionError(f"end is {self.end!r}; it must be a time after start ({self.start} s)")
+            raise OptionError(f"end cannot be {self.end!r}. Give a time after start ({self.start} s).")
         if self.video_stream is not None:
-            check_count("video_stream", self.video_stream, least=0)
+            check_count("video_stream", self.video_stream, minimum=0)
+        if not isinstance(self.strict, bool | np.bool_):
+            raise OptionError(f"strict cannot be {self.strict!r}. Give True or False.")
         check_choice("fit", self.fit, FITS)
         check_choice("motion_reader", self.motion_reader, get_args(MotionReader))
         check_choice("decoder", self.decoder, get_args(DecoderKind))
         if self.decoder == "nvdec" and self.motion_reader == "mvextractor":
             raise OptionError(
-                "decoder 'nvdec' reads no motion vectors; leave out motion_reader 'mvextractor'"
+                "The decoder 'nvdec' reads no motion vectors. Leave out motion_reader 'mvextractor'."
             )
         # Plain Python numbers, so that NumPy scalars and lists neither reach the metadata nor round times.
         object.__setattr__(self, "region", checked_region(self.region))
-        for field, kind in (("fps", float), ("start", float), ("end", float), ("video_stream", int)):
+        kinds = {"fps": float, "start": float, "end": float, "video_stream": int, "strict": bool}
+        for field, kind in kinds.items():
             if (value := getattr(self, field)) is not None:
                 object.__setattr__(self, field, kind(value))
-
-
-def check_choice(name: str, value: object, allowed: tuple[str, ...]) -> None:
-    if value not in allowed:
-        raise OptionError(f"{name} is {value!r}; it must be one of {', '.join(allowed)}")
-
-
-def check_count(name: str, value: int, *, least: int = 1) -> None:
-    if not (_is_whole(value) and value >= least):
-        raise OptionError(f"{name} is {value!r}; it must be a whole number, {least} or more")
 
 
 def checked_region(region: Region | None) -> Region | None:
@@ -73,7 +69,7 @@ def checked_region(region: Region | None) -> Region | None:
         if min(x, y) >= 0 and min(width, height) > 0:
             return x, y, width, height
     raise OptionError(
-        f"region is {region!r}; it must be four whole numbers X, Y, W, H, with X, Y >= 0 and W, H >= 1"
+        f"region cannot be {region!r}. Give four whole numbers X, Y, W, H, with X, Y >= 0 and W, H >= 1."
     )
 
 

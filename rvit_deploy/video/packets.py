@@ -31,6 +31,7 @@ class PacketReader:
         self._reached = -math.inf
         self._last: Packet[Any] | None = None
         self._next_byte = 0
+        self._stopped = False
         self._stated_end = stated_stream_end(container, stream)
         if self._stated_end is None:
             # The sound may outlast the picture, so the file's duration is compared with all of its streams.
@@ -57,15 +58,21 @@ class PacketReader:
                     # An empty packet repeats the last picture, but a decoder would take it for the end.
                     if packet.stream_index == index and packet.size:
                         yield cast("Packet[VideoStream]", packet)
+                        if self._stopped:
+                            return
                 break
             except FFmpegError as error:
                 if self._input.is_remote and not isinstance(error, InvalidDataError):
                     cause = "the server stopped sending" if isinstance(error, ExitError) else cause_of(error)
-                    raise VideoError(f"the download failed: {cause}") from None
+                    raise VideoError(f"The download failed: {cause}.") from None
                 if not errors:
                     self._damage.add_bad_packet(cause_of(error))
                 errors += 1
         self._input.raise_read_error()
+
+    def stop(self) -> None:
+        """End the iteration that is under way, without reading on."""
+        self._stopped = True
 
     def check_length(self, decoded_end: float) -> None:
         """Call at the end of the file, with the end of the last picture on the stream's own clock."""

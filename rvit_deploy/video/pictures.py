@@ -1,5 +1,6 @@
 """Single pictures, through the same geometry and scaler as video."""
 
+import logging
 import threading
 from contextlib import ExitStack
 
@@ -7,21 +8,15 @@ import numpy as np
 
 from rvit_deploy.arrays import Pixels
 from rvit_deploy.errors import OptionError, VideoError
+from rvit_deploy.validation import check_choice, check_count
 from rvit_deploy.video.geometry import Shape, plan_layout
 from rvit_deploy.video.limits import MAX_PIXELS
-from rvit_deploy.video.options import (
-    FITS,
-    Fit,
-    Region,
-    Source,
-    VideoOptions,
-    check_choice,
-    check_count,
-    checked_region,
-)
-from rvit_deploy.video.scaling import Scaler
+from rvit_deploy.video.options import FITS, Fit, Region, Source, VideoOptions, checked_region
+from rvit_deploy.video.scaling import Scaler, colour_warning
 from rvit_deploy.video.sources import naming_errors, source_name
 from rvit_deploy.video.track import Track
+
+logger = logging.getLogger(__name__)
 
 
 class _PerThread(threading.local):
@@ -37,11 +32,11 @@ def fit_picture(rgb: Pixels, *, size: int, fit: Fit = "crop", region: Region | N
     check_count("size", size)
     check_choice("fit", fit, FITS)
     if not isinstance(rgb, np.ndarray):
-        raise OptionError(f"the picture is a {type(rgb).__name__}; it must be a uint8 NumPy array [H, W, 3]")
+        raise OptionError(f"The picture is a {type(rgb).__name__}. Give a uint8 NumPy array [H, W, 3].")
     if rgb.dtype != np.uint8 or rgb.ndim != 3 or rgb.shape[2] != 3 or not 0 < rgb.size <= 3 * MAX_PIXELS:
         raise OptionError(
-            f"the picture is {rgb.dtype} {list(rgb.shape)}; it must be uint8 RGB [H, W, 3], "
-            f"of 1 to {MAX_PIXELS:,} pixels"
+            f"The picture is {rgb.dtype} {list(rgb.shape)}. Give uint8 RGB [H, W, 3], "
+            f"of 1 to {MAX_PIXELS:,} pixels."
         )
     shape = Shape(rgb.shape[1], rgb.shape[0])
     layout = plan_layout(shape, size=size, fit=fit, view=shape.view_of(checked_region(region)))
@@ -67,5 +62,7 @@ def read_picture(source: Source, *, size: int, fit: Fit = "crop") -> Pixels:
         track = Track(source, options, cleanup, motion=False, threads=1)
         picture = next(track.frames()).frame
         if faults := track.damage.describe():
-            raise VideoError(f"it is damaged ({faults})")
+            raise VideoError(f"It is damaged ({faults}).")
+        if warning := colour_warning(picture.frame):
+            logger.warning("%s: %s", source_name(source), warning)
         return Scaler().scale(picture.frame, plan_layout(picture.shape, size=size, fit=fit))

@@ -1,16 +1,20 @@
 """Joins the parts: one pass over a video gives its samples."""
 
 import math
+import sys
+import traceback
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Self
 
 from rvit_deploy.errors import VideoError
+from rvit_deploy.validation import check_count
 from rvit_deploy.video.decoding import Decoded
 from rvit_deploy.video.geometry import Layout, Shape, plan_layout
+from rvit_deploy.video.limits import LONG_GAP_SECONDS, MAX_ROWS, check_rows
 from rvit_deploy.video.motion import patch_motion
-from rvit_deploy.video.options import Source, VideoOptions, check_count
+from rvit_deploy.video.options import Source, VideoOptions
 from rvit_deploy.video.sampling import MotionWindow, Sample, Schedule
 from rvit_deploy.video.scaling import Scaler, colour_warning
 from rvit_deploy.video.sources import naming_errors, source_name
@@ -34,6 +38,9 @@ class VideoReader:
         self.name = source_name(source)
         with naming_errors(self.name), ExitStack() as cleanup:
             track = Track(source, options, cleanup, motion=motion_grid is not None, threads=threads)
+            last_row = options.start + MAX_ROWS / options.fps
+            if (options.end is None or options.end > last_row) and track.lasts_beyond(last_row):
+                check_rows(math.inf)
             self._cleanup = cleanup.pop_all()
         self._options, self._size = options, size
         self._grid = motion_grid if track.has_motion else None
@@ -65,7 +72,7 @@ class VideoReader:
 
     def __iter__(self) -> Iterator[Sample]:
         if self._track is None:
-            raise VideoError(f"{self.name}: this reader is closed or already read; open the video again")
+            raise VideoError(f"{self.name}: This reader is closed or already read. Open the video again.")
         self._samples, self._track = self._read(self._track), None
         return self._samples
 
@@ -76,9 +83,12 @@ class VideoReader:
         self._cleanup.close()
 
     def _read(self, track: Track) -> Generator[Sample, None, None]:
-        with naming_errors(self.name), self._cleanup:
-            yield from self._sample(track)
-            self._report(track)
+        try:
+            with _forgetting_locals(), naming_errors(self.name), self._cleanup:
+                yield from self._sample(track)
+                self._report(track)
+        finally:
+            del track
 
     def _sample(self, track: Track) -> Iterator[Sample]:
         schedule = Schedule(fps=self._options.fps, start=self._options.start)
@@ -103,12 +113,13 @@ class VideoReader:
             if window is not None:
                 yield from window.take_ready()
             if length - rounding >= self._end and not (window is not None and window.is_waiting):
+                track.stop()
                 break
         self._enforce_strict(track)
         if window is not None:
             yield from window.take_ready(ended=True)
         if not schedule.rows:
-            raise VideoError(f"start is {self._options.start:g} s, but the video ends at {length:.3f} s")
+            raise VideoError(f"start cannot be {self._options.start:g} s. The video ends at {length:.3f} s.")
         self.end_seconds = min(length, self._end)
 
     def _add_motion(self, window: MotionWindow, decoded: Decoded, layout: Layout) -> None:
@@ -122,7 +133,7 @@ class VideoReader:
             view = first_shape.view_of(self._options.region)
             self._layout = plan_layout(shape, size=self._size, fit=self._options.fit, view=view)
             if shape.orientation.skewed:
-                self._warn("it is meant to be shown at a slant; the nearest quarter turn is used")
+                self._warn("It is meant to be shown at a slant. The nearest quarter turn is used.")
         return self._layout
 
     def _warn(self, warning: str | None) -> None:
@@ -131,18 +142,18 @@ class VideoReader:
 
     def _enforce_strict(self, track: Track) -> None:
         if self._options.strict and (faults := track.damage.describe()):
-            raise VideoError(f"it is damaged ({faults}); without strict, what is left of it is read")
+            raise VideoError(f"It is damaged ({faults}). Without strict, what is left of it is read.")
 
     def _report(self, track: Track) -> None:
         damage = track.damage
         missing = damage.missing_seconds(track.frame_seconds)
         if faults := damage.describe():
-            self._warn(
-                f"the video is damaged: {faults}" + (f"; about {missing:,.2f} s missing" if missing else "")
-            )
+            about = f" About {missing:,.2f} s is missing." if missing else ""
+            self._warn(f"The video is damaged: {faults}.{about}")
         gap = track.timeline.longest_gap_seconds
-        if track.format in _BROADCAST_FORMATS and gap > _BROADCAST_GAP_SECONDS:
-            self._warn(f"its timestamps jump by {gap:,.0f} s; the last picture is held through the gap")
+        if gap > (_BROADCAST_GAP_SECONDS if track.format in _BROADCAST_FORMATS else LONG_GAP_SECONDS):
+            self._warn(f"Its timestamps jump by {gap:,.0f} s. The last picture is held through the gap.")
+        self.warnings += track.warnings
         width, height = track.first_shape.displayed
         self.details |= {
             "displayed_width": width,
@@ -151,8 +162,23 @@ class VideoReader:
             "corrupt_frames": damage.corrupt_frames,
             "lost_frames": damage.lost_frames,
             "bad_timestamps": damage.bad_timestamps,
+            "logged_errors": damage.logged_errors,
             "missing_seconds": round(missing, 3),
         }
+
+
+@contextmanager
+def _forgetting_locals() -> Iterator[None]:
+    """An error that the caller keeps would, by its traceback, keep the decoder and its threads."""
+    handling = sys.exception()  # the caller's own, which is left alone
+    try:
+        yield
+    except VideoError as error:
+        cause: BaseException | None = error
+        while cause is not None and cause is not handling:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
 
 
 def open_video(

@@ -9,8 +9,7 @@ from functools import cache
 import numpy as np
 
 from rvit_deploy.arrays import Floats, Pixels
-from rvit_deploy.errors import VideoError
-from rvit_deploy.video.limits import MAX_ROWS
+from rvit_deploy.video.limits import check_rows
 
 # Source frames on each side of a sample that count toward its motion.
 MOTION_REACH = 5
@@ -34,9 +33,8 @@ class Schedule:
 
     def take_before(self, seconds: float) -> list[float]:
         # The margin keeps rounding from putting a time that equals `seconds` before it.
-        due = math.ceil((seconds - self._start) * self._fps - 1e-7)
-        if due > MAX_ROWS:
-            raise VideoError(f"it gives over {MAX_ROWS:,} rows, the limit; lower fps, or use start and end")
+        due = math.ceil(max(seconds - self._start, 0) * self._fps - 1e-7)
+        check_rows(due)
         first = self.rows
         self.rows = max(first, due, int(seconds > self._start + 1e-9))
         return [self._start + k / self._fps for k in range(first, self.rows)]

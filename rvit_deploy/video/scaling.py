@@ -40,10 +40,10 @@ def colour_warning(frame: VideoFrame) -> str | None:
     """Why this frame's RGB will not look as it should, if so."""
     if transfer := _HDR_TRANSFERS.get(frame.color_trc):
         return (
-            f"HDR video ({transfer}) is not tone-mapped, so the model sees it washed out; convert it to SDR"
+            f"HDR video ({transfer}) is not tone-mapped, so the model sees it washed out. Convert it to SDR."
         )
     if frame.colorspace not in _SWSCALE_MATRICES | {_RGB, _RESERVED}:
-        return f"colour matrix {frame.colorspace} (ITU-T H.273) is not supported, so colours are approximate"
+        return f"Colour matrix {frame.colorspace} (ITU-T H.273) is not supported, so colours are approximate."
     return None
 
 

@@ -28,19 +28,23 @@ def video_streams(container: InputContainer) -> list[VideoStream]:
 
 
 def pick_stream(container: InputContainer, number: int | None) -> VideoStream:
+    from av.stream import Disposition
+
     streams = video_streams(container)
     if not streams:
         kinds = {"cover art" if stream.type == "video" else stream.type for stream in container.streams}
-        raise VideoError(
-            "it has no video stream" + (f", only {' and '.join(sorted(kinds))}" if kinds else "")
-        )
+        others = f", only {' and '.join(sorted(kinds))}" if kinds else ""
+        raise VideoError(f"It has no video stream{others}.")
     if number is not None and number >= len(streams):
-        raise VideoError(f"video_stream is {number}, but it has only {len(streams)}, counted from 0")
+        raise VideoError(f"video_stream cannot be {number}. It has only {len(streams)}, counted from 0.")
     stream = streams[number or 0]
     if stream.codec_context is None:
-        raise VideoError("PyAV has no decoder for its video codec")
+        raise VideoError("PyAV has no decoder for its video codec. Convert it to H.264.")
     if stream.codec_context.name in _TEXT_CODECS:
-        raise VideoError("it is text, not video")
+        raise VideoError("It is text, not video.")
+    # FFmpeg gives each tile of a HEIC or AVIF grid as a stream, and one tile would pass for the picture.
+    if any(each.disposition & Disposition.dependent for each in streams) and format_of(container) == "mov":
+        raise VideoError("Its picture is stored as tiles, which are not supported. Convert it to JPEG.")
     check_picture_size(stream.codec_context.width, stream.codec_context.height)
     return stream
 

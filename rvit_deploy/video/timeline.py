@@ -15,6 +15,8 @@ T = TypeVar("T")
 # is a gap, a reset of the clock, or damage.
 _JUMP_SECONDS = 1.0
 _JUMP_FRAMES = 16
+# In a bare stream that states no rate, FFmpeg gives most frames a duration of one tick, under a microsecond.
+_SHORTEST_SECONDS = 1e-4
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,13 @@ class Timeline:
                 start = end
             held = current
         if held is not None:
-            yield Shown(held.frame, start, start + self._duration(held))
+            step = self._duration(held)
+            self._count_gap(start, start + step, step)
+            yield Shown(held.frame, start, start + step)
 
     def _duration(self, frame: Stamped[T]) -> float:
-        seconds = frame.duration_seconds
-        return seconds if seconds and 0 < seconds <= MAX_GAP_SECONDS else self._frame_seconds
+        seconds = frame.duration_seconds or 0
+        return seconds if _SHORTEST_SECONDS <= seconds <= MAX_GAP_SECONDS else self._frame_seconds
 
     def _first_time(self, stamp: float | None) -> float:
         if stamp is None:
@@ -111,11 +115,11 @@ class Timeline:
             self._damage.gap_seconds += gap - step
         if gap > MAX_GAP_SECONDS:
             raise VideoError(
-                f"its timestamps jump by {gap:,.0f} s at {start:.2f} s; the limit is {MAX_GAP_SECONDS:,} s"
+                f"Its timestamps jump by {gap:,.0f} s at {start:.2f} s. The limit is {MAX_GAP_SECONDS:,} s."
             )
         if gap > LONG_GAP_SECONDS:
             self._long_gaps_seconds += gap
         if self._long_gaps_seconds > MAX_LONG_GAPS_SECONDS:
             raise VideoError(
-                f"the gaps in its timestamps add up to over {MAX_LONG_GAPS_SECONDS:,} s, the limit"
+                f"The gaps in its timestamps add up to over {MAX_LONG_GAPS_SECONDS:,} s, the limit."
             )

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
+from typing import TYPE_CHECKING, cast
 
 from rvit_deploy.errors import VideoError
-from rvit_deploy.video import hardware, streams
+from rvit_deploy.video import ffmpeg_log, hardware, streams
 from rvit_deploy.video.damage import Damage
 from rvit_deploy.video.decoding import Decoded, Decoder
 from rvit_deploy.video.geometry import Shape
@@ -20,8 +21,13 @@ from rvit_deploy.video.sampling import MOTION_REACH
 from rvit_deploy.video.sources import Input
 from rvit_deploy.video.timeline import Shown, Stamped, Timeline
 
+if TYPE_CHECKING:
+    from av import VideoStream
+
 # Formats whose index finds a time exactly. The others are decoded from their beginning.
 _INDEXED_FORMATS = {"mov", "matroska"}
+# Just after a seek, a decoder logs errors about the pictures that it was never given.
+_SETTLING_SECONDS = 0.9
 
 
 class Track:
@@ -33,14 +39,15 @@ class Track:
         self, source: Source, options: VideoOptions, cleanup: ExitStack, *, motion: bool, threads: int
     ) -> None:
         on_gpu = options.decoder == "nvdec"
-        self._input = hardware.open_with_nvdec(source) if on_gpu else Input(source)
+        with ffmpeg_log.listening() as opening_lines:
+            self._input = hardware.open_with_nvdec(source) if on_gpu else Input(source)
         container = cleanup.enter_context(self._input.container)
         self._input.raise_read_error()
         self._stream = stream = streams.pick_stream(container, options.video_stream)
         context = stream.codec_context
         self.codec: str = context.codec.canonical_name
         if on_gpu and not context.is_hwaccel:
-            raise VideoError(f"NVDEC cannot decode {self.codec} here; {hardware.REMEDY}")
+            raise VideoError(f"NVDEC cannot decode {self.codec} here. {hardware.REMEDY}")
 
         self.format = streams.format_of(container)
         self.stream_index = stream.index
@@ -49,7 +56,11 @@ class Track:
         self.frame_seconds = streams.frame_seconds(stream)
         self.tick_seconds = float(stream.time_base or 0)
         self.has_motion = motion and not on_gpu and context.name in MOTION_CODECS
-        self.damage = Damage()
+        # While the file opens, the decoders of all its streams try some packets. Ours will see them again.
+        self.damage = Damage(logged_errors=ffmpeg_log.count_errors(opening_lines, {container.format.name}))
+        # Parsers and plain reads sign with no name.
+        self._log_writers = {container.format.name, context.name, "NULL", ""}
+        self._decoded: Iterator[Stamped[Decoded]] = iter(())
         self.timeline = Timeline(self.frame_seconds, self.damage)
 
         self._extractor = None
@@ -62,7 +73,7 @@ class Track:
 
     def frames(self, start_seconds: float = 0.0) -> Iterator[Shown[Decoded]]:
         """From some frames before `start_seconds` to the end."""
-        frames = self._decoder.decode(self._packets)
+        frames = self._decode()
         first = next(frames, None)
         if first is None:
             raise VideoError(self._why_no_picture())
@@ -82,6 +93,39 @@ class Track:
             yield shown
         self._packets.check_length(end + (self.timeline.origin_seconds or 0))
 
+    def stop(self) -> None:
+        """Call on leaving `frames` early, so that the count of lost frames is complete."""
+        self._packets.stop()
+        for _ in self._decoded:
+            pass
+
+    def lasts_beyond(self, seconds: float) -> bool:
+        """Whether both the header and the packets say so. It reads the file again, and decodes nothing."""
+        if self._input.path is None or (self.stated_seconds or 0) <= seconds:
+            return False
+        again = Input(self._input.path)
+        with again.container as container:
+            packets = PacketReader(again, cast("VideoStream", container.streams[self.stream_index]), Damage())
+            stamps = (packet.dts * self.tick_seconds for packet in packets if packet.dts is not None)
+            first = next(stamps, 0.0)
+            return any(stamp - first > seconds for stamp in stamps)
+
+    @property
+    def warnings(self) -> list[str]:
+        return self._extractor.warnings if self._extractor else []
+
+    def _decode(self, heed_log_from: float | None = None) -> Iterator[Stamped[Decoded]]:
+        self._decoded = self._decoder.decode(self._packets)
+        while True:
+            with ffmpeg_log.listening() as lines:
+                frame = next(self._decoded, None)
+            stamp = frame.stamp_seconds if frame else None
+            if heed_log_from is None or stamp is None or stamp >= heed_log_from:
+                self.damage.logged_errors += ffmpeg_log.count_errors(lines, self._log_writers)
+            if frame is None:
+                return
+            yield frame
+
     def _can_seek(self) -> bool:
         # A server may not serve ranges, and by the time a seek fails the beginning is gone.
         local = not (self._input.is_pipe or self._input.is_remote)
@@ -97,19 +141,19 @@ class Track:
                 self._input.container.seek(round((origin + seconds) / self.tick_seconds), stream=self._stream)
             except (FFmpegError, OverflowError):
                 continue
-            frames = self._decoder.decode(self._packets)
+            frames = self._decode(heed_log_from=origin + target + _SETTLING_SECONDS)
             first = next(frames, None)
             stamp = first.stamp_seconds if first else None
             if first and stamp is not None and stamp <= origin + target + 0.5:
                 return chain([first], frames)
             vars(self.damage).update(vars(before))
-        raise VideoError("its index is damaged, so start cannot be found; read it from the beginning")
+        raise VideoError("Its index is damaged, so start cannot be found. Read it from the beginning.")
 
     def _why_no_picture(self) -> str:
         if self.format == "mov" and (self._input.is_pipe or self._input.is_remote):
             return (
-                "no picture could be decoded. An MP4 or MOV file with its index at the end needs a source "
-                "that can seek: save it to a file first"
+                "No picture could be decoded. An MP4 or MOV file with its index at the end needs a source "
+                "that can seek: save it to a file first."
             )
         cause = self.damage.first_error or "its video stream holds no whole frame"
-        return f"no picture could be decoded ({cause})"
+        return f"No picture could be decoded ({cause})."
