@@ -1,20 +1,39 @@
 """Opens the backend that was asked for, or picks one and says why."""
 
-import ctypes
 import logging
 import os
-import sys
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
 
 from rvit_deploy.backends.cpu import CpuBackend
+from rvit_deploy.backends.gpu import DEFAULT_BATCH_SIZE, GpuBackend
+from rvit_deploy.backends.onnx_executor import OnnxExecutor, check_provider
 from rvit_deploy.backends.protocol import Backend
+from rvit_deploy.backends.self_check import read_reference
+from rvit_deploy.backends.tensorrt_executor import TensorRtExecutor
 from rvit_deploy.bundle import Bundle
+from rvit_deploy.cuda.device import CUDA_DRIVERS, Device, open_device
+from rvit_deploy.cuda.executor import Executor
+from rvit_deploy.cuda.probe import Gpu, NoGpuError, find_gpu
+from rvit_deploy.engines.library import load_tensorrt
+from rvit_deploy.engines.plans import EngineCache, default_precision, plan_states
 from rvit_deploy.errors import BackendError, OptionError
-from rvit_deploy.validation import check_choice
+from rvit_deploy.validation import check_choice, check_count
 
 logger = logging.getLogger(__name__)
 
-BACKENDS = ("auto", "cpu")
+GPU_BACKENDS = ("tensorrt", "cuda", "torch")  # in the order that `auto` prefers
+BACKENDS = ("auto", "cpu", *GPU_BACKENDS)
+_GPU_PRECISIONS = ("fp32", "fp16")
 _CPU_BATCH_SIZE = 24
+_USE_CPU = "To use the CPU, pass --backend cpu."
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str
+    reason: str
 
 
 def open_backend(
@@ -29,24 +48,129 @@ def open_backend(
     engine_cache: str | os.PathLike[str] | None = None,
 ) -> Backend:
     check_choice("backend", name, BACKENDS)
+    gpu_flags = _check_gpu_options(name, device, cuda_driver, engine_cache)
+    if precision is not None:
+        _check_precision(bundle, precision)
+    if (gpu := _gpu_for(name, device or 0, gpu_flags)) is None:
+        precision = _check_precision(bundle, precision or "fp32")
+        return CpuBackend(
+            bundle, precision=precision, batch_size=batch_size or _CPU_BATCH_SIZE, threads=threads
+        )
+
+    precision = gpu_precision(bundle, precision)
+    try:
+        cuda = open_device(gpu, cuda_driver)
+    except BackendError as error:
+        raise BackendError(f"{error}\n{_USE_CPU}") from error
     if name == "auto":
-        if _has_nvidia_gpu():
-            raise BackendError(
-                "There is an NVIDIA GPU, but no backend for it. To use the CPU, pass --backend cpu."
-            )
-        logger.info("Backend: cpu, because there is no NVIDIA GPU.")
-    precision = precision or "fp32"
+        choice = choose(gpu, bundle, precision, engine_cache)
+        name = choice.name
+        logger.info("Backend: %s in %s on %s, because %s", name, precision, gpu, choice.reason)
+    else:
+        check_library(name, gpu)
+    return GpuBackend(
+        cuda,
+        _executor(name, cuda, bundle, precision, engine_cache),
+        bundle.manifest,
+        partial(read_reference, bundle),
+        precision=precision,
+        batch_size=batch_size or DEFAULT_BATCH_SIZE,
+    )
+
+
+def choose(gpu: Gpu, bundle: Bundle | None, precision: str, engine_cache: EngineCache) -> Choice:
+    """The first GPU backend that can start. With no bundle, it takes TensorRT's plans for granted."""
+    faults: list[str] = []
+    for name in GPU_BACKENDS:
+        try:
+            check_library(name, gpu)
+            if name == "tensorrt" and bundle:
+                _check_plans(bundle, precision, gpu, engine_cache)
+        except BackendError as error:
+            faults.append(f"\n  {name}: {' '.join(str(error).split())}")
+        else:
+            passed_over = "it is the first that can run:" + "".join(faults)
+            return Choice(name, passed_over if faults else "TensorRT is ready.")
+    raise BackendError(f"No backend can use {gpu}. {_USE_CPU}{''.join(faults)}")
+
+
+def check_library(name: str, gpu: Gpu) -> None:
+    """Raise unless the library behind a GPU backend is installed and can start."""
+    if name == "tensorrt":
+        load_tensorrt()
+    elif name == "cuda":
+        check_provider(gpu)
+    elif find_spec("torch") is None:
+        raise BackendError("torch is not installed. Run: pip install torch")
+    else:
+        try:
+            from rvit_deploy.backends.torch_executor import check_torch
+        except (ImportError, OSError) as error:
+            raise BackendError(f"torch is installed but does not load: {error}. Reinstall it.") from error
+        check_torch(gpu)
+
+
+def gpu_precision(bundle: Bundle, precision: str | None) -> str:
+    precision = _check_precision(bundle, precision or default_precision(bundle))
+    if precision not in _GPU_PRECISIONS:
+        raise OptionError(f"A GPU runs {' or '.join(_GPU_PRECISIONS)}, not {precision}. {_USE_CPU}")
+    return precision
+
+
+def _check_gpu_options(
+    name: str, device: int | None, cuda_driver: str | None, engine_cache: EngineCache
+) -> list[str]:
+    """Return the flags of those that were given."""
+    if device is not None:
+        check_count("device", device, 0)
+    if cuda_driver is not None:
+        check_choice("cuda_driver", cuda_driver, CUDA_DRIVERS)
+    options = {"--device": device, "--cuda-driver": cuda_driver, "--engine-cache": engine_cache}
+    given = [flag for flag, value in options.items() if value is not None]
+    if name == "cpu" and given:
+        raise OptionError(f"{given[0]} is for a GPU, and the backend is cpu. Leave one of them out.")
+    if name in ("cuda", "torch") and engine_cache is not None:
+        raise OptionError(f"--engine-cache holds TensorRT's plans, and the backend is {name}. Leave it out.")
+    return given
+
+
+def _gpu_for(name: str, device: int, gpu_flags: list[str]) -> Gpu | None:
+    """None stands for the CPU."""
+    if name == "cpu":
+        return None
+    try:
+        return find_gpu(device)
+    except BackendError as error:
+        if name == "auto" and isinstance(error, NoGpuError) and not gpu_flags:
+            logger.info("Backend: cpu, because there is no NVIDIA GPU.")
+            return None
+        asked = f"The {name} backend" if name != "auto" else gpu_flags[0] if gpu_flags else None
+        need = f"{asked} needs an NVIDIA GPU." if asked else "There is an NVIDIA driver, but it is unusable."
+        raise BackendError(f"{need} {error}\n{_USE_CPU}") from error
+
+
+def _check_precision(bundle: Bundle, precision: str) -> str:
     if precision not in bundle.manifest.graphs:
         raise OptionError(
             f"{bundle.path} has no {precision} graphs, only {', '.join(bundle.manifest.graphs)}."
         )
-    return CpuBackend(bundle, precision=precision, batch_size=batch_size or _CPU_BATCH_SIZE, threads=threads)
+    return precision
 
 
-def _has_nvidia_gpu() -> bool:
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return False
-    stub_library, no_device = 34, 100
-    return driver.cuInit(0) not in (stub_library, no_device)
+def _check_plans(bundle: Bundle, precision: str, gpu: Gpu, engine_cache: EngineCache) -> None:
+    for plan in plan_states(bundle, precision, gpu, load_tensorrt(), engine_cache).values():
+        if plan.state != "ready":
+            raise BackendError(f"{plan.cause}. Run: {plan.remedy}")
+
+
+def _executor(name: str, cuda: Device, bundle: Bundle, precision: str, engine_cache: EngineCache) -> Executor:
+    if name == "tensorrt":
+        return TensorRtExecutor(cuda, bundle, precision, engine_cache)
+    if name == "cuda":
+        return OnnxExecutor(cuda, bundle, precision)
+    from rvit_deploy.backends.torch_executor import TorchExecutor
+    from rvit_deploy.model.rebuild import rebuild_tower
+
+    return TorchExecutor(
+        cuda, bundle.manifest, precision, partial(rebuild_tower, bundle, precision=precision)
+    )

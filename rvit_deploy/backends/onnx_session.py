@@ -1,14 +1,18 @@
 """Loads one of a bundle's graphs into ONNX Runtime."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from rvit_deploy.bundle import Bundle
+from rvit_deploy.errors import BackendError
 from rvit_deploy.manifest import GraphEntry
 
+Provider: TypeAlias = tuple[str, dict[str, str]]  # its name and its options
+CPU: Provider = ("CPUExecutionProvider", {})
 
-def open_session(bundle: Bundle, graph: GraphEntry, threads: int) -> Any:
+
+def open_session(bundle: Bundle, graph: GraphEntry, threads: int, provider: Provider = CPU) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -19,6 +23,19 @@ def open_session(bundle: Bundle, graph: GraphEntry, threads: int) -> Any:
     # Handed over as memory, because ONNX Runtime refuses a weight file that is a link out of its folder.
     weights = np.memmap(bundle.verified(graph.weights), np.uint8, "r")
     options.add_external_initializers_from_files_in_memory([graph.weights], [weights], [len(weights)])
-    return onnxruntime.InferenceSession(
-        bundle.verified(graph.file).read_bytes(), options, ["CPUExecutionProvider"]
-    )
+    return create_session(bundle.verified(graph.file).read_bytes(), options, provider)
+
+
+def create_session(model: bytes, options: Any, provider: Provider) -> Any:
+    """Left to itself, ONNX Runtime moves to the CPU when a provider fails, both here and in a run."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(model, options, [provider], enable_fallback=False)
+    session.disable_fallback()
+    if session.get_providers()[0] != provider[0]:
+        raise BackendError(
+            f"ONNX Runtime {onnxruntime.__version__} could not start its {provider[0]}, which needs the "
+            "CUDA and cuDNN libraries, and a driver as new as they are.\n"
+            'In the rvit-deploy checkout, run: pip install ".[cuda]"'
+        )
+    return session

@@ -1,0 +1,151 @@
+"""The backend for every executor: it checks each graph, splits large batches, and survives a full GPU."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import cache, partial
+
+import numpy as np
+
+from rvit_deploy.architecture import Role
+from rvit_deploy.arrays import Array, Floats
+from rvit_deploy.backends import self_check
+from rvit_deploy.backends.protocol import Step
+from rvit_deploy.cuda.device import Device
+from rvit_deploy.cuda.executor import Executor
+from rvit_deploy.cuda.scheduler import Scheduler
+from rvit_deploy.errors import BackendError
+from rvit_deploy.manifest import Manifest
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_BATCH_SIZE = 64
+
+
+class GpuBackend:
+    def __init__(
+        self,
+        device: Device,
+        executor: Executor,
+        manifest: Manifest,
+        reference: Callable[[], self_check.Reference],
+        *,
+        precision: str,
+        batch_size: int,
+    ) -> None:
+        self.name, self.precision, self.batch_size = executor.name, precision, batch_size
+        self._device, self._manifest, self._reference = device, manifest, cache(reference)
+        self._cosines: dict[Role, float] = {}
+        self._closed = False
+        try:
+            with device.current():
+                self._scheduler = Scheduler(device, executor, manifest, precision, batch_size)
+        except MemoryError as error:
+            raise self._out_of_memory() from error
+
+    def submit(
+        self, step: Step, inputs: Mapping[str, Sequence[Array]], slots: Sequence[int]
+    ) -> Future[Floats]:
+        if self._closed:
+            raise BackendError(f"This {self.name} backend is closed.")
+        role: Role = "text" if step == "text" else "p" if step == "P" else "i"
+        if step == "I" and slots and self._manifest.p_encoder == "cached":
+            role = "i_cached"
+        with self._device.current():
+            if step == "P":
+                self._check_p_step(inputs, slots)
+            try:
+                self._check_graph(role)
+                return self._start(role, inputs, slots)
+            except BaseException:
+                for slot in slots:  # some may be half written
+                    self.release(slot)
+                raise
+
+    def release(self, slot: int) -> None:
+        self._scheduler.pool.release(slot)
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            with self._device.current():
+                self._scheduler.close()
+
+    def _check_p_step(self, inputs: Mapping[str, Sequence[Array]], slots: Sequence[int]) -> None:
+        """The device checks nothing: a bad index would overwrite another group's state."""
+        self._scheduler.pool.find(slots)
+        positions, patches = np.array(inputs["positions"]), self._manifest.vision.patches
+        if positions.min() < 0 or positions.max() >= patches:
+            raise BackendError(f"A P step named a position outside the {patches} patches.")
+        if len(slots) != len(positions):
+            raise BackendError(f"A P step named {len(slots)} slots for {len(positions)} rows.")
+        if self._manifest.p_encoder == "cached" and len(set(slots)) < len(slots):
+            raise BackendError("A P step named a slot twice, although it updates its slots.")
+
+    def _check_graph(self, role: Role) -> None:
+        if role not in self._cosines:
+            try:
+                self._cosines[role] = self_check.worst_cosine(role, self._reference(), self._start)
+            finally:
+                for slot in self_check.private_slots(self._reference()):
+                    self.release(slot)
+            logger.debug("The %s graph has cosine %.6f to the reference.", role, self._cosines[role])
+        if not (cosine := self._cosines[role]) >= self_check.MIN_COSINE:
+            found = "NaN" if math.isnan(cosine) else f"cosine {cosine:.4f}, under {self_check.MIN_COSINE},"
+            remedy = "--precision fp32, or another" if self.precision == "fp16" else "another"
+            raise BackendError(
+                f"The {role} graph gave {found} on the reference inputs ({self.name}, {self.precision}, "
+                f"{self._device.gpu}), so it is not used.\nTry {remedy} --backend."
+            )
+
+    def _start(
+        self, role: Role, inputs: Mapping[str, Sequence[Array]], slots: Sequence[int]
+    ) -> Future[Floats]:
+        result = _Result(len(next(iter(inputs.values()))), self._manifest.vision.feature_size)
+        start = 0
+        while start < result.rows:
+            try:
+                stage = self._scheduler.load(role)
+                part = slice(start, min(start + stage.capacity, result.rows))
+                rows = {name: values[part] for name, values in inputs.items()}
+                self._scheduler.launch(stage, rows, slots[part], partial(result.deliver, part))
+                start = part.stop
+                continue
+            except MemoryError as error:
+                if self._scheduler.halved or self.batch_size == 1:
+                    raise self._out_of_memory() from error
+            self._halve()  # out here, where the traceback no longer holds the executor's memory
+        return result.future
+
+    def _halve(self) -> None:
+        self.batch_size //= 2
+        logger.warning(
+            "%s is out of memory. Halving the batch size to %d.", self._device.gpu, self.batch_size
+        )
+        self._scheduler.halve()
+
+    def _out_of_memory(self) -> BackendError:
+        return BackendError(
+            f"{self._device.gpu} is out of memory at batch size {self.batch_size}. Free some of it "
+            "(nvidia-smi shows what holds it), or use a smaller --batch-size or backbone."
+        )
+
+
+class _Result:
+    """Collects the parts of one call, which arrive in order."""
+
+    def __init__(self, rows: int, feature_size: int) -> None:
+        self.rows, self._features = rows, np.empty((rows, feature_size), np.float32)
+        self.future: Future[Floats] = Future()
+        self.future.set_running_or_notify_cancel()  # queued work cannot be called back
+
+    def deliver(self, part: slice, outcome: Floats | Exception) -> None:
+        if self.future.done():
+            return
+        if isinstance(outcome, Exception):
+            self.future.set_exception(outcome)
+            return
+        self._features[part] = outcome
+        if part.stop == self.rows:
+            self.future.set_result(self._features)

@@ -1,0 +1,46 @@
+"""Runs a bundle's reference inputs through a GPU backend, before it serves anything else."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import TypeAlias
+
+import numpy as np
+
+from rvit_deploy.architecture import Role
+from rvit_deploy.arrays import Array, Floats
+from rvit_deploy.bundle import REFERENCE, Bundle
+
+MIN_COSINE = 0.999
+
+# Each graph's inputs by name, and under `<role>_features` what the FP32 torch module gave for them.
+Reference: TypeAlias = Mapping[str, Array]
+Start: TypeAlias = Callable[[Role, Mapping[str, Sequence[Array]], Sequence[int]], Future[Floats]]
+
+
+def read_reference(bundle: Bundle) -> Reference:
+    with np.load(bundle.verified(REFERENCE)) as file:
+        return dict(file)
+
+
+def private_slots(reference: Reference) -> range:
+    """No caller has a negative slot."""
+    return range(-len(reference["pixels"]), 0)
+
+
+def worst_cosine(role: Role, reference: Reference, start: Start) -> float:
+    """NaN if there is one. P's state is written here first, so that the slots are checked with it."""
+
+    def run(role: Role, names: Sequence[str], slots: Sequence[int] = ()) -> Floats:
+        return start(role, {name: list(reference[name]) for name in names}, slots).result()
+
+    slots = private_slots(reference)
+    if role == "p":
+        run("i_cached" if "i_cached_features" in reference else "i", ["pixels"], slots)
+        # The same frame gives the same features twice, unless the first step updated the wrong rows.
+        results = [run(role, ["patches", "positions"], slots) for _ in range(2)]
+    else:
+        results = [run(role, ["token_ids" if role == "text" else "pixels"])]
+    found, expected = np.array(results, np.float64), reference[f"{role}_features"]
+    with np.errstate(all="ignore"):
+        cosines = (found * expected).sum(2) / np.linalg.norm(found, axis=2) / np.linalg.norm(expected, axis=1)
+    return float(cosines.min())

@@ -1,0 +1,83 @@
+"""The little of the CUDA driver that the scheduler needs, over either Python binding."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from importlib import import_module
+from typing import Any, Protocol, TypeAlias
+
+from rvit_deploy.arrays import Array
+from rvit_deploy.cuda.probe import Gpu
+from rvit_deploy.errors import BackendError
+
+CUDA_DRIVERS = ("cuda-bindings", "pycuda")
+BLOCK_THREADS = 256
+
+Event: TypeAlias = Any
+# Queues work on a stream, and does not wait for it.
+Launch: TypeAlias = Callable[[], object]
+# Takes the grid, arguments that are all 64-bit integers, and a stream. A block has BLOCK_THREADS threads.
+Kernel: TypeAlias = Callable[[tuple[int, int, int], Sequence[int], int], None]
+
+
+class Device(Protocol):
+    """Addresses and streams are plain integers, as TensorRT, ONNX Runtime and torch take them.
+
+    Every call needs `current()`. What a call makes is freed when its `owner` closes, which needs it too.
+    Out of memory is a MemoryError, and any other failure a BackendError.
+    """
+
+    gpu: Gpu
+    has_graphs: bool
+
+    def current(self) -> AbstractContextManager[None]:
+        """Make the GPU's primary context current in this thread."""
+
+    def allocate(self, size_bytes: int, owner: ExitStack) -> int: ...
+
+    def allocate_pinned(self, size_bytes: int, owner: ExitStack) -> Array: ...
+
+    def create_stream(self, owner: ExitStack) -> int:
+        """A stream that never waits for the default one, which the host's own code may be using."""
+
+    def create_event(self, owner: ExitStack) -> Event: ...
+
+    def load_kernel(self, ptx: bytes, name: str, owner: ExitStack) -> Kernel: ...
+
+    def capture(self, launch: Launch, stream: int, owner: ExitStack) -> Launch:
+        """Record `launch` as a CUDA graph, without running it. The result replays it on the same stream."""
+
+    def upload(self, target: int, source: Array, stream: int) -> None: ...
+
+    def download(self, target: Array, source: int, stream: int) -> None: ...
+
+    def copy(self, target: int, source: int, size_bytes: int, stream: int) -> None: ...
+
+    def zero(self, target: int, size_bytes: int, stream: int) -> None: ...
+
+    def record(self, event: Event, stream: int) -> None: ...
+
+    def wait(self, stream: int, event: Event) -> None:
+        """Hold the stream until the event's latest recording, if it has one, is reached."""
+
+    def synchronize_event(self, event: Event) -> None: ...
+
+    def synchronize_stream(self, stream: int) -> None: ...
+
+
+def open_device(gpu: Gpu, cuda_driver: str | None = None) -> Device:
+    if cuda_driver == "pycuda":
+        from rvit_deploy.cuda.over_pycuda import PycudaDevice
+
+        return PycudaDevice(gpu, _import("pycuda.driver", "pycuda"))
+    from rvit_deploy.cuda.over_bindings import BindingsDevice
+
+    return BindingsDevice(gpu, _import("cuda.bindings.driver", "cuda-bindings"))
+
+
+def _import(module: str, package: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise BackendError(
+            f"The GPU backends need {package} ({error}). Run: pip install {package}"
+        ) from error

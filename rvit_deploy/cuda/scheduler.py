@@ -1,0 +1,182 @@
+"""Chains upload, I, P and download on four streams. docs/scheduler.md draws the order."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from queue import Queue
+from typing import TypeAlias
+
+import numpy as np
+
+from rvit_deploy.architecture import Role
+from rvit_deploy.arrays import Array, Floats
+from rvit_deploy.cuda.device import Device
+from rvit_deploy.cuda.executor import Executor, graph_precision
+from rvit_deploy.cuda.slots import SlotPool
+from rvit_deploy.cuda.stage import SLOTS, RingEntry, Stage, padded_size
+from rvit_deploy.errors import BackendError
+from rvit_deploy.graph_io import input_ports, output_ports, state_ports
+from rvit_deploy.manifest import Manifest
+
+# Takes a batch's features, in a buffer that is reused once it returns, or the error in their place.
+Delivery: TypeAlias = Callable[[Floats | Exception], None]
+
+# A batch's keys and values may fill this share of the GPU. An executor may hold several copies of them.
+_STATE_SHARE = 1 / 32
+
+
+class Scheduler:
+    """One thread calls it, within `device.current()`. A thread of its own delivers the features."""
+
+    def __init__(
+        self, device: Device, executor: Executor, manifest: Manifest, precision: str, batch_size: int
+    ) -> None:
+        self.halved, self._batch_size = False, batch_size
+        self._device, self._executor, self._manifest = device, executor, manifest
+        self._precision = precision
+        self._state = state_ports(manifest, graph_precision(manifest, "p", precision))
+        self._stages: dict[Role, Stage] = {}
+        self._stage_owner = ExitStack()
+        self._in_flight: Queue[tuple[Stage, RingEntry, int, Delivery] | None] = Queue()
+        self._deliverer: threading.Thread | None = None
+        with ExitStack() as owner:
+            self._streams = [device.create_stream(owner) for _ in range(4)]
+            self._upload, self._i, self._p, self._download = self._streams
+            self._slots_written, self._slots_used = device.create_event(owner), device.create_event(owner)
+            self.pool = owner.enter_context(closing(SlotPool(device, self._state)))
+            self._owner = owner.pop_all()
+
+    def load(self, role: Role) -> Stage:
+        """Load the graph, unless it is loaded. Its capacity may be less than the batch size."""
+        if role not in self._stages:
+            self._drain()
+            owner = self._stage_owner.enter_context(ExitStack())
+            try:
+                self._stages[role] = self._create_stage(role, owner)
+            except BaseException:
+                self._drain()
+                owner.close()
+                raise
+        return self._stages[role]
+
+    def launch(
+        self, stage: Stage, inputs: Mapping[str, Sequence[Array]], slots: Sequence[int], deliver: Delivery
+    ) -> None:
+        """Queue one batch, waiting only while the ring is full. If it raises, the batch may be sent again."""
+        rows = len(next(iter(inputs.values())))
+        if (size := padded_size(rows, stage.capacity)) not in stage.launches:
+            self._drain()
+            stage.bind(size)
+        addresses = self.pool.find(slots) if stage.state_in.ports else self.pool.claim(slots)
+        entry = stage.ring.get()
+        try:
+            entry.input_views[SLOTS.name][: len(slots)] = addresses
+            for port in stage.inputs.ports[1:]:
+                np.stack(inputs[port.name], out=entry.input_views[port.name][:rows])
+            self._enqueue(stage, entry, rows, size, keeps_state=bool(slots))
+        except BaseException:
+            self._drain()  # what was queued may still read the entry
+            stage.ring.put(entry)
+            raise
+        if self._deliverer is None:
+            self._deliverer = threading.Thread(target=self._deliver, name="rvit-delivery", daemon=True)
+            self._deliverer.start()
+        self._in_flight.put((stage, entry, rows, deliver))
+
+    def halve(self) -> None:
+        """Free every graph; each loads again with half its capacity. The slots keep their state."""
+        self._unload()
+        self.halved = True
+
+    def close(self) -> None:
+        with self._owner:
+            self._unload()
+            if self._deliverer:
+                self._in_flight.put(None)
+                self._deliverer.join()
+
+    def _unload(self) -> None:
+        self._drain()
+        self._stages.clear()
+        self._stage_owner.close()
+
+    def _create_stage(self, role: Role, owner: ExitStack) -> Stage:
+        # Text shares P's stream: both are short, and so a query's compute never queues behind an I step.
+        stream = self._i if role in ("i", "i_cached") else self._p
+        program = self._executor.load(role, stream, owner)
+        capacity = min(self._batch_size, program.max_batch_size or self._batch_size)
+        if role in ("i_cached", "p"):
+            capacity = min(capacity, int(self._device.gpu.memory_bytes * _STATE_SHARE / self.pool.slot_bytes))
+        precision = graph_precision(self._manifest, role, self._precision)
+        stage = Stage(
+            self._device,
+            program,
+            stream,
+            inputs=input_ports(self._manifest, role, precision),
+            outputs=output_ports(self._manifest, role, precision),
+            state=self._state,
+            capacity=max(1, capacity // 2 if self.halved else capacity),
+            owner=owner,
+        )
+        # The largest size first: a lack of memory shows now, and the smaller sizes reuse its memory.
+        stage.bind(stage.capacity)
+        return stage
+
+    def _enqueue(self, stage: Stage, entry: RingEntry, rows: int, size: int, *, keeps_state: bool) -> None:
+        device, stream = self._device, stage.stream
+        sent, features = stage.inputs.used_bytes(rows), entry.host_features[:rows]
+
+        device.upload(entry.device_inputs, entry.host_inputs[:sent], self._upload)
+        device.record(entry.uploaded, self._upload)
+
+        device.wait(stream, entry.uploaded)
+        device.copy(stage.inputs.address, entry.device_inputs, sent, stream)
+        if stage.state_in.ports:
+            self._p_step(stage, rows, size)
+        else:
+            stage.launches[size]()
+        device.copy(entry.device_features, stage.features.address, features.nbytes, stream)
+        device.record(entry.computed, stream)
+        if keeps_state and not stage.state_in.ports:
+            self._write_slots(stage, rows)
+
+        device.wait(self._download, entry.computed)
+        device.download(features, entry.device_features, self._download)
+        device.record(entry.downloaded, self._download)
+
+    def _write_slots(self, stage: Stage, rows: int) -> None:
+        # Earlier P steps may still use these slots. Only this copy waits: the I graph ran beside them.
+        self._device.wait(self._i, self._slots_used)
+        state = stage.state_out if stage.state_out.ports else stage.features
+        self.pool.move(state, rows, self._i, slots=stage.slots_address, to_slots=True)
+        self._device.record(self._slots_written, self._i)
+
+    def _p_step(self, stage: Stage, rows: int, size: int) -> None:
+        self._device.wait(self._p, self._slots_written)
+        self.pool.move(stage.state_in, rows, self._p, slots=stage.slots_address, to_slots=False)
+        stage.launches[size]()
+        if stage.state_out.ports:
+            where = {"slots": stage.slots_address, "positions": stage.addresses["positions"]}
+            self.pool.move(stage.state_out, rows, self._p, to_slots=True, **where)
+        self._device.record(self._slots_used, self._p)
+
+    def _deliver(self) -> None:
+        while batch := self._in_flight.get():
+            stage, entry, rows, deliver = batch
+            try:
+                with self._device.current():
+                    self._device.synchronize_event(entry.downloaded)
+            except Exception as error:  # whatever went wrong, the caller must not wait for ever
+                deliver(error)
+            else:
+                deliver(entry.host_features[:rows])
+            finally:
+                stage.ring.put(entry)
+                self._in_flight.task_done()
+
+    def _drain(self) -> None:
+        """Wait for our own streams, never for the whole device. A fault is left to the next call."""
+        self._in_flight.join()
+        for stream in self._streams:
+            with suppress(BackendError):
+                self._device.synchronize_stream(stream)

@@ -1,0 +1,63 @@
+"""The slots' state on the device, and the kernel that moves it into and out of a batch."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from importlib.resources import files
+
+from rvit_deploy.cuda.device import BLOCK_THREADS, Device
+from rvit_deploy.cuda.layout import Layout, row_bytes
+from rvit_deploy.errors import BackendError
+from rvit_deploy.graph_io import Port
+
+_SLOTS_IN_SLAB = 4
+
+
+class SlotPool:
+    """Grows to the most slots that were in use at once, and reuses them from then on.
+
+    One slot may be 25 MB, and one video needs far fewer than the protocol allows.
+    """
+
+    def __init__(self, device: Device, ports: Sequence[Port]) -> None:
+        self._device, self._owner, self._port = device, ExitStack(), ports[0]  # the ports all have one shape
+        self.slot_bytes = len(ports) * row_bytes(self._port)
+        self._taken: dict[int, int] = {}
+        self._free: list[int] = []
+        ptx = (files("rvit_deploy") / "assets/copy_state.ptx").read_bytes()
+        self._kernel = device.load_kernel(ptx, "copy_state", self._owner)
+
+    def claim(self, slots: Sequence[int]) -> list[int]:
+        """The addresses that an I step is to write."""
+        for slot in slots:
+            if slot not in self._taken:
+                if not self._free:
+                    slab = self._device.allocate(_SLOTS_IN_SLAB * self.slot_bytes, self._owner)
+                    self._free += range(slab, slab + _SLOTS_IN_SLAB * self.slot_bytes, self.slot_bytes)
+                self._taken[slot] = self._free.pop()
+        return self.find(slots)
+
+    def find(self, slots: Sequence[int]) -> list[int]:
+        if empty := set(slots) - self._taken.keys():
+            raise BackendError(f"A P step named slots that no I step has written: {sorted(empty)}.")
+        return [self._taken[slot] for slot in slots]
+
+    def release(self, slot: int) -> None:
+        if slot in self._taken:
+            self._free.append(self._taken.pop(slot))
+
+    def close(self) -> None:
+        self._owner.close()
+
+    def move(
+        self, batch: Layout, rows: int, stream: int, *, slots: int, to_slots: bool, positions: int = 0
+    ) -> None:
+        """Queue the copy. `slots` and `positions` are device arrays: see assets/copy_state.cu."""
+        heads, slot_tokens = (*self._port.shape[:-1], 1, 1)[:2]  # an I-feature is one head of one token
+        token_bytes = row_bytes(self._port) // (heads * slot_tokens)
+        batch_bytes = row_bytes(batch.ports[0])
+        unit = 16 if token_bytes % 16 == 0 else 2
+        grid = (math.ceil(batch_bytes / unit / BLOCK_THREADS), len(batch.ports), rows)
+        shape = (heads, slot_tokens, batch_bytes // (heads * token_bytes), token_bytes // unit, unit)
+        stride = batch.size_bytes // len(batch.ports)
+        self._kernel(grid, (slots, positions, batch.address, stride, *shape, int(to_slots)), stream)
