@@ -1,0 +1,194 @@
+"""Compares exported FP32 graphs with open_clip and transformers at full size, and token ids with open_clip.
+
+    python benchmarks/parity.py [SENTENCE_FILE...] [--model b32] [--bundles FOLDER]
+
+Exits with 1 if a cosine is under 0.9999 or a token id differs.
+"""
+
+import json
+import logging
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import av
+import click
+import numpy as np
+import open_clip
+import torch
+import transformers
+from PIL import Image
+from torch import Tensor, nn
+
+from rvit_deploy import Encoder
+from rvit_deploy.arrays import Floats, Pixels
+from rvit_deploy.bundle import MANIFEST, Bundle
+from rvit_deploy.clip import CLIP, SCENES
+from rvit_deploy.export.writer import write_bundle
+from rvit_deploy.model.backbone import Backbone
+from rvit_deploy.model.load import load_backbone
+from rvit_deploy.text.sentences import SentenceTokenizer
+from rvit_deploy.text.vocabulary import tokenizer_json
+
+MIN_COSINE = 0.9999
+SEEDED = {"b32": "B/32", "b16": "B/16", "l14": "L/14"}
+REAL = {"dinov2-small": "facebook/dinov2-small", "vit-base": "google/vit-base-patch16-224"}
+MODELS = (*SEEDED, "hf-clip", *REAL)
+SENTENCES = [SCENES[0].sentence, "Wow!!! A café &amp; a 🚀!", "a person opens the door, then " * 20]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A model as we load it, and the features that its own library gives."""
+
+    backbone: Backbone
+    library: str
+    image: Tensor
+    text: Tensor | None = None
+
+
+def perturb(model: nn.Module) -> None:
+    """A fresh model's biases are 0 and its gains 1, which would hide any that a loader lost."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.squeeze().ndim == 1:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    model.eval()
+
+
+def open_clip_reference(size: str, frames: list[Pixels], scratch: Path) -> Reference:
+    model, _, transform = open_clip.create_model_and_transforms(f"ViT-{size.replace('/', '-')}-quickgelu")
+    perturb(model)
+    torch.save(model.state_dict(), scratch / "seeded.pt")
+    return Reference(
+        load_backbone(size, checkpoint=scratch / "seeded.pt", p_encoder="cached"),
+        "open_clip",
+        model.encode_image(torch.stack([transform(Image.fromarray(frame)) for frame in frames])),
+        model.encode_text(open_clip.tokenize(SENTENCES)),
+    )
+
+
+def transformers_reference(name: str, frames: list[Pixels], scratch: Path) -> Reference:
+    library: Any = transformers
+    source = REAL.get(name, str(scratch))
+    if name not in REAL:
+        model = library.CLIPModel(library.CLIPConfig())
+        perturb(model)
+        model.save_pretrained(scratch)
+        library.CLIPImageProcessor().save_pretrained(scratch)
+    processor = library.AutoImageProcessor.from_pretrained(source, do_resize=False, do_center_crop=False)
+    pixels = processor(frames, return_tensors="pt").pixel_values
+    model, backbone = library.AutoModel.from_pretrained(source), load_backbone(source)
+    if name in REAL:
+        return Reference(backbone, "transformers", model(pixels).last_hidden_state[:, 0])
+    output = model(input_ids=open_clip.tokenize(SENTENCES), pixel_values=pixels)
+    return Reference(backbone, "transformers", output.image_embeds, output.text_embeds)
+
+
+def compare(name: str, frames: list[Pixels], bundle: Path, threads: int | None) -> bool:
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as scratch:
+        with torch.no_grad():
+            if name in SEEDED:
+                reference = open_clip_reference(SEEDED[name], frames, Path(scratch))
+            else:
+                reference = transformers_reference(name, frames, Path(scratch))
+        backbone = replace(reference.backbone, random_weights=name not in REAL)
+        if not (bundle / MANIFEST).exists() or Bundle(bundle).manifest.fingerprint != backbone.fingerprint:
+            write_bundle(backbone, bundle, precisions=("fp32",), threads=threads)
+
+    with Encoder(bundle, backend="cpu", precision="fp32", threads=threads) as encoder:
+        results = {
+            "image": (encoder.encode_frames(frames, interleave=0).features, reference.image),
+            # An I-frame that starts a group goes through the graph that also returns the cache.
+            "image, with cache": (
+                np.stack([encoder.encode_frames([frame]).features[0] for frame in frames]),
+                reference.image,
+            ),
+        }
+        if reference.text is not None:
+            results["text"] = np.stack([q.vector for q in encoder.encode_text(SENTENCES)]), reference.text
+    passed = [report(f"{name} | {reference.library} | {kind}", *pair) for kind, pair in results.items()]
+    return all(passed)
+
+
+def report(title: str, ours: Floats, theirs: Tensor) -> bool:
+    a, b = (nn.functional.normalize(torch.as_tensor(rows).double()) for rows in (ours, theirs))
+    cosines = a @ b.T
+    worst = cosines.diagonal().min().item()
+    # Seeded models give similar features for any input. This shows how much a cosine near 1 says.
+    other = cosines.fill_diagonal_(-1).max().item()
+    click.echo(f"| {title} | {worst:.8f} | {(a - b).abs().max():.1e} | {other:.3f} |")
+    return worst >= MIN_COSINE
+
+
+def read_sentences(file: Path) -> list[str]:
+    """The queries of a JSON or JSON Lines file, or else each line, from after Charades-STA's ##."""
+
+    def strings(value: Any) -> Iterator[str]:
+        for key, inner in value.items():
+            if key in ("query", "sentence", "sentences"):
+                yield from [inner] if isinstance(inner, str) else inner
+            elif isinstance(inner, dict):
+                yield from strings(inner)
+
+    content = file.read_text(encoding="utf-8")
+    lines = [line for line in content.split("\n") if line.strip()]
+    if file.suffix not in (".json", ".jsonl"):
+        return [line.rpartition("##")[2] for line in lines]
+    return [
+        s for text in (lines if file.suffix == ".jsonl" else [content]) for s in strings(json.loads(text))
+    ]
+
+
+def compare_tokens(files: tuple[Path, ...], scratch: Path) -> bool:
+    (scratch / "tokenizer.json").write_text(tokenizer_json(), encoding="utf-8")
+    tokenizer = SentenceTokenizer(scratch / "tokenizer.json", 77)
+    all_equal = True
+    for file in files:
+        sentences = read_sentences(file)
+        equal = sum(np.array_equal(tokenizer.token_ids(s), open_clip.tokenize(s)[0]) for s in sentences)
+        click.echo(f"{file.name}: token ids equal open_clip's on {equal} of {len(sentences)} sentences")
+        all_equal &= equal == len(sentences) > 0
+    return all_equal
+
+
+def clip_frames() -> list[Pixels]:
+    """The middles of three scenes at the models' own size, so that neither side resizes them."""
+    times = [(scene.start_seconds + scene.end_seconds) / 2 for scene in SCENES[:3]]
+    frames: list[Pixels] = []
+    with av.open(CLIP) as container:
+        for frame in container.decode(video=0):
+            if len(frames) < len(times) and frame.time >= times[len(frames)]:
+                frames.append(frame.to_ndarray(width=224, height=224, format="rgb24").astype(np.uint8))
+    return frames
+
+
+@click.command(help=__doc__)
+@click.argument("sentence_files", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--model", "models", multiple=True, type=click.Choice(MODELS), help="[default: all]")
+@click.option(
+    "--bundles",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Keep each bundle here as MODEL-cached. One that has the same fingerprint is not exported again.",
+)
+@click.option("--threads", type=click.IntRange(1))
+def main(
+    sentence_files: tuple[Path, ...], models: tuple[str, ...], bundles: Path | None, threads: int | None
+) -> None:
+    logging.disable(logging.WARNING)  # of random weights and long queries, which are meant
+    with tempfile.TemporaryDirectory() as scratch:
+        passed = compare_tokens(sentence_files, Path(scratch))
+        click.echo("| Model | Against | Graph | Lowest cosine | Largest difference | To another input |")
+        click.echo("|---" * 6 + "|")
+        frames = clip_frames()
+        for name in models or MODELS:
+            passed &= compare(name, frames, (bundles or Path(scratch)) / f"{name}-cached", threads)
+    sys.exit(0 if passed else 1)
+
+
+if __name__ == "__main__":
+    main()
