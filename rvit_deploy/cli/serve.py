@@ -1,0 +1,47 @@
+"""rvit-deploy serve"""
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+import click
+
+from rvit_deploy.backends.protocol import MAX_LANES
+from rvit_deploy.bundle import Bundle, default_bundle
+from rvit_deploy.cli._options import Function, encoder_flags, open_encoder
+from rvit_deploy.extras import require_extra
+from rvit_deploy.service.access import listen, read_key, resolve
+from rvit_deploy.service.limits import Limits
+
+
+def _limit(
+    name: str, meaning: str, least: int = 1, most: int | None = None
+) -> Callable[[Function], Function]:
+    flag = "--" + name.replace("_", "-")
+    return click.option(flag, type=click.IntRange(least, most), default=getattr(Limits, name), help=meaning)
+
+
+@click.command("serve")
+@click.option("--host", default="127.0.0.1", help="Any but a loopback address needs RVIT_API_KEY.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 picks a free one.")
+@_limit("max_upload_mb", "The largest request.")
+@_limit("max_frames", "The most sampled frames in one request.")
+@_limit("max_active", "Videos that are encoded at once.", most=MAX_LANES)
+@_limit("max_queued", "Further videos that may upload or wait. The next gets 429.", least=0)
+@_limit("max_work_seconds", "The longest that one video may take to encode.")
+@_limit("stall_seconds", "How long an upload or a reply may stand still.")
+@encoder_flags
+def command(host: str, port: int, **flags: Any) -> None:
+    """Serve video features, search and text embeddings over HTTP.
+
+    If RVIT_API_KEY is set, clients must send it as a bearer token.
+    """
+    key = read_key()
+    addresses = resolve(host, port, has_key=key is not None)
+    require_extra("serve", "fastapi", "uvicorn", "python_multipart", "prometheus_client")
+    from rvit_deploy.service.server import serve
+
+    limits = Limits(**{field.name: flags.pop(field.name) for field in fields(Limits)})
+    bundle = Bundle(flags["bundle"] or default_bundle())
+    with open_encoder(flags | {"bundle": bundle.path}) as encoder, listen(addresses) as sockets:
+        serve(encoder, bundle, sockets, key=key, limits=limits)

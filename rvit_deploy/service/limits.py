@@ -1,0 +1,31 @@
+"""What one request, and all of them together, may cost the server."""
+
+from dataclasses import dataclass
+
+MEGABYTE = 1_000_000
+
+MIN_FPS = 0.001
+MAX_FPS = 60
+MAX_MOMENTS = 1000
+MAX_FORM_FIELDS = 32
+
+MAX_TEXTS = 256
+MAX_TEXT_CHARACTERS = 2000
+MAX_TEXT_BODY_BYTES = MEGABYTE
+ACTIVE_TEXT_REQUESTS = 4
+QUEUED_TEXT_REQUESTS = 60
+
+MIN_BYTES_A_SECOND = 10_000
+RETRY_SECONDS = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The limits that flags set."""
+
+    max_upload_mb: int = 1000
+    max_frames: int = 25_000
+    max_active: int = 8
+    max_queued: int = 24
+    max_work_seconds: int = 3600
+    stall_seconds: int = 30

@@ -1,0 +1,91 @@
+"""A bounded number of places, and the threads that work through them."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+from fastapi import Request
+
+from rvit_deploy.service.metrics import Metrics
+from rvit_deploy.service.refusals import CLIENT_LEFT, Refusal
+
+T = TypeVar("T")
+
+# Raises if the work should stop. A task calls it often.
+Checkpoint = Callable[[], None]
+
+
+class Queue:
+    def __init__(
+        self,
+        name: str,
+        metrics: Metrics,
+        *,
+        active: int,
+        queued: int,
+        max_body_bytes: int,
+        max_seconds: float,
+    ) -> None:
+        self.max_body_bytes = max_body_bytes
+        self._name, self._max_seconds = name, max_seconds
+        self._places = self._free = active + queued
+        self._pool = ThreadPoolExecutor(active, thread_name_prefix=f"rvit-{name}")
+        self._admitted, self._active = metrics.admitted.labels(name), metrics.active.labels(name)
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        """Held from before the upload to the end of the reply. For the event loop's thread only."""
+        if not self._free:
+            raise Refusal(429, f"All {self._places} places for {self._name} requests are taken. Try again.")
+        self._free -= 1
+        try:
+            with self._admitted.track_inprogress():
+                yield
+        finally:
+            self._free += 1
+
+    async def run(self, request: Request, task: Callable[[Checkpoint], T]) -> T:
+        """Run `task` in its turn. If the client leaves, stop it, and wait until it has stopped."""
+        abandoned = threading.Event()
+        job = self._pool.submit(self._work, task, abandoned)
+        result = asyncio.wrap_future(job)
+        left = asyncio.create_task(_departure(request))
+        try:
+            await asyncio.wait([result, left], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            left.cancel()
+            if not result.done():
+                abandoned.set()
+                job.cancel()
+        if not abandoned.is_set():
+            return result.result()
+        await asyncio.gather(result, return_exceptions=True)
+        raise Refusal(CLIENT_LEFT, "The client left.")
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _work(self, task: Callable[[Checkpoint], T], abandoned: threading.Event) -> T:
+        deadline = time.monotonic() + self._max_seconds
+
+        def checkpoint() -> None:
+            if abandoned.is_set():
+                raise Refusal(CLIENT_LEFT, "The client left.")
+            if time.monotonic() > deadline:
+                raise Refusal(
+                    422,
+                    f"It took over {self._max_seconds:g} s, the limit. Lower fps, or use start and end.",
+                    code="too_much_work",
+                )
+
+        with self._active.track_inprogress():
+            return task(checkpoint)
+
+
+async def _departure(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass

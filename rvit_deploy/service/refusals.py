@@ -1,0 +1,81 @@
+"""Every error reply, in the one shape that the `openai` client reads."""
+
+import json
+import logging
+from collections.abc import Mapping
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from rvit_deploy.service.limits import RETRY_SECONDS
+
+logger = logging.getLogger(__name__)
+
+CLIENT_LEFT = 499  # nginx's number for it. Only the log and the metrics see it.
+
+_CODES = {
+    400: "malformed_body",
+    401: "invalid_api_key",
+    404: "not_found",
+    405: "method_not_allowed",
+    406: "not_acceptable",
+    408: "upload_stalled",
+    413: "body_too_large",
+    422: "invalid_request",
+    429: "queue_full",
+    500: "server_failed",
+    503: "unavailable",
+}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": str(RETRY_SECONDS)},
+    503: {"Retry-After": str(RETRY_SECONDS)},
+}
+
+
+class Refusal(HTTPException):
+    """`message` goes to the client as it is, so it must hold no path of the server."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        code: str | None = None,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(status, message, headers or _HEADERS.get(status))
+        self.code, self.param = code or _CODES.get(status, "error"), param
+
+    def reply(self) -> Response:
+        kind = "server_error" if self.status_code >= 500 else "invalid_request_error"
+        error = {"message": self.detail, "type": kind, "param": self.param, "code": self.code}
+        return Response(json.dumps({"error": error}), self.status_code, self.headers, "application/json")
+
+
+def server_failed() -> Refusal:
+    return Refusal(500, "The server failed, through no fault of the request. Its log has the cause.")
+
+
+def answer_errors(app: FastAPI) -> None:
+    @app.exception_handler(HTTPException)
+    async def refused(request: Request, error: HTTPException) -> Response:
+        if isinstance(error, Refusal):
+            return error.reply()
+        if isinstance(error.__cause__, OSError):  # FastAPI takes a full disk for a malformed body
+            logger.error("Cannot spool an upload: %s. Free some space, or set TMPDIR.", error.__cause__)
+            return Refusal(503, "The server has no room for the upload. Try again later.").reply()
+        return Refusal(error.status_code, error.detail, headers=error.headers).reply()
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        first = error.errors()[0]
+        param = next((part[:80] for part in first["loc"][1:] if isinstance(part, str)), None)
+        cause = first["msg"].removeprefix("Value error, ").rstrip(".")
+        if first["type"] == "extra_forbidden":
+            cause = "There is no such field. /openapi.json lists them"
+        elif first["type"] != "missing" and isinstance(value := first.get("input"), str | int | float):
+            cause += f", not {value!r:.80}"
+        return Refusal(422, f"{param or 'The body'}: {cause}.", param=param).reply()

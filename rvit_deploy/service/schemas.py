@@ -1,0 +1,138 @@
+"""The requests and the replies. Their field names are public."""
+
+from typing import Annotated, Any, Literal
+
+from fastapi import UploadFile
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic_core import PydanticCustomError
+
+from rvit_deploy.grounding.presets import PRESETS
+from rvit_deploy.planning import Keep
+from rvit_deploy.service.limits import MAX_FPS, MAX_MOMENTS, MAX_TEXT_CHARACTERS, MAX_TEXTS, MIN_FPS
+from rvit_deploy.settings import SourceOptions
+from rvit_deploy.video import Fit
+
+Text = Annotated[str, Field(min_length=1, max_length=MAX_TEXT_CHARACTERS)]
+_REGION = r"^[0-9]{1,6}(, ?[0-9]{1,6}){3}$"
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class VideoForm(_Strict):
+    """A video, and the options of `rvit-deploy encode`, which have the same defaults."""
+
+    file: UploadFile
+    # A field that is named as one of SourceOptions is passed on. Add none that picks a server's resources.
+    fps: float | None = Field(None, ge=MIN_FPS, le=MAX_FPS, description="Frames to sample each second.")
+    interleave: int | None = Field(None, ge=0, description="P-frames after each I-frame.")
+    keep: Keep | None = Field(None, description="Which patches a P-frame keeps.")
+    fit: Fit | None = Field(None, description="How a picture becomes a square.")
+    region: str | None = Field(None, pattern=_REGION, description="X,Y,W,H in displayed pixels.")
+    start: float | None = Field(None, ge=0, description="Seconds from the first frame.")
+    end: float | None = Field(None, gt=0, description="Seconds from the first frame.")
+    video_stream: int | None = Field(None, ge=0, description="Which video stream, counted from 0.")
+    strict: bool | None = Field(None, description="Refuse a damaged video, and do not decode on.")
+
+    @field_validator("file", mode="before")
+    @classmethod
+    def _only_uploads(cls, value: object) -> object:
+        if isinstance(value, str):
+            raise PydanticCustomError("upload", "Send the video itself, as a part with a file name")
+        return value
+
+    def options(self) -> dict[str, Any]:
+        given = self.model_dump(include=set(SourceOptions.__annotations__), exclude_none=True)
+        if self.region:
+            given["region"] = tuple(map(int, self.region.split(",")))
+        return given
+
+
+class SearchForm(VideoForm):
+    """A video, what to look for in it, and the options of `rvit-deploy search`."""
+
+    query: Text = Field(description="A sentence, or a classifier's label.")
+    top: int = Field(5, ge=1, le=MAX_MOMENTS, description="The most moments to return.")
+    preset: str | None = Field(None, json_schema_extra={"enum": [*PRESETS]})
+
+
+class TextRequest(_Strict):
+    input: Text | Annotated[list[Text], Field(min_length=1, max_length=MAX_TEXTS)]
+    model: str | None = Field(None, description="Ignored: a server has one model, which the reply names.")
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: int | None = Field(None, description="If given, it must be the model's own.")
+    user: str | None = Field(None, description="Ignored.")
+
+    @field_validator("input", mode="wrap")
+    @classmethod
+    def _one_message(cls, value: object, validate: Any) -> Any:
+        try:
+            return validate(value)
+        except ValueError:
+            raise PydanticCustomError(
+                "texts",
+                f"Give a string or a list of 1 to {MAX_TEXTS} strings (no token ids), "
+                f"each of 1 to {MAX_TEXT_CHARACTERS} characters",
+            ) from None
+
+
+class VideoEmbeddings(BaseModel):
+    """The keys of a feature file."""
+
+    features: list[list[float]]
+    times_seconds: list[float]
+    kinds: list[str]
+    metadata: dict[str, Any]
+
+
+class Moment(BaseModel):
+    query: str
+    video: str
+    start_seconds: float
+    end_seconds: float
+    score: float
+
+
+class Moments(BaseModel):
+    moments: list[Moment] = Field(description="Best first.")
+    warnings: list[str]
+
+
+class Embedding(BaseModel):
+    object: Literal["embedding"] = "embedding"
+    index: int
+    embedding: list[float] | str = Field(description="Numbers, or base64 of little-endian float32.")
+
+
+class Usage(BaseModel):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class TextEmbeddings(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[Embedding]
+    model: str
+    usage: Usage
+    fingerprint: str = Field(description="Vectors compare only with features of the same fingerprint.")
+    warnings: list[str]
+
+
+class Live(BaseModel):
+    status: Literal["live"] = "live"
+
+
+class Ready(BaseModel):
+    status: Literal["ready"] = "ready"
+
+
+class Error(BaseModel):
+    message: str
+    type: Literal["invalid_request_error", "server_error"]
+    param: str | None
+    code: str
+
+
+class ErrorReply(BaseModel):
+    error: Error

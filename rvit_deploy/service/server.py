@@ -1,0 +1,95 @@
+"""The life of the process: listen, warm up, serve, drain."""
+
+import logging
+import signal
+import socket
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import uvicorn
+
+from rvit_deploy.bundle import Bundle
+from rvit_deploy.encoder import Encoder
+from rvit_deploy.service import limits as fixed
+from rvit_deploy.service.access import url_of
+from rvit_deploy.service.app import create_app
+from rvit_deploy.service.limits import Limits
+from rvit_deploy.service.queues import Queue
+from rvit_deploy.service.tasks import Tasks
+
+logger = logging.getLogger(__name__)
+
+
+def serve(
+    encoder: Encoder, bundle: Bundle, sockets: list[socket.socket], *, key: bytes | None, limits: Limits
+) -> None:
+    """Return after SIGTERM or Ctrl-C, once the admitted requests are answered. Raise if the model fails."""
+    failures: list[Exception] = []
+
+    def stop(error: Exception) -> None:
+        failures.append(error)
+        server.should_exit = True
+
+    def warm_up() -> None:
+        tasks.check()
+        if tasks.ready:
+            logger.info("Ready.")
+
+    tasks = Tasks(encoder, bundle, max_frames=limits.max_frames, on_failure=stop)
+    videos = Queue(
+        "video",
+        tasks.metrics,
+        active=limits.max_active,
+        queued=limits.max_queued,
+        max_body_bytes=limits.max_upload_mb * fixed.MEGABYTE,
+        max_seconds=limits.max_work_seconds,
+    )
+    # A queue of its own, so that a search box never waits behind an hour of video.
+    texts = Queue(
+        "text",
+        tasks.metrics,
+        active=fixed.ACTIVE_TEXT_REQUESTS,
+        queued=fixed.QUEUED_TEXT_REQUESTS,
+        max_body_bytes=fixed.MAX_TEXT_BODY_BYTES,
+        max_seconds=limits.max_work_seconds,
+    )
+    app = create_app(tasks, videos=videos, texts=texts, key=key, stall_seconds=limits.stall_seconds)
+    server = uvicorn.Server(
+        uvicorn.Config(
+            app,
+            http="h11",  # the one that is tested, whatever else is installed
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_graceful_shutdown=limits.max_work_seconds,
+        )
+    )
+    warming = threading.Thread(target=warm_up, name="rvit-warm-up")
+    with _draining_on_signals(server), tasks.notices.installed(), closing(videos), closing(texts):
+        for each in sockets:
+            logger.info("Listening on %s, %s.", url_of(each.getsockname()), "with a key" if key else "no key")
+        logger.info("Uploads are spooled in %s.", tempfile.gettempdir())
+        warming.start()
+        server.run(sockets)
+    warming.join()
+    if failures:
+        raise failures[0]
+
+
+@contextmanager
+def _draining_on_signals(server: uvicorn.Server) -> Iterator[None]:
+    """After draining, uvicorn raises the signal again. Here it is spent, so a clean stop exits 0."""
+
+    def drain(*_: object) -> None:
+        server.should_exit = True
+
+    before = {number: signal.signal(number, drain) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

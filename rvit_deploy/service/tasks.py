@@ -1,0 +1,152 @@
+"""What each request asks of the library. All of this blocks, and runs in a queue's threads."""
+
+import base64
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import Any, BinaryIO, cast
+
+from rvit_deploy.bundle import LABELS, TOKENIZER, Bundle
+from rvit_deploy.encoder import Encoder
+from rvit_deploy.errors import OptionError, RvitError, VideoError
+from rvit_deploy.features import Features, Query
+from rvit_deploy.grounding import ground
+from rvit_deploy.grounding.presets import PRESETS
+from rvit_deploy.service import schemas
+from rvit_deploy.service.metrics import Metrics
+from rvit_deploy.service.notices import Notices
+from rvit_deploy.service.queues import Checkpoint
+from rvit_deploy.service.refusals import Refusal, server_failed
+from rvit_deploy.service.self_check import self_check
+from rvit_deploy.service.uploads import Upload
+from rvit_deploy.text.sentences import SentenceTokenizer
+from rvit_deploy.validation import check_choice
+from rvit_deploy.video import VideoOptions
+
+logger = logging.getLogger(__name__)
+
+
+class Tasks:
+    """`on_failure` is called, from any thread, when the model has failed its self-check."""
+
+    def __init__(
+        self, encoder: Encoder, bundle: Bundle, *, max_frames: int, on_failure: Callable[[Exception], None]
+    ) -> None:
+        self._encoder, self._bundle = encoder, bundle
+        self._max_frames, self._on_failure = max_frames, on_failure
+        self._model = without_folders(bundle.manifest.source)
+        self.metrics, self.notices = Metrics(), Notices()
+        self.ready = False
+
+    def check(self) -> None:
+        try:
+            self_check(self._encoder, self._bundle)
+        except Exception as error:  # whatever it is, the server must stop, and not stay unready for ever
+            self.ready = False
+            self._on_failure(error)
+        else:
+            self.ready = True
+
+    def embed_video(self, form: schemas.VideoForm, checkpoint: Checkpoint) -> Features:
+        with self._answering_errors():
+            return self._encode(form, form.options(), checkpoint)
+
+    def search_video(self, form: schemas.SearchForm, checkpoint: Checkpoint) -> schemas.Moments:
+        options, warnings = form.options(), list[str]()
+        with self._answering_errors():
+            if form.preset is not None:
+                check_choice("preset", form.preset, PRESETS)
+                options.setdefault("fps", PRESETS[form.preset].fps)
+                if self._encoder.p_encoder == "residual":
+                    options.setdefault("keep", PRESETS[form.preset].keep)
+            with self.notices.collect(warnings):
+                (query,) = self._queries([form.query])
+            features = self._encode(form, options, checkpoint)
+            with self.notices.collect(warnings):
+                moments = ground(features, query, preset=form.preset, top=form.top)
+        return schemas.Moments(
+            moments=[schemas.Moment(query=form.query, **asdict(moment)) for moment in moments],
+            warnings=features.metadata["warnings"] + warnings,
+        )
+
+    def embed_texts(self, request: schemas.TextRequest) -> schemas.TextEmbeddings:
+        texts = [request.input] if isinstance(request.input, str) else request.input
+        warnings, size = list(self._bundle.warnings), self._bundle.manifest.vision.feature_size
+        if request.dimensions not in (None, size):
+            raise Refusal(422, f"dimensions must be {size}, this model's own.", param="dimensions")
+        with self._answering_errors(), self.notices.collect(warnings):
+            vectors = [query.vector for query in self._queries(texts)]
+            tokens = sum(map(self._count_tokens, texts))
+        if request.encoding_format == "base64":
+            rows: list[Any] = [base64.b64encode(each.astype("<f4").tobytes()).decode() for each in vectors]
+        else:
+            rows = [each.tolist() for each in vectors]
+        return schemas.TextEmbeddings(
+            data=[schemas.Embedding(index=index, embedding=row) for index, row in enumerate(rows)],
+            model=self._model,
+            usage=schemas.Usage(prompt_tokens=tokens, total_tokens=tokens),
+            fingerprint=self._encoder.fingerprint,
+            warnings=warnings,
+        )
+
+    def _queries(self, texts: list[str]) -> list[Query]:
+        if not self._bundle.manifest.text and LABELS not in self._bundle.manifest.files:
+            raise Refusal(422, f"{self._model} has no text tower and no labels, so it embeds videos only.")
+        return self._encoder.encode_text(texts)
+
+    def _count_tokens(self, text: str) -> int:
+        # The end token has the highest id. A classifier's labels are looked up, and have no tokens.
+        return int(self._tokenizer.token_ids(text).argmax()) + 1 if self._tokenizer else 0
+
+    @cached_property
+    def _tokenizer(self) -> SentenceTokenizer | None:
+        text = self._bundle.manifest.text
+        return SentenceTokenizer(self._bundle.verified(TOKENIZER), text.context_length) if text else None
+
+    def _encode(self, form: schemas.VideoForm, options: dict[str, Any], checkpoint: Checkpoint) -> Features:
+        upload, fps = Upload(form.file, checkpoint), options.get("fps", VideoOptions().fps)
+
+        def progress(seconds: float, expected_seconds: float | None) -> None:
+            checkpoint()
+            # The header saves the work where it is right. The count holds where it is not.
+            if round(max(seconds, expected_seconds or 0) * fps) > self._max_frames:
+                raise Refusal(
+                    422,
+                    f"{upload.name}: At {fps:g} fps it gives over {self._max_frames:,} frames, the limit. "
+                    "Lower fps, or use start and end.",
+                    code="too_much_work",
+                )
+
+        try:
+            features = self._encoder.encode(cast(BinaryIO, upload), progress=progress, **options)
+        except VideoError:
+            checkpoint()  # a checkpoint that stopped a read comes back as a video that cannot be read
+            raise
+        for kind, count in Counter(features.kinds.tolist()).items():
+            self.metrics.frames.labels(kind).inc(count)
+        self.metrics.video_seconds.inc(features.metadata["duration_seconds"])
+        return replace(features, metadata=features.metadata | {"model": self._model})
+
+    @contextmanager
+    def _answering_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except VideoError as error:
+            raise Refusal(422, str(error), code="unreadable_video", param="file") from None
+        except OptionError as error:
+            raise Refusal(422, str(error)) from None
+        except RvitError as error:  # these name the server's files
+            logger.error("%s", error)
+            self.check()  # a GPU that has faulted stays so until the process ends
+            raise server_failed() from None
+
+
+def without_folders(source: str) -> str:
+    """A bundle's source may begin with the folder it was exported from. `B/32` and hub ids stay whole."""
+    if re.fullmatch(r"\w[^/\\]*/\w[^/\\]*", source):
+        return source
+    return re.split(r"[/\\]", re.sub(r"[/\\]+(?=,|$)", "", source))[-1]
