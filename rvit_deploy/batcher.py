@@ -1,6 +1,7 @@
 """The worker thread that owns the backend, and forms batches across groups and across videos."""
 
 import heapq
+import logging
 import math
 import threading
 import time
@@ -18,10 +19,16 @@ from rvit_deploy.backends.protocol import MAX_LANES, Backend, Step
 from rvit_deploy.errors import BackendError, RvitError
 from rvit_deploy.planning import PlannedFrame
 
+logger = logging.getLogger(__name__)
+
+# A backend that answers later is given this many batches' worth of rows, and then no more until it answers.
+_BATCHES_IN_FLIGHT = 4
+_CLOSED = "This encoder is closed."
+
 
 @dataclass(eq=False)
 class _Group:
-    """An I-frame and the P-frames after it. Only the worker touches these fields."""
+    """An I-frame and the P-frames after it. Only the worker touches `slot`."""
 
     slot: int | None = None
     error: RvitError | None = None
@@ -41,24 +48,50 @@ class Batcher:
     def __init__(self, backend: Backend, *, in_order: bool) -> None:
         self._backend, self._in_order = backend, in_order
         self._free_slots = list(range(backend.batch_size + MAX_LANES))
-        self._seats = threading.Semaphore(MAX_LANES)
+        self._lanes = self._lasting_lanes = 0
         self._changed = threading.Condition()
         self._queue: deque[_Job | _Group] = deque()  # a bare group marks that group's end
-        self._jobs = 0
+        self._jobs = self._in_flight = 0
         self._deadline = math.inf  # when to run what is queued, although it is less than a batch
         self._closed = False
         self._worker: threading.Thread | None = None
 
     @contextmanager
-    def lane(self) -> Iterator["Lane"]:
-        """A way in for one video's frames. Leaving the block starts whatever still waits for a batch."""
-        with self._seats:
-            lane = Lane(self)
-            try:
-                yield lane
-            finally:
+    def lane(self, *, lasting: bool = False) -> Iterator["Lane"]:
+        """A way in for one video's frames. Leaving the block starts whatever still waits for a batch.
+
+        When all lanes are taken this waits for one, unless all are `lasting`: those may never come free.
+        """
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._closed or self._lanes < MAX_LANES or self._lasting_lanes == MAX_LANES
+            )
+            self.check_open()
+            if self._lanes == MAX_LANES:
+                raise BackendError(
+                    f"This encoder has {MAX_LANES} streams open, the limit. Close one, or open another."
+                )
+            self._lanes += 1
+            self._lasting_lanes += lasting
+            self._changed.notify_all()
+        lane = Lane(self)
+        try:
+            yield lane
+        finally:
+            with self._changed:
                 lane.end_group()
                 self.flush()
+                self._lanes -= 1
+                self._lasting_lanes -= lasting
+                self._changed.notify_all()
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise BackendError(_CLOSED)
+        if self._worker is not None and not self._worker.is_alive():
+            raise BackendError(
+                "This encoder's thread did not survive a fork. Make an Encoder in each process."
+            )
 
     def run(self, step: Step, rows: list[dict[str, Array]]) -> list[Floats]:
         """Run rows that need no slot, and wait for them."""
@@ -69,12 +102,13 @@ class Batcher:
     def put(self, job: _Job) -> Future[Floats]:
         """Queue a job, waiting while the queue is full."""
         with self._changed:
+            self.check_open()
             self._changed.wait_for(lambda: self._closed or self._jobs < 2 * self._backend.batch_size)
-            if self._closed:
-                raise BackendError("This encoder is closed.")
+            self.check_open()
             if self._worker is None:
-                self._worker = threading.Thread(target=self._work, name="rvit-backend", daemon=True)
-                self._worker.start()
+                worker = threading.Thread(target=self._work, name="rvit-backend", daemon=True)
+                worker.start()
+                self._worker = worker
             self._queue.append(job)
             self._jobs += 1
             if self._jobs >= self._backend.batch_size:
@@ -87,8 +121,8 @@ class Batcher:
 
     def flush(self, within_seconds: float = 0) -> None:
         with self._changed:
-            if self._queue:
-                self._deadline = min(self._deadline, time.monotonic() + within_seconds)
+            if self._queue and (deadline := time.monotonic() + within_seconds) < self._deadline:
+                self._deadline = deadline
                 self._changed.notify_all()
 
     def close(self) -> None:
@@ -107,16 +141,14 @@ class Batcher:
         with self._changed:
             waiting = [job for job in self._queue if isinstance(job, _Job)]
             self._queue.clear()
-        _fail(
-            [job for job in waiting if job.result.set_running_or_notify_cancel()],
-            BackendError("This encoder is closed."),
-        )
+        _fail([job for job in waiting if job.result.set_running_or_notify_cancel()], BackendError(_CLOSED))
         self._backend.close()
 
     def _take(self) -> list[_Job | _Group]:
         """Wait for a batch of frames, or for the deadline. Gives nothing once closed."""
         size = self._backend.batch_size
         with self._changed:
+            self._changed.wait_for(lambda: self._closed or self._in_flight < _BATCHES_IN_FLIGHT * size)
             while not self._closed and self._jobs < size and (wait := self._deadline - time.monotonic()) > 0:
                 self._changed.wait(min(wait, threading.TIMEOUT_MAX))
             taken = []
@@ -162,16 +194,32 @@ class Batcher:
         slots = [job.group.slot for job in jobs if job.group and job.group.slot is not None]
         inputs = {name: [job.inputs[name] for job in jobs] for name in jobs[0].inputs}
         try:
-            self._backend.submit(step, inputs, slots).add_done_callback(partial(self._deliver, jobs))
+            batch = self._backend.submit(step, inputs, slots)
         except Exception as error:  # whatever went wrong, the callers must hear of it and not wait for ever
             _fail(jobs, self._explain(error))
+            return
+        with self._changed:
+            self._in_flight += len(jobs)
+        batch.add_done_callback(partial(self._deliver, jobs))
 
     def _deliver(self, jobs: list[_Job], batch: Future[Floats]) -> None:
-        if error := batch.exception():
+        """Runs in whichever thread completes the batch."""
+        with self._changed:
+            self._in_flight -= len(jobs)
+            self._changed.notify_all()
+        try:
+            rows = batch.result()
+            if len(rows) != len(jobs):
+                raise ValueError(f"it gave {len(rows)} rows for {len(jobs)}")
+            finite = np.isfinite(rows).all(axis=1)
+        except Exception as error:
             _fail(jobs, self._explain(error))
             return
-        for job, row in zip(jobs, batch.result(), strict=True):
-            if np.isfinite(row).all():
+        for job, row, is_finite in zip(jobs, rows, finite, strict=True):
+            if job.group and job.group.error and job.step == "P":
+                # It was submitted before an earlier step failed, so its slot held another group's state.
+                _fail([job], job.group.error)
+            elif is_finite:
                 job.result.set_result(row.copy())
             else:
                 _fail([job], BackendError(f"The {job.step} graph gave NaN in {self._backend.precision}."))
@@ -179,7 +227,12 @@ class Batcher:
     def _release(self, groups: list[_Group]) -> None:
         for group in groups:
             if group.slot is not None:
-                self._backend.release(group.slot)
+                try:
+                    self._backend.release(group.slot)
+                except (
+                    Exception
+                ) as error:  # the group's rows are sound, and the next I step overwrites the slot
+                    logger.warning("%s", self._explain(error))
                 heapq.heappush(self._free_slots, group.slot)
                 group.slot = None
 
@@ -212,6 +265,10 @@ class Lane:
             self.end_group()
             self._group = _Group() if frame.starts_group else None
         return self._batcher.put(_Job(frame.kind, frame.inputs, self._group))
+
+    def flush(self, within_seconds: float = 0) -> None:
+        """Start what is queued by then, although it is less than a batch."""
+        self._batcher.flush(within_seconds)
 
     def end_group(self) -> None:
         if self._group:

@@ -1,10 +1,13 @@
 """The results of encoding, and the file that a video's features are kept in."""
 
+import copy
 import json
 import os
 import zipfile
-import zlib
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +15,12 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rvit_deploy.arrays import Array, Floats
-from rvit_deploy.errors import FeaturesError
+from rvit_deploy.errors import FeaturesError, OptionError
 from rvit_deploy.output import staged_file
 
 FORMAT_VERSION = 1
+# Rows that lie more than this many sampling steps apart have a gap between them.
+GAP_STEPS = 1.5
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -58,7 +63,7 @@ class Features:
             valid = (
                 isinstance(self.fingerprint, str) and 0 < self.fps < np.inf and np.isfinite(self.end_seconds)
             )
-        except (AttributeError, KeyError, TypeError, ZeroDivisionError):
+        except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError):
             valid = False
         if not valid:
             raise FeaturesError("metadata must hold a fingerprint, and settings with a positive fps.")
@@ -87,6 +92,24 @@ class Features:
             return float(self.times_seconds[0] + self.metadata["duration_seconds"])
         return float(self.times_seconds[-1] + 1 / self.fps)
 
+    @classmethod
+    def concatenate(cls, parts: Iterable["Features"]) -> "Features":
+        """Join the parts or segments of one video, or of one run of a live stream, in order of time."""
+        parts = [] if isinstance(parts, Features) else list(parts)
+        if not parts or not all(isinstance(part, Features) for part in parts):
+            raise OptionError(
+                "concatenate takes a list of one or more Features. Use Features.load on a file."
+            )
+        parts.sort(key=lambda part: float(part.times_seconds[0]))
+        for earlier, later in pairwise(parts):
+            _check_joinable(earlier, later)
+        return cls(
+            features=np.concatenate([part.features for part in parts]),
+            times_seconds=np.concatenate([part.times_seconds for part in parts]),
+            kinds=np.concatenate([part.kinds for part in parts]),
+            metadata=_joined_metadata(parts),
+        )
+
     def save(self, path: str | os.PathLike[str]) -> None:
         try:
             metadata = json.dumps(self.metadata | {"format_version": FORMAT_VERSION})
@@ -104,28 +127,77 @@ class Features:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Features":
         try:
-            with Path(path).open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
-                metadata = json.loads(str(file["metadata"]))
+            with Path(path).open("rb") as stream, zipfile.ZipFile(stream) as file:
+                metadata = json.loads(str(_read_array(file, "metadata")))
                 if metadata["format_version"] > FORMAT_VERSION:
                     raise FeaturesError(
                         f"It has format version {metadata['format_version']}, and this release reads up to "
                         f"{FORMAT_VERSION}. Upgrade rvit-deploy."
                     )
-                arrays = {key: file[key] for key in ("features", "times_seconds", "kinds")}
+                arrays = {key: _read_array(file, key) for key in ("features", "times_seconds", "kinds")}
             return cls(**arrays, metadata=metadata)
         except FeaturesError as error:
             raise FeaturesError(f"Cannot read {path}: {error}") from error
         except OSError as error:
             raise FeaturesError(f"Cannot read {path}: {error.strerror or error}.") from error
         except (
-            EOFError,
-            KeyError,
-            RuntimeError,
-            TypeError,
-            ValueError,
-            zipfile.BadZipFile,
-            zlib.error,
-        ) as error:
+            Exception
+        ) as error:  # zipfile, its codecs and NumPy's header parser each have errors of their own
             raise FeaturesError(
                 f"Cannot read {path}: it is damaged or no feature file ({error}). Encode the video again."
             ) from error
+
+
+def _read_array(file: zipfile.ZipFile, key: str) -> Array:
+    with file.open(f"{key}.npy") as member:
+        array: Array = np.lib.format.read_array(member, allow_pickle=False)
+        # The checksum is compared only at the member's end, which a damaged header can stop short of.
+        if member.read(1):
+            raise ValueError(f"{key} is longer than its header says")
+    return array
+
+
+def _identity(part: Features) -> dict[str, Any]:
+    """What parts must share. One video may have been encoded in spans, so `start` and `end` are free."""
+    settings = {
+        name: value for name, value in part.metadata["settings"].items() if name not in ("start", "end")
+    }
+    return {
+        "model fingerprint": part.fingerprint,
+        "feature size": part.features.shape[1],
+        **settings,
+        "source": part.source,
+        "start_utc": part.metadata.get("start_utc"),
+    }
+
+
+def _check_joinable(earlier: Features, later: Features) -> None:
+    ours, theirs = _identity(earlier), _identity(later)
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            raise FeaturesError(
+                f"Cannot join features whose {name} differs ({ours.get(name)} and {theirs.get(name)}). "
+                "Join only the parts of one run; search takes several Features as they are."
+            )
+    if later.times_seconds[0] <= earlier.times_seconds[-1]:
+        raise FeaturesError(
+            f"Cannot join features whose times overlap: one lasts until {earlier.times_seconds[-1]:g} s, "
+            f"and another begins at {later.times_seconds[0]:g} s. Give each part once."
+        )
+
+
+def _joined_metadata(parts: list[Features]) -> dict[str, Any]:
+    """The last part knows most about the video. Warnings and live counts are gathered from all."""
+    first, last = parts[0], parts[-1]
+    metadata = copy.deepcopy(last.metadata)
+    metadata["duration_seconds"] = last.end_seconds - float(first.times_seconds[0])
+    warnings = (warning for part in parts for warning in part.metadata.get("warnings", ()))
+    metadata["warnings"] = list(dict.fromkeys(warnings))
+    if "start" in first.metadata["settings"]:
+        metadata["settings"]["start"] = first.metadata["settings"]["start"]
+    if "live" in metadata:
+        counts: Counter[str] = Counter()
+        for part in parts:
+            counts.update(part.metadata.get("live", {}))
+        metadata["live"] = dict(counts)
+    return metadata

@@ -11,6 +11,9 @@ def describe_source_file(source: Source) -> dict[str, Any] | None:
     """None unless `source` is the path of a regular file."""
     if not (isinstance(source, str | os.PathLike) and os.path.isfile(source)):  # noqa: PTH113 (never raises)
         return None
-    path = Path(source).absolute()
-    status = path.stat()
+    try:
+        path = Path(source).absolute()
+        status = path.stat()
+    except OSError:  # it has just gone, as opening it will report
+        return None
     return {"path": str(path), "size_bytes": status.st_size, "modified_ns": status.st_mtime_ns}

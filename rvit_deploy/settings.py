@@ -1,6 +1,7 @@
 """The options of the calls that encode."""
 
 from dataclasses import asdict, dataclass, fields
+from numbers import Real
 from typing import Any, Literal, TypedDict
 
 from rvit_deploy.architecture import PEncoder
@@ -8,6 +9,8 @@ from rvit_deploy.errors import OptionError
 from rvit_deploy.planning import KEEP_STRATEGIES, Keep
 from rvit_deploy.validation import check_choice, check_count
 from rvit_deploy.video import Fit, VideoOptions
+
+_LONGEST_WAIT_SECONDS = 3600
 
 
 class FrameOptions(TypedDict, total=False):
@@ -29,6 +32,14 @@ class SourceOptions(FrameOptions, total=False):
     strict: bool
     motion_reader: Literal["pyav", "mvextractor"]
     decoder: Literal["software", "nvdec"]
+
+
+def check_seconds(
+    name: str, value: object, *, least: float = 0, most: float = _LONGEST_WAIT_SECONDS
+) -> float:
+    if not isinstance(value, Real) or isinstance(value, bool) or not least <= float(value) <= most:
+        raise OptionError(f"{name} cannot be {value!r}. Give seconds, from {least:g} to {most:g}.")
+    return float(value)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 import stat
@@ -19,9 +20,14 @@ if TYPE_CHECKING:
     from av.container import InputContainer
 
 _URL = re.compile(r"([a-z][a-z0-9+.-]+)://(.*)", re.IGNORECASE | re.DOTALL)
+# A URL that was mistyped, quoted or put through Path is no URL, but has the same secrets.
+_NEARLY_URL = re.compile(r"\W*(https?|rtsps?|rtmps?)(?::/*|/{2,})(.*)", re.IGNORECASE | re.DOTALL)
+# Some cameras take their login in the path.
+_SECRET_IN_PATH = re.compile(r"(user(name)?|pass(word|wd)?|pwd|token|key|auth|sig(nature)?)=.*", re.I | re.S)
 _HOST = re.compile(r"(\[[0-9a-f:.]+\]|[^:@]*)(:\d+)?", re.IGNORECASE)
 _WEB_PROTOCOLS = "http,https,httpproxy,tcp,tls,crypto"
-_PROTOCOLS = {"http": _WEB_PROTOCOLS, "https": _WEB_PROTOCOLS}
+_CAMERA_PROTOCOLS = {"rtsp": "tcp", "rtsps": "tcp,tls", "rtmp": "rtmp,tcp", "rtmps": "rtmps,tcp,tls"}
+_PROTOCOLS = {"http": _WEB_PROTOCOLS, "https": _WEB_PROTOCOLS, **_CAMERA_PROTOCOLS}
 
 
 def source_name(source: Source) -> str:
@@ -33,30 +39,41 @@ def source_name(source: Source) -> str:
         name = given if isinstance(given, str) else "<file object>"
     else:
         raise OptionError(
-            f"the source is a {type(source).__name__}; give a path, a URL or a binary file object"
+            f"The source cannot be a {type(source).__name__}. Give a path, a URL or a binary file object."
         )
-    if url := _URL.fullmatch(name):
+    if url := _URL.fullmatch(name) or (re.search("[@?=]", name) and _NEARLY_URL.fullmatch(name)):
         name = f"{url[1]}://{_without_secrets(url[2])}"
     # A file name that is not UTF-8 would make printing it fail.
     return name.encode(errors="backslashreplace").decode()
 
 
 def _without_secrets(address: str) -> str:
-    if not _HOST.fullmatch(re.split(r"[/?#]", address)[0]):
+    host = _HOST.fullmatch(re.split(r"[/?#]", address)[0])
+    # `admin:1234` before a password's unescaped / or # reads like a host and its port.
+    if not host or (host[2] and not re.search(r"[.\[]|^localhost$", host[1])):
         # A password may hold an unescaped / or ?, and a query an @. Where both could be so, keep nothing.
-        if re.search(r"@.*\?.*@", address):
+        if re.search(r"(?s)@.*[?#;].*@|[?#;].*=.*@", address) or (host and re.search(r"(?s)\?.*@", address)):
             return "..."
         address = address.rpartition("@")[2]
-    return re.split(r"[?#;]", address)[0]
+    return _SECRET_IN_PATH.sub("", re.split(r"[?#;]", address)[0])
 
 
 def is_url(source: Source) -> bool:
     return isinstance(source, str) and _URL.fullmatch(source) is not None
 
 
+def is_camera(source: Source) -> bool:
+    """Whether cameras use the source's protocol, which makes it live by default."""
+    return is_url(source) and str(source).partition("://")[0].lower() in _CAMERA_PROTOCOLS
+
+
 def cause_of(error: BaseException) -> str:
     """The error without its file name, which for a URL holds the secrets."""
     return str(getattr(error, "strerror", None) or error)
+
+
+def as_sentence(cause: str) -> str:
+    return cause if cause.endswith(".") else f"{cause}."
 
 
 @contextmanager
@@ -67,7 +84,7 @@ def naming_errors(name: str) -> Iterator[None]:
     try:
         yield
     except (VideoError, OptionError, FFmpegError, OSError, MemoryError) as error:
-        raise VideoError(f"{name}: {cause_of(error) or 'out of memory'}") from None
+        raise VideoError(f"{name}: {as_sentence(cause_of(error) or 'Out of memory')}") from None
 
 
 class HostFile:
@@ -83,10 +100,11 @@ class HostFile:
             self._start = file.tell() if file.seekable() else None
         except (AttributeError, OSError, ValueError):
             self._start = None
+        self._drained = False
 
     def read(self, count: int) -> bytes:
         try:
-            data = self._file.read(count)
+            data = self._read(count)
             if not isinstance(data, bytes | bytearray | memoryview):
                 raise TypeError(
                     f"read() gave {type(data).__name__}, not bytes; it must be binary and blocking"
@@ -95,6 +113,18 @@ class HostFile:
             self.error = self.error or error
             return b""
         return bytes(data)
+
+    def _read(self, count: int) -> object:
+        file: object = self._file
+        if self._start is not None or type(file) is not io.BufferedReader:
+            return self._file.read(count)
+        # A buffered pipe holds data back until it has `count` bytes, and waits with its lock held, which
+        # aborts an interpreter that exits meanwhile. So once its buffer is empty, go round it.
+        if self._drained:
+            return file.raw.read(count)
+        data = file.read1(count)
+        self._drained = len(data) < count
+        return data
 
     def seekable(self) -> bool:
         return self._start is not None
@@ -117,12 +147,20 @@ class HostFile:
 
 
 class Input:
-    """An open container. `path` is set for a regular local file."""
+    """An open container. `path` is set for a regular local file. `timeout_seconds` is for a URL."""
 
-    def __init__(self, source: Source, hardware: HWAccel | None = None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        hardware: HWAccel | None = None,
+        *,
+        timeout_seconds: float | None = None,
+    ) -> None:
         from av import FFmpegError
+        from av.error import ExitError
 
         self._hardware = hardware
+        self._timeout = timeout_seconds or NETWORK_TIMEOUT_SECONDS
         self._host_file: HostFile | None = None
         self.path: Path | None = None
         self.is_remote = is_url(source)
@@ -138,19 +176,22 @@ class Input:
                 self.container = self._open(self._host_file, "none")
         except FFmpegError as error:
             self.raise_read_error()
+            if self.is_remote and isinstance(error, ExitError | TimeoutError):
+                raise VideoError(f"The server sent no video within {self._timeout:g} s.") from None
             if hardware is not None or self.is_remote:
                 raise
             raise VideoError(
-                f"not a video or picture that FFmpeg can read, or its header is damaged ({cause_of(error)})"
+                f"It is not a video or picture that FFmpeg can read, or its header is damaged "
+                f"({cause_of(error)})."
             ) from None
 
     def raise_read_error(self) -> None:
         if self._host_file and (error := self._host_file.error):
-            raise VideoError(f"reading the file object failed: {cause_of(error) or type(error).__name__}")
+            raise VideoError(f"Reading the file object failed: {cause_of(error) or type(error).__name__}")
 
     def _open_path(self, path: Path) -> InputContainer:
         if "\0" in str(path):
-            raise VideoError("a path cannot hold a null character")
+            raise VideoError("A path cannot hold a null character.")
         # Given only a descriptor, FFmpeg follows no playlist to other files, nor reads a name as a pattern.
         with path.open("rb", buffering=0) as file:
             status = os.fstat(file.fileno())
@@ -158,7 +199,7 @@ class Input:
             if not self.is_pipe:
                 self.path = path.absolute()
                 if status.st_size == 0:
-                    raise VideoError("the file is empty")
+                    raise VideoError("The file is empty.")
             return self._open("fd:", "fd", {"fd": str(file.fileno())})
 
     def _open_url(self, url: str) -> InputContainer:
@@ -168,12 +209,18 @@ class Input:
         scheme = scheme.lower()
         if scheme not in _PROTOCOLS:
             raise VideoError(
-                f"{scheme} URLs are not supported; give a path, or a URL of {', '.join(_PROTOCOLS)}"
+                f"{scheme} URLs are not supported. Give a path, or a URL of {', '.join(_PROTOCOLS)}."
             )
+        if "\0" in url:
+            raise VideoError("A URL cannot hold a null character.")
         options = {"tls_verify": "1"}
+        if scheme in _CAMERA_PROTOCOLS:
+            options["fpsprobesize"] = "0"  # frames that are probed arrive late
+        if scheme.startswith("rtsp"):
+            options |= {"rtsp_transport": "tcp", "allowed_media_types": "video", "analyzeduration": "500000"}
         if certificates := ssl.get_default_verify_paths().cafile:
             options["ca_file"] = certificates
-        return self._open(f"{scheme}://{rest}", _PROTOCOLS[scheme], options, NETWORK_TIMEOUT_SECONDS)
+        return self._open(f"{scheme}://{rest}", _PROTOCOLS[scheme], options, self._timeout)
 
     def _open(
         self, file: Any, protocols: str, options: dict[str, str] | None = None, timeout: float | None = None

@@ -1,0 +1,72 @@
+"""`encode --segment-seconds`: writes each stream's segments until it ends, or a signal stops it."""
+
+import logging
+import signal
+import threading
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from rvit_deploy.errors import VideoError
+from rvit_deploy.live import Stream
+from rvit_deploy.live.feed import POLL_SECONDS
+from rvit_deploy.live.segments import into_segments, segment_paths
+from rvit_deploy.live.stream import parts_and_outages
+
+logger = logging.getLogger(__name__)
+
+
+def write_segments(streams: dict[Path, Stream], live: Collection[Path], seconds: float) -> int:
+    """Live streams all run at once, and the others in turn beside them. Returns the exit code."""
+    signals: list[int] = []
+    stopping = False
+
+    def stop() -> None:
+        nonlocal stopping
+        stopping = True
+        for stream in streams.values():
+            stream.stop()
+
+    def write(path: Path) -> int:
+        try:
+            with streams[path] as stream:
+                segments = into_segments(() if stopping else parts_and_outages(stream), seconds)
+                for segment, target in zip(segments, segment_paths(path), strict=False):
+                    segment.save(target)
+                    click.echo(click.format_filename(target))
+        except VideoError as error:
+            logger.error("%s", error)
+            return 1
+        except BaseException:  # a full disk or a failed backend is the other streams' end too
+            stop()
+            raise
+        # A signal is how a camera's run ends, but it leaves a file unfinished.
+        return 128 + signals[0] if signals and path not in live else 0
+
+    with _stopping_on_signals(stop, signals), ThreadPoolExecutor(len(live) + 1, "rvit-segments") as pool:
+        try:
+            runs = [pool.submit(write, path) for path in sorted(streams, key=lambda path: path not in live)]
+            # A signal that another thread catches does not wake this one, and only this one can handle it.
+            while wait(runs, POLL_SECONDS).not_done:
+                pass
+        finally:
+            stop()
+    return max(run.result() for run in runs)
+
+
+@contextmanager
+def _stopping_on_signals(stop: Callable[[], None], signals: list[int]) -> Iterator[None]:
+    def handle(number: int, _: object) -> None:
+        signals.append(number)
+        stop()
+
+    in_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,10 @@
+"""Features while the video is still coming.
+
+A camera's packets pass through three threads: `connection` receives them, `camera` decodes and samples
+them, and the caller's own thread, in `stream`, plans the samples and collects their rows.
+"""
+
+from rvit_deploy.live.push import PushStream
+from rvit_deploy.live.stream import Stream
+
+__all__ = ["PushStream", "Stream"]

@@ -1,0 +1,44 @@
+"""One clock for a whole run, from timestamps that restart with each connection and may jump within one."""
+
+import time
+from datetime import UTC, datetime
+
+# A timestamp that goes back further, or runs this much ahead of the time that has passed, is a reset.
+_BACK_SECONDS = 1.0
+_AHEAD_SECONDS = 10.0
+
+
+def utc_text(unix_seconds: float) -> str:
+    return datetime.fromtimestamp(unix_seconds, UTC).isoformat(timespec="microseconds")
+
+
+class LiveClock:
+    """Counts from the first frame and never runs backward. It follows the camera's timestamps while they
+    make sense, and the times of arrival (on `time.monotonic`) where they do not."""
+
+    def __init__(self) -> None:
+        self.start_utc: str | None = None
+        self._began = self._arrived = self._seconds = 0.0
+        self._offset: float | None = None  # from a timestamp to our time
+        self._follows = False
+
+    def elapsed_seconds(self) -> float:
+        return time.monotonic() - self._began if self.start_utc else 0.0
+
+    def disconnect(self) -> None:
+        self._offset, self._follows = None, False
+
+    def place(self, stamp: float | None, arrived: float, *, after_skip: bool = False) -> float:
+        if self.start_utc is None:
+            self.start_utc = utc_text(time.time() - (time.monotonic() - arrived))
+            self._began = self._arrived = arrived
+        passed = arrived - self._arrived
+        seconds = self._seconds + passed if self._follows else arrived - self._began
+        if stamp is not None:
+            step = None if self._offset is None else stamp + self._offset - self._seconds
+            if step is not None and step > -_BACK_SECONDS and (after_skip or step < passed + _AHEAD_SECONDS):
+                seconds = self._seconds + step
+            else:
+                self._offset = max(seconds, self._seconds) - stamp
+        self._seconds, self._arrived, self._follows = max(seconds, self._seconds), arrived, True
+        return self._seconds

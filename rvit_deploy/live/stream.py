@@ -1,0 +1,155 @@
+"""Turns a feed's samples into parts, in the caller's thread."""
+
+import math
+import time
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
+from typing import Self
+
+from rvit_deploy.errors import OptionError, RvitError, VideoError
+from rvit_deploy.features import Features
+from rvit_deploy.live.camera import CameraFeed
+from rvit_deploy.live.feed import POLL_SECONDS, Feed, FileFeed
+from rvit_deploy.pipeline import Pipeline
+from rvit_deploy.recording import Recording
+from rvit_deploy.settings import Settings, check_seconds
+from rvit_deploy.video import Source
+from rvit_deploy.video.sources import is_camera
+
+MAX_DELAY_SECONDS = 0.5
+TIMEOUT_SECONDS = 10.0
+
+
+def is_live(source: Source, live: bool | None) -> bool:
+    if live is not None and not isinstance(live, bool):
+        raise OptionError(f"live cannot be {live!r}. Give True, False, or None to go by the protocol.")
+    return is_camera(source) if live is None else live
+
+
+class Stream:
+    """The parts of one source. It opens at the first, and closes at the last or when it is let go."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        source: Source,
+        settings: Settings,
+        *,
+        live: bool | None = None,
+        max_delay_seconds: float = MAX_DELAY_SECONDS,
+        timeout_seconds: float = TIMEOUT_SECONDS,
+    ) -> None:
+        delay = check_seconds("max_delay_seconds", max_delay_seconds)
+        timeout = check_seconds("timeout_seconds", timeout_seconds, least=0.1)
+        self._feed: Feed
+        if is_live(source, live):
+            self._feed = CameraFeed(
+                pipeline, source, settings, max_delay_seconds=delay, timeout_seconds=timeout
+            )
+        else:
+            self._feed = FileFeed(pipeline, source, settings)
+        # It does not refer to this object, so leaving a `for` loop closes it at once.
+        self._events = _Collector(pipeline, self._feed, settings, delay).events()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Features:
+        for part in self._events:
+            if part is not None:
+                return part
+        raise StopIteration
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def stop(self) -> None:
+        """Read no more: the loop ends after the rows under way. Any thread or signal handler may call it."""
+        self._feed.stopping = True
+
+    def close(self) -> None:
+        """End now, without the rows under way. For the thread that iterates."""
+        self._events.close()
+
+
+def parts_and_outages(stream: Stream) -> Iterator[Features | None]:
+    """The stream's parts, and None after the last part before each lost connection."""
+    return stream._events
+
+
+class _Collector:
+    def __init__(self, pipeline: Pipeline, feed: Feed, settings: Settings, max_delay_seconds: float) -> None:
+        self._pipeline, self._feed, self._settings, self._delay = pipeline, feed, settings, max_delay_seconds
+        self._live = isinstance(feed, CameraFeed)
+        self._warnings: list[str] = []
+
+    def events(self) -> Generator[Features | None, None, None]:
+        feed = self._feed
+        self._pipeline.batcher.check_open()
+        with closing(feed), ExitStack() as cleanup:
+            feed.start()
+            while feed.is_empty and not self._is_over():
+                self._wait()
+            if not feed.is_empty:
+                self._settings, self._warnings = self._pipeline.settle_keep(
+                    self._settings, feed.without_motion
+                )
+                recording = cleanup.enter_context(
+                    self._pipeline.recording(self._settings, lasting=True, on_row=feed.news.set)
+                )
+                try:
+                    yield from self._follow(recording)
+                except RvitError:
+                    if recording.ready:
+                        yield self._part(recording, recording.ready)
+                    raise
+                cleanup.close()
+                if recording.ready:
+                    yield self._part(recording, recording.ready, feed.end_seconds)
+            elif feed.error is None and not feed.stopping:
+                raise VideoError(f"{feed.name}: It gave no picture between start and end.")
+            feed.describe()  # logs what happened after the last row
+            if feed.error is not None:
+                raise feed.error
+
+    def _follow(self, recording: Recording) -> Iterator[Features | None]:
+        feed, said_outage = self._feed, False
+        # A live stream keeps little in the backend's queue, where it could no longer be dropped.
+        room = math.ceil(self._settings.video.fps * (self._delay + 1)) + 1
+        while True:
+            over, interrupted = self._is_over(), feed.interrupted
+            at_a_pause = over or (interrupted and not said_outage)
+            most = max(0, room - recording.unfinished) if self._live and not at_a_pause else None
+            for each in feed.take(most):
+                recording.add(each.sample, within_seconds=each.arrived + self._delay - time.monotonic())
+            if at_a_pause:
+                recording.finish()
+            if over:
+                return
+            recording.collect()
+            # A file tells its duration and damage only at its end, so a row is kept to carry them.
+            count = recording.ready - (not self._live and not recording.unfinished)
+            if count > 0:
+                yield self._part(recording, count)
+            if at_a_pause:
+                yield None
+            said_outage = interrupted
+            if feed.is_empty or (self._live and recording.unfinished >= room):
+                self._wait()
+
+    def _is_over(self) -> bool:
+        # A live feed soon ends once it is stopped. Any other may be waiting for its pipe.
+        return self._feed.ended or (self._feed.stopping and not self._live)
+
+    def _wait(self) -> None:
+        self._feed.news.wait(POLL_SECONDS)
+        self._feed.news.clear()
+        self._pipeline.batcher.check_open()
+
+    def _part(self, recording: Recording, count: int, end_seconds: float | None = None) -> Features:
+        about_source, warnings = self._feed.describe()
+        metadata = self._pipeline.metadata(self._feed.name, self._settings, self._warnings + warnings)
+        return recording.take(metadata | about_source, count=count, end_seconds=end_seconds)

@@ -1,0 +1,144 @@
+"""What every way of encoding shares: one bundle on one backend, and the record of how features were made."""
+
+import logging
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeAlias
+
+from rvit_deploy.arrays import Pixels
+from rvit_deploy.backends.protocol import Backend
+from rvit_deploy.batcher import Batcher
+from rvit_deploy.bundle import Bundle
+from rvit_deploy.errors import OptionError
+from rvit_deploy.features import Features
+from rvit_deploy.planning import Planner
+from rvit_deploy.provenance import describe_source_file
+from rvit_deploy.recording import Recording
+from rvit_deploy.settings import Settings
+from rvit_deploy.video import Sample, Source, VideoReader, fit_picture, open_video
+from rvit_deploy.video.sources import is_url
+
+logger = logging.getLogger(__name__)
+
+# Called with the seconds of video that are encoded so far, and the header's guess of the total.
+Progress: TypeAlias = Callable[[float, float | None], object]
+
+FRAMES = "<frames>"
+DECODED_FRAME = "A decoded frame"
+
+
+class Pipeline:
+    """It closes itself once neither its Encoder nor any stream refers to it."""
+
+    def __init__(self, bundle: Bundle, backend: Backend, threads: int) -> None:
+        self._bundle, self._backend = bundle, backend
+        self.manifest, self.threads = bundle.manifest, threads
+        self.batcher = Batcher(backend, in_order=self.manifest.p_encoder == "cached")
+        self.close = weakref.finalize(self, self.batcher.close)
+        self._said: dict[str, object] = {}
+
+    def encode_video(self, source: Source, settings: Settings, progress: Progress | None) -> Features:
+        """Decode and plan in this thread, while the batcher's thread runs the graphs."""
+        self.batcher.check_open()
+        source_file = describe_source_file(source)  # first, so that a growing file counts as changed
+        with self.open_video(source, settings) as video:
+            if is_url(source) and video.expected_seconds is None:
+                logger.warning(
+                    "%s states no duration. If it is live, this never ends: use --live with "
+                    "--segment-seconds, or Encoder.stream.",
+                    video.name,
+                )
+            settings, warnings = self.settle_keep(
+                settings, why_no_motion(video.has_motion, video.codec, settings)
+            )
+            with self.recording(settings) as recording:
+
+                def report() -> None:
+                    if progress:
+                        progress(recording.ready / settings.video.fps, video.expected_seconds)
+
+                for sample in video:
+                    recording.add(sample)
+                    report()
+                recording.finish(report)
+        log_warnings(video.name, video.warnings)
+        metadata = self.metadata(video.name, settings, warnings + video.warnings)
+        metadata |= {"source_file": source_file, "video": video.details}
+        return recording.take(metadata, end_seconds=video.end_seconds)
+
+    def encode_frames(self, frames: Iterable[Pixels], settings: Settings) -> Features:
+        settings, warnings = self.settle_keep(settings, DECODED_FRAME)
+        with self.recording(settings) as recording:
+            for index, frame in enumerate(frames):
+                recording.add(Sample(index / settings.video.fps, self.fit(frame, settings), None))
+            recording.finish()
+        if not recording.ready:
+            raise OptionError("encode_frames was given no frames.")
+        end_seconds = recording.ready / settings.video.fps
+        return recording.take(self.metadata(FRAMES, settings, warnings), end_seconds=end_seconds)
+
+    def open_video(self, source: Source, settings: Settings) -> VideoReader:
+        vision = self.manifest.vision
+        grid = vision.grid if settings.needs_motion else None
+        return open_video(
+            source, settings.video, size=vision.image_size, motion_grid=grid, threads=self.threads
+        )
+
+    def fit(self, frame: Pixels, settings: Settings) -> Pixels:
+        size = self.manifest.vision.image_size
+        return fit_picture(frame, size=size, fit=settings.video.fit, region=settings.video.region)
+
+    @contextmanager
+    def recording(
+        self, settings: Settings, *, lasting: bool = False, on_row: Callable[[], object] | None = None
+    ) -> Iterator[Recording]:
+        """Leaving the block gives up the unfinished rows. The ready ones can still be taken."""
+        new_planner = partial(
+            Planner,
+            grid=self.manifest.vision.grid,
+            kept=self.manifest.kept_patches,
+            p_encoder=self.manifest.p_encoder,
+            interleave=settings.interleave,
+            keep=settings.keep,
+        )
+        with self.batcher.lane(lasting=lasting) as lane:
+            recording = Recording(new_planner, lane, settings.video.fps, on_row)
+            try:
+                yield recording
+            finally:
+                recording.cancel()
+
+    def settle_keep(self, settings: Settings, without_motion: str | None) -> tuple[Settings, list[str]]:
+        """`without_motion` names what gives no vectors, if anything. Each such warning is logged once."""
+        if without_motion is None or not settings.needs_motion:
+            return settings, []
+        warning = f"{without_motion} gives no motion vectors, so patches are kept by `change`."
+        mine = object()
+        if self._said.setdefault(warning, mine) is mine:  # atomic, so that only one thread says it
+            logger.warning(warning)
+        return replace(settings, keep="change"), [warning]
+
+    def metadata(self, source: str, settings: Settings, warnings: list[str]) -> dict[str, Any]:
+        model = {"p_encoder": self.manifest.p_encoder, "drop": self.manifest.drop}
+        backend = {"backend": self._backend.name, "precision": self._backend.precision}
+        return {
+            "fingerprint": self.manifest.fingerprint,
+            "model": self.manifest.source,
+            "source": source,
+            "settings": settings.record() | model | backend,
+            "warnings": self._bundle.warnings + warnings,
+        }
+
+
+def why_no_motion(has_motion: bool, codec: str, settings: Settings) -> str | None:
+    if has_motion:
+        return None
+    return "nvdec" if settings.video.decoder == "nvdec" else f"The {codec} codec"
+
+
+def log_warnings(name: str, warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        logger.warning("%s", warning if name in warning else f"{name}: {warning}")
