@@ -1,7 +1,42 @@
 """Measures of how well a moment was found."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
 
-def temporal_iou(a: tuple[float, float], b: tuple[float, float]) -> float:
+Span: TypeAlias = tuple[float, float]
+
+RANKS = (1, 5)
+THRESHOLDS = (0.1, 0.3, 0.5, 0.7)
+# An IoU that equals a threshold is a hit, though subtracting decimal times may leave it just below.
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recall:
+    """In percent."""
+
+    at: dict[int, dict[float, float]]  # by rank, then by IoU threshold
+    mean_iou: float  # of the first window
+
+
+def temporal_iou(a: Span, b: Span) -> float:
     """Intersection over union of two (start, end) spans."""
     overlap = max(0.0, min(a[1], b[1]) - max(a[0], b[0]))
     return overlap / (a[1] - a[0] + b[1] - b[0] - overlap) if overlap else 0.0
+
+
+def recall(ranked: Sequence[Sequence[Span] | None], truths: Sequence[Sequence[Span]]) -> Recall:
+    """A query is a hit if one of its best windows overlaps a true one enough. With no windows it misses."""
+    best = {
+        rank: [
+            max((temporal_iou(found, true) for found in (windows or ())[:rank] for true in truth), default=0)
+            for windows, truth in zip(ranked, truths, strict=True)
+        ]
+        for rank in RANKS
+    }
+    at = {
+        rank: {level: 100 * sum(iou >= level - _ROUNDING for iou in ious) / len(ious) for level in THRESHOLDS}
+        for rank, ious in best.items()
+    }
+    return Recall(at=at, mean_iou=100 * sum(best[1]) / len(truths))

@@ -1,0 +1,1 @@
+"""Reads the files of public data sets, and scores features against them."""

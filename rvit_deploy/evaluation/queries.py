@@ -1,0 +1,54 @@
+"""Turns a data set's sentences and class names into vectors."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from rvit_deploy.arrays import Floats
+from rvit_deploy.bundle import LABELS, Bundle, default_bundle
+from rvit_deploy.encoder import Encoder
+from rvit_deploy.errors import OptionError
+from rvit_deploy.evaluation.labels import Labelled
+
+# Class names are actions ("playing guitar") or things ("archery"), so there are wordings for both.
+TEMPLATES = (
+    "{}",
+    "a video of {}.",
+    "a photo of {}.",
+    "a still from a video about {}.",
+    "a short clip that shows {}.",
+    "a video of a person {}.",
+    "a photo of someone {}.",
+    "footage of people {}.",
+    "a person is {}.",
+    "a home video of someone doing {}.",
+)
+
+
+def has_text_tower(bundle: Path | None) -> bool:
+    """False for a classifier, whose labels stand in. A bundle that has neither is refused."""
+    manifest = Bundle(bundle or default_bundle()).manifest
+    if not manifest.text and LABELS not in manifest.files:
+        raise OptionError(
+            f"{manifest.source} has no text tower and no labels, so it cannot read words. Use a CLIP bundle."
+        )
+    return manifest.text is not None
+
+
+def class_vectors(encoder: Encoder, classes: Sequence[Labelled], *, templates: bool) -> Floats:
+    """A unit row for each class: the mean of its prompts, or without `templates` the classifier's own."""
+    rows = []
+    for each in classes:
+        words = each.label.replace("_", " ")
+        texts = [template.format(words) for template in TEMPLATES] if templates else [each.label]
+        try:
+            rows.append(unit_mean(np.stack([query.vector for query in encoder.encode_text(texts)])))
+        except OptionError as error:
+            raise each.line.error(str(error)) from None
+    return np.stack(rows)
+
+
+def unit_mean(rows: Floats) -> Floats:
+    mean: Floats = rows.mean(axis=0)
+    return mean / np.linalg.norm(mean).item()

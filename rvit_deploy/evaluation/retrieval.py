@@ -1,0 +1,87 @@
+"""Grounds every query of a data set in a folder of feature files."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rvit_deploy.encoder import Encoder
+from rvit_deploy.errors import FeaturesError, OptionError, VideoError
+from rvit_deploy.evaluation.annotations import Annotation
+from rvit_deploy.evaluation.names import match_videos
+from rvit_deploy.features import Features, Query
+from rvit_deploy.folders import FEATURES_SUFFIX, VIDEO_SUFFIXES, Found, find_files
+from rvit_deploy.grounding.metrics import RANKS, Span
+from rvit_deploy.grounding.moments import compare, find_moments, settle_preset
+from rvit_deploy.grounding.presets import Preset
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retrieved:
+    ranked: list[list[Span] | None]  # for each query, best first; None if its video has no features
+    unreadable: list[str] = field(default_factory=list)
+
+
+def find_features(folder: Path, queries: Sequence[Annotation]) -> dict[str, Found]:
+    """The feature file of each video that has one, in the folder or below it."""
+    remedy = f"Make it with: rvit-deploy encode VIDEOS -o {folder}"
+    if not folder.is_dir():
+        raise FeaturesError(f"{folder} is not a folder of feature files. {remedy}")
+    try:
+        found = find_files([str(folder.absolute())], VIDEO_SUFFIXES | {FEATURES_SUFFIX})
+    except VideoError as error:
+        if error.__cause__:  # it could not be listed, as opposed to being empty
+            raise
+        found = []
+    files = [each for each in found if each.name.suffix.lower() == FEATURES_SUFFIX]
+    if not files:
+        raise FeaturesError(f"{folder} holds no {FEATURES_SUFFIX} feature file. {remedy}")
+    return match_videos({query.video for query in queries}, files)
+
+
+def retrieve(
+    queries: Sequence[Annotation],
+    files: dict[str, Found],
+    encoder: Encoder,
+    *,
+    preset: str,
+    progress: Callable[[int], object] = lambda queries: None,
+) -> Retrieved:
+    """Holds one video's features at a time. An unreadable file is reported, and stops nothing."""
+    by_video: dict[str, list[int]] = defaultdict(list)
+    for index, query in enumerate(queries):
+        by_video[query.video].append(index)
+    result = Retrieved(ranked=[None] * len(queries))
+    rules: dict[float, Preset] = {}  # by frame rate, so that a wrong one is warned of once
+    for video, indices in by_video.items():
+        if video in files and (features := _load(files[video], result.unreadable)) is not None:
+            vectors = _encode(encoder, [queries[index] for index in indices])
+            for index, vector in zip(indices, vectors, strict=True):
+                similarity = compare(features, vector)
+                if features.fps not in rules:
+                    rules[features.fps] = settle_preset(preset, [similarity])
+                moments = find_moments(similarity, rules[features.fps], max(RANKS)).moments
+                result.ranked[index] = [(moment.start_seconds, moment.end_seconds) for moment in moments]
+        progress(len(indices))
+    return result
+
+
+def _load(file: Found, unreadable: list[str]) -> Features | None:
+    try:
+        return Features.load(file.source)
+    except FeaturesError as error:
+        logger.error("%s", error)
+        unreadable.append(file.source)
+        return None
+
+
+def _encode(encoder: Encoder, queries: list[Annotation]) -> list[Query]:
+    try:
+        return encoder.encode_text([query.sentence for query in queries])
+    except OptionError as error:
+        if len(queries) == 1:
+            raise queries[0].line.error(str(error)) from None
+    return [vector for query in queries for vector in _encode(encoder, [query])]  # to find the line at fault
