@@ -64,7 +64,8 @@ class Decoder:
         options = {"max_pixels": str(MAX_PIXELS)}
         if vectors:
             options["flags2"] = "+export_mvs"
-        if context.name not in _MARKS_ERRORS:
+        # The TIFF decoder would fail on any tag that it does not know.
+        if context.name not in _MARKS_ERRORS and context.name != "tiff":
             options["err_detect"] = "explode"
         context.options = options
 

@@ -13,7 +13,7 @@ _ERROR = 16
 # Lets through the same lines as _ERROR, and tells our setting from a host's.
 _OUR_LEVEL = _ERROR + 1
 # Logged as errors, but about metadata that good files often get wrong.
-_HARMLESS = ("timescale not set", "chapter track", "UDTA parsing", "APP fields", "buffering period")
+_HARMLESS = ("timescale not set", "chapter track", "UDTA parsing", "APP fields", "EXIF", "buffering period")
 
 # The level, the name of the demuxer or decoder, and the text.
 Line = tuple[int, str, str]

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.scaler = Scaler()
+        self.scaler = Scaler(photo=True)
 
 
 _per_thread = _PerThread()
@@ -60,9 +60,9 @@ def read_picture(source: Source, *, size: int, fit: Fit = "crop") -> Pixels:
     options = VideoOptions(fit=fit)
     with naming_errors(source_name(source)), ExitStack() as cleanup:
         track = Track(source, options, cleanup, motion=False, threads=1)
-        picture = next(track.frames()).frame
+        picture = track.first_picture()
         if faults := track.damage.describe():
             raise VideoError(f"It is damaged ({faults}).")
         if warning := colour_warning(picture.frame):
             logger.warning("%s: %s", source_name(source), warning)
-        return Scaler().scale(picture.frame, plan_layout(picture.shape, size=size, fit=fit))
+        return Scaler(photo=True).scale(picture.frame, plan_layout(picture.shape, size=size, fit=fit))

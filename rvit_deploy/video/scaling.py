@@ -1,4 +1,4 @@
-"""Turns a decoded frame into the model's RGB square, in one swscale pass from its own pixel format."""
+"""Turns a decoded frame into the model's RGB square."""
 
 from __future__ import annotations
 
@@ -16,14 +16,21 @@ _RGB, _UNSPECIFIED, _RESERVED, _BT2020 = 0, 2, 3, 9
 _SWSCALE_MATRICES = {1, 2, 4, 5, 6, 7, _BT2020}
 _HDR_TRANSFERS = {16: "PQ", 18: "HLG"}
 
+_EXACT = "flags=bicubic+accurate_rnd+full_chroma_int+full_chroma_inp"
 # B = 0 and C = 0.5 make swscale's bicubic kernel the one that CLIP was trained with.
-_BICUBIC = "flags=bicubic+accurate_rnd+full_chroma_int+full_chroma_inp:param0=0:param1=0.5"
+_RESIZE = f"{_EXACT}:param0=0:param1=0.5"
 
 
 class Scaler:
-    """Keeps its filter graph for as long as frames keep their format. For one thread."""
+    """Keeps its filter graph for as long as frames keep their format. For one thread.
 
-    def __init__(self) -> None:
+    A frame becomes RGB first and is then resized, so that the result is that of a host which decodes with
+    FFmpeg and preprocesses with open_clip. Scaling straight from YUV is a level brighter, and on a dark
+    picture that moves the feature. A `photo` is converted with exact rounding instead, as Pillow does it.
+    """
+
+    def __init__(self, *, photo: bool = False) -> None:
+        self._photo = photo
         self._graph: Graph | None = None
         self._built_for: object = None
 
@@ -31,7 +38,7 @@ class Scaler:
         _drop_tags_that_swscale_refuses(frame)
         wanted = (layout, frame.format.name, frame.colorspace, frame.color_range)
         if self._graph is None or wanted != self._built_for:
-            self._graph, self._built_for = _build_graph(frame, layout), wanted
+            self._graph, self._built_for = _build_graph(frame, layout, self._photo), wanted
         self._graph.vpush(frame)
         return layout.place(self._graph.vpull().to_ndarray())
 
@@ -55,7 +62,7 @@ def _drop_tags_that_swscale_refuses(frame: VideoFrame) -> None:
         frame.colorspace = _BT2020 if frame.colorspace > _BT2020 else _UNSPECIFIED
 
 
-def _build_graph(frame: VideoFrame, layout: Layout) -> Graph:
+def _build_graph(frame: VideoFrame, layout: Layout, photo: bool) -> Graph:
     from av.filter import Graph
 
     x, y = layout.x, layout.y
@@ -69,7 +76,12 @@ def _build_graph(frame: VideoFrame, layout: Layout) -> Graph:
     if (x.length, y.length) != (frame.width, frame.height):
         nodes.append(graph.add("crop", f"w={x.length}:h={y.length}:x={x.start}:y={y.start}:exact=1"))
     # interl=0 scales an interlaced picture as one frame. Its two fields scaled apart come out combed.
-    nodes.append(graph.add("scale", f"w={x.scaled}:h={y.scaled}:interl=0:{_BICUBIC}"))
-    nodes += [graph.add("format", "gbrp"), graph.add("buffersink")]
+    nodes += [
+        graph.add("scale", f"interl=0:{_EXACT if photo else 'flags=bicubic'}"),
+        graph.add("format", "rgb24"),
+        graph.add("scale", f"w={x.scaled}:h={y.scaled}:interl=0:{_RESIZE}"),
+        graph.add("format", "gbrp"),
+        graph.add("buffersink"),
+    ]
     graph.link_nodes(*nodes).configure()
     return graph

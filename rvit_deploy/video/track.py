@@ -74,10 +74,7 @@ class Track:
     def frames(self, start_seconds: float = 0.0) -> Iterator[Shown[Decoded]]:
         """From some frames before `start_seconds` to the end."""
         frames = self._decode()
-        first = next(frames, None)
-        if first is None:
-            raise VideoError(self._why_no_picture())
-        self.first_shape = first.frame.shape
+        first = self._first_of(frames)
         target = start_seconds - max(1.0, (MOTION_REACH + 1) * self.frame_seconds)
         if target > 0 and first.stamp_seconds is not None and self._can_seek():
             self.timeline.origin_seconds = first.stamp_seconds
@@ -92,6 +89,10 @@ class Track:
             end = shown.end_seconds
             yield shown
         self._packets.check_length(end + (self.timeline.origin_seconds or 0))
+
+    def first_picture(self) -> Decoded:
+        """It reads no further, since what a phone appends to a JPEG would look like damage."""
+        return self._first_of(self._decode()).frame
 
     def stop(self) -> None:
         """Call on leaving `frames` early, so that the count of lost frames is complete."""
@@ -125,6 +126,13 @@ class Track:
             if frame is None:
                 return
             yield frame
+
+    def _first_of(self, frames: Iterator[Stamped[Decoded]]) -> Stamped[Decoded]:
+        first = next(frames, None)
+        if first is None:
+            raise VideoError(self._why_no_picture())
+        self.first_shape = first.frame.shape
+        return first
 
     def _can_seek(self) -> bool:
         # A server may not serve ranges, and by the time a seek fails the beginning is gone.

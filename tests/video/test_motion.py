@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+
+from rvit_deploy import Encoder
+from rvit_deploy.errors import OptionError, VideoError
+from rvit_deploy.video.geometry import Shape, plan_layout
+from rvit_deploy.video.motion import patch_motion
+from rvit_deploy.video.sampling import MotionWindow
+from tests.video.clips import read, texture, write
+from tests.video.test_geometry import GRID, assert_keeps_the_square, moving_square
+
+VECTOR = [("w", "u1"), ("h", "u1"), ("dst_x", "i2"), ("dst_y", "i2")]
+VECTOR += [("motion_x", "i4"), ("motion_y", "i4"), ("motion_scale", "u2")]
+
+
+def test_blocks_become_pixels_moved_and_a_block_with_no_vector_moved_most():
+    blocks = [
+        (16, 16, 8, 8, 8, -4, 4),
+        (16, 16, 8, 8, 0, 0, 4),  # the same block, predicted from the other side
+        (16, 8, 24, 4, 16, 0, 4),
+        (16, 8, 24, 12, 0, 0, 4),
+        (16, 16, 8, 24, 0, 0, 4),
+        (16, 16, 8, 40, 400, 0, 4),  # in the coded margin
+    ]
+    layout = plan_layout(Shape(32, 32), size=32, fit="crop")
+    assert patch_motion(np.array(blocks, VECTOR), layout, 2).tolist() == [[3, 2], [0, 4]]
+
+
+def test_a_pan_measures_its_speed(tmp_path):
+    frames = [texture(256, 128)[:, 3 * n : 3 * n + 128] for n in range(12)]
+    path = write(tmp_path / "a.mp4", frames, options={"bf": "0", "refs": "1"})
+    # Three stored pixels a frame, in a square of half the size.
+    assert np.median(read(path, grid=GRID).motion[1]) == pytest.approx(1.5, abs=0.1)
+
+
+def test_something_new_that_does_not_move_counts_as_changed(tmp_path):
+    frames = [texture(128, 128).copy() for _ in range(6)]
+    for number, frame in enumerate(frames):
+        frame[32:48, 80:96] = 255 * (number % 2)
+    motion = read(write(tmp_path / "a.mp4", frames, options={"bf": "0", "refs": "1"}), grid=GRID).motion[0]
+    assert np.unravel_index(motion.argmax(), motion.shape) == (2, 5)
+
+
+def test_the_window_is_eleven_frames_and_shrinks_at_the_ends():
+    window, means = MotionWindow(1), []
+    for number in range(30):
+        window.add_frame(lambda number=number: np.full((1, 1), number**2, np.float32))
+        window.add_samples([number], None)
+        means += [sample.motion.item() for sample in window.take_ready(ended=number == 29)]
+    squares = np.arange(30) ** 2
+    assert means == pytest.approx([squares[max(0, n - 5) : n + 6].mean() for n in range(30)])
+
+
+@pytest.mark.parametrize("name", ["hevc.mp4", "vp8.webm", "vp9.webm", "av1.mkv", "prores.mov", "anim.gif"])
+def test_a_codec_without_vectors_keeps_by_change_and_says_so(kinds, residual_bundle, name):
+    with Encoder(residual_bundle, backend="cpu", threads=1) as encoder:
+        metadata = encoder.encode(kinds / name, keep="motion").metadata
+    assert metadata["settings"]["keep"] == "change"
+    assert any("no motion vectors" in warning for warning in metadata["warnings"])
+
+
+def test_nvdec_without_a_gpu_fails_clearly(kinds):
+    from av import Codec, FFmpegError
+    from av.codec.hwaccel import HWAccel
+
+    try:
+        HWAccel("cuda", allow_software_fallback=False).create(Codec("h264", "r"))
+    except (FFmpegError, NotImplementedError, ValueError):
+        with pytest.raises(VideoError, match=r"h264.mp4: .*NVDEC.* Use decoder 'software'"):
+            read(kinds / "h264.mp4", decoder="nvdec")
+    else:
+        video = read(kinds / "h264.mp4", decoder="nvdec", fps=25, grid=GRID)
+        assert (video.numbers, video.has_motion) == (list(range(50)), False)
+
+
+def test_nvdec_and_mvextractor_exclude_each_other(kinds):
+    with pytest.raises(OptionError, match="nvdec"):
+        read(kinds / "h264.mp4", decoder="nvdec", motion_reader="mvextractor")
+
+
+class TestMvExtractor:
+    @pytest.fixture(autouse=True)
+    def _installed(self):
+        pytest.importorskip("mvextractor", reason="needs the mvextractor extra")
+
+    @pytest.mark.parametrize("name", ["h264.mp4", "h264.mkv", "h264.ts", "mpeg4.avi"])
+    def test_it_gives_the_maps_of_the_default_reader(self, tmp_path, name):
+        path = write(tmp_path / name, moving_square()[0], options={"bf": "0"}, matrix=(0, 1, -1, 0))
+        for start in (0, 0.5):
+            ours = read(path, grid=GRID, start=start)
+            theirs = read(path, grid=GRID, start=start, motion_reader="mvextractor")
+            assert np.max(ours.motion) > 0
+            assert np.array_equal(ours.motion, theirs.motion)
+            assert theirs.warnings == []
+
+    def test_with_b_frames_it_finds_the_square_and_warns(self, tmp_path):
+        path = write(tmp_path / "a.mp4", moving_square()[0])
+        assert_keeps_the_square(path, motion_reader="mvextractor")
+        assert "vary a little" in read(path, grid=GRID, motion_reader="mvextractor").warnings[0]
+
+    def test_sound_before_the_video_costs_only_the_last_vectors(self, kinds, tmp_path, ffmpeg):
+        sound = ["-f", "lavfi", "-i", "sine=d=2", "-i", kinds / "h264.mp4", "-map", 0, "-map", 1]
+        ffmpeg(*sound, "-c:v", "copy", tmp_path / "a.mp4")
+        video = read(tmp_path / "a.mp4", fps=25, grid=GRID, motion_reader="mvextractor")
+        assert video.numbers == list(range(50))
+        assert "last few frames" in video.warnings[-1]
+
+    def test_it_refuses_what_it_cannot_read(self, kinds):
+        with pytest.raises(VideoError, match=r"not mpeg2video. Use motion_reader 'pyav'"):
+            read(kinds / "mpeg2.ts", grid=GRID, motion_reader="mvextractor")
+        with (kinds / "h264.mp4").open("rb") as file, pytest.raises(VideoError, match="only local files"):
+            read(file, grid=GRID, motion_reader="mvextractor")

@@ -1,0 +1,124 @@
+"""Image queries, against open_clip's own preprocessing."""
+
+import av
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from rvit_deploy.errors import OptionError, VideoError
+from rvit_deploy.video import fit_picture, read_picture
+from tests.video.clips import mean_error, read, texture
+
+
+@pytest.fixture(scope="module")
+def photo():
+    data = pytest.importorskip("skimage.data")
+    return Image.fromarray(data.astronaut()[:341, 20:])
+
+
+@pytest.fixture(scope="module")
+def preprocess():
+    open_clip = pytest.importorskip("open_clip")
+    transform = open_clip.image_transform(224, is_train=False, mean=(0, 0, 0), std=(1, 1, 1))
+    return lambda image: transform(image).permute(1, 2, 0).numpy() * 255
+
+
+@pytest.mark.parametrize("size", [(492, 341), (1280, 720), (301, 777), (100, 75), (224, 224), (225, 224)])
+def test_arrays_are_resized_as_open_clip_resizes(photo, preprocess, size):
+    image = photo.resize(size)
+    assert mean_error(fit_picture(np.asarray(image), size=224), preprocess(image)) < 0.6
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "options"),
+    [
+        ("a.jpg", "RGB", {}),
+        ("a.jpg", "RGB", {"progressive": True, "subsampling": 0}),
+        ("a.jpg", "L", {}),
+        ("a.jpg", "CMYK", {}),
+        *[("a.png", mode, {}) for mode in ("RGB", "RGBA", "L", "LA", "P", "1")],
+        ("a.webp", "RGB", {}),
+        ("a.webp", "RGBA", {"lossless": True, "method": 0}),
+        ("a.bmp", "RGB", {}),
+        ("a.gif", "P", {}),
+        ("a.tiff", "RGB", {}),
+        ("a.tiff", "CMYK", {}),
+    ],
+)
+def test_files_are_read_as_pillow_reads_them(photo, preprocess, tmp_path, name, mode, options):
+    photo.convert(mode).save(tmp_path / name, **options)
+    with Image.open(tmp_path / name) as image:
+        assert mean_error(read_picture(tmp_path / name, size=224), preprocess(image.convert("RGB"))) < 1.5
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.tiff"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_orientation_is_applied(photo, preprocess, tmp_path, name, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    photo.reduce(2).save(tmp_path / name, exif=exif)
+    with Image.open(tmp_path / name) as image:
+        assert (
+            mean_error(read_picture(tmp_path / name, size=224), preprocess(ImageOps.exif_transpose(image)))
+            < 2
+        )
+
+
+def test_sixteen_bits_keep_their_brightness(photo, preprocess, tmp_path, ffmpeg):
+    grey = photo.convert("L")
+    Image.fromarray(np.asarray(grey).astype(np.uint16) * 257).save(tmp_path / "grey.png")
+    assert mean_error(read_picture(tmp_path / "grey.png", size=224), preprocess(grey)) < 1
+    photo.save(tmp_path / "a.png")
+    ffmpeg("-i", tmp_path / "a.png", "-pix_fmt", "rgba64be", tmp_path / "deep.png")
+    assert mean_error(read_picture(tmp_path / "deep.png", size=224), preprocess(photo)) < 1
+
+
+def test_alpha_is_dropped(photo, preprocess, tmp_path):
+    faint = photo.copy()
+    faint.putalpha(100)
+    faint.save(tmp_path / "a.png")
+    assert mean_error(read_picture(tmp_path / "a.png", size=224), preprocess(faint)) < 1.5
+
+
+def test_what_a_phone_appends_to_a_jpeg_is_ignored(photo, kinds, tmp_path):
+    photo.save(tmp_path / "plain.jpg")
+    photo.save(tmp_path / "depth.jpg", "MPO", save_all=True, append_images=[photo.reduce(4).convert("L")])
+    for name in ("h264.mp4", "mjpeg.avi"):
+        (tmp_path / f"{name}.jpg").write_bytes(
+            (tmp_path / "plain.jpg").read_bytes() + (kinds / name).read_bytes()
+        )
+    plain = read_picture(tmp_path / "plain.jpg", size=64)
+    for path in tmp_path.iterdir():
+        assert np.array_equal(read_picture(path, size=64), plain), path.name
+
+
+def test_a_video_gives_what_its_frames_give_when_the_host_decodes_them(kinds, preprocess):
+    with av.open(str(kinds / "h264.mp4")) as container:
+        frame = next(container.decode()).to_image()
+    assert mean_error(read(kinds / "h264.mp4", size=224, fit="crop").pixels[0], preprocess(frame)) < 0.5
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.gif"])
+def test_half_a_file_is_refused(photo, tmp_path, name):
+    path = tmp_path / name
+    photo.save(path)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(VideoError, match=f"{name}: "):
+        read_picture(path, size=224)
+
+
+def test_any_layout_of_array_gives_the_same_new_array():
+    picture = texture(64, 64)
+    for size in (64, 32):
+        result = fit_picture(picture[::-1, :, ::-1], size=size)
+        assert np.array_equal(result, fit_picture(picture[::-1, :, ::-1].copy(), size=size))
+        assert not np.shares_memory(result, picture)
+
+
+@pytest.mark.parametrize(
+    "picture",
+    [[[0]], np.zeros((4, 4, 3)), *(np.zeros(shape, np.uint8) for shape in ((4, 4), (4, 4, 4), (0, 4, 3)))],
+)
+def test_an_array_that_is_not_rgb_is_refused(picture):
+    with pytest.raises(OptionError, match=r"Give .*uint8"):
+        fit_picture(picture, size=8)
