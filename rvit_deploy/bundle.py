@@ -96,5 +96,5 @@ class Bundle:
             ) from None
         except OSError as error:
             raise BundleError(f"Cannot read {self.path / MANIFEST}: {error.strerror}.") from error
-        except ValueError as error:
+        except (OverflowError, RecursionError, ValueError) as error:
             raise self.damaged(f"{MANIFEST} is not valid ({error})") from error

@@ -1,7 +1,7 @@
 """A bundle's `manifest.json`: what export wrote, and the runtime reads."""
 
 import json
-import math
+import sys
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from types import UnionType
 from typing import Any, Literal, cast, get_args, get_origin, get_type_hints
@@ -56,6 +56,8 @@ class Manifest:
     def parse(cls, content: Any) -> "Manifest":
         """Build a manifest from parsed JSON, or raise a ValueError that names the field at fault."""
         manifest = cast(Manifest, _convert(content, cls, "manifest"))
+        if not 0 <= manifest.drop < 1:
+            raise ValueError(f"drop cannot be {manifest.drop}")
         if manifest.kept_patches != manifest.vision.kept_patches(manifest.drop):
             raise ValueError("kept_patches does not follow from drop")
         if (manifest.p_encoder == "residual") != bool(manifest.vision.residual_widths):
@@ -93,7 +95,7 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
         return tuple(_convert(item, arguments[0], where) for item in value)
     if origin is Literal and value in arguments:
         return value
-    if kind is float and type(value) in (int, float) and math.isfinite(value):
+    if kind is float and type(value) in (int, float) and abs(value) <= sys.float_info.max:
         return float(value)
     if kind is not float and type(value) is kind and (kind is not int or value > 0):
         return value

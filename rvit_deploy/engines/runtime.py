@@ -124,7 +124,10 @@ def load_engine(bundle: Bundle, role: Role, precision: str, gpu: Gpu, engine_cac
         raise BackendError(f"Cannot read {found.path}: {error.strerror}.") from error
     graph = bundle.graph(role, precision)
     with use_gpu(gpu), library.listening() as transcript:
-        runtime = library.module.Runtime(library.log)
+        try:
+            runtime = library.module.Runtime(library.log)
+        except TypeError as error:  # how the bindings report a null pointer
+            raise _failure("start", transcript) from error
         engine = runtime.deserialize_cuda_engine(plan)
         if engine is None:
             command = build_command(bundle, precision, gpu, engine_cache, found.max_batch_size)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rvit_deploy.architecture import Role
+from rvit_deploy.errors import OutputError
 from rvit_deploy.export.narrowing import narrow
 from rvit_deploy.graph_io import input_ports, output_ports
 from rvit_deploy.manifest import GraphEntry, Manifest
@@ -22,9 +23,13 @@ OPSET = 18
 
 
 def write_weights(tower: nn.Module, path: Path) -> None:
+    from safetensors import SafetensorError
     from safetensors.torch import save_file
 
-    save_file(tower.state_dict(), path)
+    try:
+        save_file(tower.state_dict(), path)
+    except SafetensorError as error:  # how it reports a full disk
+        raise OutputError(f"Cannot write the bundle's {path.name}: {error}") from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors may leave it readable by its owner alone
 
 
