@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,6 @@ import click
 import numpy as np
 import open_clip
 import torch
-import transformers
 from PIL import Image
 from torch import Tensor, nn
 
@@ -72,7 +72,8 @@ def open_clip_reference(size: str, frames: list[Pixels], scratch: Path) -> Refer
 
 
 def transformers_reference(name: str, frames: list[Pixels], scratch: Path) -> Reference:
-    library: Any = transformers
+    library = import_module("transformers")  # an import statement would have mypy read all of it
+    library.logging.disable_progress_bar()
     source = REAL.get(name, str(scratch))
     if name not in REAL:
         model = library.CLIPModel(library.CLIPConfig())

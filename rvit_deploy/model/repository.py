@@ -22,7 +22,7 @@ class Repository:
         One that is in the hub's cache comes first, so a model that was fetched before needs no network.
         """
         if not self._on_hub:
-            return next((path for file in files if (path := Path(self.name, file)).is_file()), None)
+            return next(filter(Path.is_file, (Path(self.name, file) for file in files)), None)
         from huggingface_hub.errors import RepositoryNotFoundError
 
         try:

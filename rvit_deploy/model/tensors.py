@@ -25,6 +25,7 @@ def read_tensors(path: Path) -> Weights:
             is_safetensors = stream.read(9)[8:] == b"{"
     except OSError as error:
         raise ExportError(f"Cannot read {path}: {error.strerror}.") from error
+    content: object
     try:
         if is_safetensors:
             content = load_file(path)
