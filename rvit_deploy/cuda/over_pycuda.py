@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,13 @@ from rvit_deploy.cuda.probe import Gpu
 from rvit_deploy.errors import BackendError
 
 _STREAM_NON_BLOCKING = 1  # pycuda has no name for it
+
+
+@cache
+def _primary_context(driver: Any, index: int) -> Any:
+    """Kept for good: dropping the object makes pycuda detach the context, which others still use."""
+    driver.init()
+    return driver.Device(index).retain_primary_context()
 
 
 class PycudaDevice:
@@ -25,8 +33,7 @@ class PycudaDevice:
     def __init__(self, gpu: Gpu, driver: Any) -> None:
         self.gpu, self._cuda = gpu, driver
         self._objects: dict[int, Any] = {}
-        self._call(driver.init)
-        self._context = self._call(driver.Device(gpu.index).retain_primary_context)
+        self._context = self._call(_primary_context, driver, gpu.index)
 
     @contextmanager
     def current(self) -> Iterator[None]:

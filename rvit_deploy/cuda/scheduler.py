@@ -101,7 +101,6 @@ class Scheduler:
         self._stage_owner.close()
 
     def _create_stage(self, role: Role, owner: ExitStack) -> Stage:
-        # Text shares P's stream: both are short, and so a query's compute never queues behind an I step.
         stream = self._i if role in ("i", "i_cached") else self._p
         program = self._executor.load(role, stream, owner)
         capacity = min(self._batch_size, program.max_batch_size or self._batch_size)

@@ -1,0 +1,170 @@
+"""ResidualViT on our GPU backends, against the full ViT in eager PyTorch FP16 and under torch.compile.
+
+With no --bundle it times the torch backend on an L/14 with seeded weights, and needs only torch, NumPy and
+cuda-bindings. Run it from the checkout: python -m benchmarks.gpu_speed
+"""
+
+import argparse
+import json
+import logging
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from rvit_deploy.architecture import P_ENCODERS, VisionConfig
+from rvit_deploy.backends import Backend, open_backend, torch_executor
+from rvit_deploy.backends.choice import GPU_BACKENDS
+from rvit_deploy.backends.from_module import open_module
+from rvit_deploy.batcher import Batcher
+from rvit_deploy.benchmark.contenders import frames_per_round, plan_frames, split_into_calls
+from rvit_deploy.benchmark.eager import EagerBackend
+from rvit_deploy.benchmark.timing import time_in_turns
+from rvit_deploy.bundle import Bundle
+from rvit_deploy.cuda.probe import find_gpu
+from rvit_deploy.errors import RvitError
+from rvit_deploy.model.backbone import Blueprint, assemble, seeded_weights
+from rvit_deploy.model.rebuild import rebuild_vision, to_precision
+from rvit_deploy.model.vit import ViT
+
+L14 = VisionConfig(
+    width=1024,
+    layers=24,
+    heads=16,
+    mlp_width=4096,
+    activation="quick_gelu",
+    norm_eps=1e-5,
+    feature_size=768,
+    image_size=224,
+    patch_size=14,
+    pre_norm=True,
+    projection=True,
+)
+BATCH_SIZES = [3, 4, 6, 8, 16, 32, 64, 128, 256]
+INTERLEAVE, DROP = 2, 0.85
+EAGER = "full ViT, eager"
+TARGET = 2.3  # over EAGER, at the largest batch size
+
+
+def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bundle", type=Path, help="time this bundle, on --backends")
+    parser.add_argument("--backends", nargs="+", choices=GPU_BACKENDS, help="default: all, with --bundle")
+    parser.add_argument("--p-encoder", choices=P_ENCODERS, help="with no --bundle; default: residual")
+    parser.add_argument("--batch-sizes", nargs="+", type=int, default=BATCH_SIZES)
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--device", type=int, default=0)
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    arguments = parser.parse_args(words)
+    if arguments.p_encoder if arguments.bundle else arguments.backends:
+        parser.error("--backends needs --bundle, and --p-encoder is for use without it")
+    if min(arguments.rounds, *arguments.batch_sizes) < 1:
+        parser.error("--rounds and --batch-sizes must be 1 or more")
+    return arguments
+
+
+def open_ours(arguments: argparse.Namespace, cleanup: ExitStack) -> tuple[ViT, int, list[Backend]]:
+    """The FP32 module, the patches that a P-frame keeps, and our backends."""
+    options = {"precision": "fp16", "batch_size": max(arguments.batch_sizes), "device": arguments.device}
+    backends: list[Backend] = []
+    if arguments.bundle:
+        bundle = Bundle(arguments.bundle)
+        for name in arguments.backends or GPU_BACKENDS:
+            backends.append(cleanup.enter_context(closing(open_backend(bundle, name, threads=1, **options))))
+        return rebuild_vision(bundle), bundle.manifest.kept_patches, backends
+    widths = () if arguments.p_encoder == "cached" else (L14.width,)
+    blueprint = Blueprint(vision=replace(L14, residual_widths=widths))
+    backbone = assemble(blueprint, seeded_weights(blueprint), "seeded L/14", random_weights=True)
+    backends.append(cleanup.enter_context(closing(open_module(backbone, drop=DROP, **options))))
+    return backbone.vision, L14.kept_patches(DROP), backends
+
+
+def compile_rival(vit: ViT, batch_size: int) -> Backend | None:
+    """In the default mode, which compiles for the first batch size and then once more for all others."""
+    side, began = vit.config.image_size, time.perf_counter()
+    try:
+        backend = EagerBackend(cast(ViT, torch.compile(vit)), precision="fp16", batch_size=batch_size)
+        for rows in (batch_size, batch_size + 1):
+            backend.submit("I", {"pixels": [np.zeros((side, side, 3), np.uint8)] * rows}, []).result()
+    except Exception as error:  # it needs Triton and a C compiler, and fails in many ways without them
+        print(f"torch.compile failed, and is left out: {str(error)[:300]}")
+        return None
+    print(f"torch.compile took {time.perf_counter() - began:.0f} s, which is not timed.")
+    return backend
+
+
+def measure(arguments: argparse.Namespace, place: torch.device) -> list[dict[str, Any]]:
+    with ExitStack() as cleanup:
+        vit, kept, ours = open_ours(arguments, cleanup)
+        vision, largest = vit.config, max(arguments.batch_sizes)
+        half = to_precision(vit, "fp16").half().to(place)
+        # Each backend, with the interleave of each of its contenders.
+        entries: list[tuple[Backend, dict[str, int]]] = [
+            (EagerBackend(half, precision="fp16", batch_size=largest), {EAGER: 0})
+        ]
+        if not arguments.no_compile and (compiled := compile_rival(half, largest)):
+            entries.append((compiled, {"full ViT, torch.compile": 0}))
+        entries += [(b, {f"full ViT, {b.name}": 0, f"ResidualViT, {b.name}": INTERLEAVE}) for b in ours]
+        lanes = {}
+        for backend, names in entries:
+            batcher = cleanup.enter_context(closing(Batcher(backend, in_order=not vision.residual_widths)))
+            lane = cleanup.enter_context(batcher.lane())
+            lanes |= {name: (batcher, lane, interleave) for name, interleave in names.items()}
+
+        side = vision.image_size
+        pictures = list(np.random.default_rng(0).integers(0, 256, (16, side, side, 3), np.uint8))
+        print("\n| Batch | Contender | Frames/s | p50 ms | p99 ms | Speed-up |\n|---|---|---|---|---|---|")
+        rows = []
+        for size in sorted(set(arguments.batch_sizes)):
+            count = frames_per_round(size, INTERLEAVE)
+            frames = {
+                n: plan_frames(pictures, count, vision, kept=kept, interleave=n) for n in (0, INTERLEAVE)
+            }
+            calls = {name: split_into_calls(b, lane, frames[n], size) for name, (b, lane, n) in lanes.items()}
+            timings = time_in_turns(calls, rounds=arguments.rounds, warm_up=2)
+            for name, timing in timings.items():
+                row = {
+                    "batch_size": size,
+                    "contender": name,
+                    "frames_per_second": round(count / timing.round_seconds),
+                    "p50_ms": round(1000 * timing.call_seconds(50), 2),
+                    "p99_ms": round(1000 * timing.call_seconds(99), 2),
+                    "speed_up": round(timing.speed_up_over(timings[EAGER]), 3),
+                }
+                print("|", " | ".join(map(str, row.values())), "|", flush=True)
+                rows.append(row)
+        return rows
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    arguments = parse_arguments(words)
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    try:
+        gpu = find_gpu(arguments.device)
+        torch_executor.check_torch(gpu)
+        model = arguments.bundle or f"seeded L/14, {arguments.p_encoder or 'residual'}"
+        setting = f"{gpu}, driver for CUDA {gpu.driver_version}, torch {torch.__version__}, FP16, {model}"
+        print(setting)
+        rows = measure(arguments, torch_executor.torch_device(gpu))
+    except RvitError as error:
+        sys.exit(f"Error: {error}")
+    print()
+    for name in dict.fromkeys(row["contender"] for row in rows if row["contender"].startswith("ResidualViT")):
+        gains = [row["speed_up"] for row in rows if row["contender"] == name]
+        print(
+            f"{name}: {gains[-1]:.2f}x at the largest batch (target {TARGET}x), "
+            f"{min(gains):.2f}x at worst (target: over 1x)"
+        )
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"setting": setting, "rows": rows}, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,161 @@
+"""Examines the machine, the installed libraries and a bundle's plans, and says how to mend each fault."""
+
+import os
+import re
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Literal, TypeAlias
+
+from rvit_deploy.backends import choice
+from rvit_deploy.bundle import Bundle, default_bundle
+from rvit_deploy.cuda.device import CUDA_DRIVERS, open_device
+from rvit_deploy.cuda.probe import Gpu, NoGpuError, find_gpu
+from rvit_deploy.engines import library
+from rvit_deploy.engines.plans import EngineCache, plan_states
+from rvit_deploy.errors import BackendError, BundleError, OptionError, RvitError
+
+# A note is something absent that is not needed to run.
+Status: TypeAlias = Literal["ok", "note", "fault"]
+
+_PACKAGES = ("rvit-deploy", "numpy", "av", "torch", *CUDA_DRIVERS)
+_ONNX_RUNTIME_WHEEL = re.compile(r"onnxruntime(-(gpu|openvino|directml|qnn|rocm|migraphx|training))?")
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    status: Status
+    detail: str
+    remedy: str | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    backend: str | None  # that `auto` would pick; None if it would fail
+    findings: list[Finding]
+
+    @property
+    def healthy(self) -> bool:
+        return all(finding.status != "fault" for finding in self.findings)
+
+
+def examine(
+    bundle: str | os.PathLike[str] | None = None,
+    *,
+    precision: str | None = None,
+    device: int | None = None,
+    cuda_driver: str | None = None,
+    engine_cache: EngineCache = None,
+) -> Report:
+    gpu, on_gpu = _find_gpu(device)
+    opened, on_bundle = _open_bundle(bundle)
+    findings = [*on_gpu, *_packages(), _onnx_runtime_wheels(), _tensorrt(), on_bundle]
+    precision = choice.gpu_precision(opened, precision) if opened else "fp16"
+    if opened:
+        findings += _plans(opened, precision, gpu, engine_cache)
+    if gpu is None:
+        if on_gpu[0].status == "fault":
+            return Report(None, [*findings, Finding("auto", "fault", "Fails.", "Pass --backend cpu.")])
+        return Report("cpu", [*findings, Finding("auto", "ok", "cpu, because there is no NVIDIA GPU.")])
+
+    findings += [_backend(name, gpu) for name in choice.GPU_BACKENDS]
+    try:
+        with open_device(gpu, cuda_driver).current():
+            name = choice.choose(gpu, opened, precision, engine_cache).name
+    except BackendError as error:
+        return Report(None, [*findings, _explain("auto", "fault", str(error).splitlines()[0])])
+    return Report(name, [*findings, Finding("auto", "ok", f"{name}, the first backend that can run.")])
+
+
+def _explain(subject: str, status: Status, error: RvitError | str) -> Finding:
+    """Our errors give the cause in their first sentence, and then the remedy."""
+    cause, *remedy = re.split(r"(?<=\.) (?=[A-Z])", " ".join(str(error).split()), maxsplit=1)
+    return Finding(subject, status, cause, *remedy)
+
+
+def _find_gpu(device: int | None) -> tuple[Gpu | None, list[Finding]]:
+    try:
+        gpu = find_gpu(device or 0)
+    except NoGpuError as error:
+        remedy = "If there is a GPU, install its driver; in Docker, pass --gpus all."
+        return None, [Finding("gpu", "note" if device is None else "fault", str(error), remedy)]
+    except BackendError as error:
+        return None, [_explain("gpu", "fault", error)]
+    driver = Finding("driver", "ok", f"Runs up to CUDA {gpu.driver_version}.")
+    return gpu, [driver, Finding("gpu", "ok", str(gpu))]
+
+
+def _open_bundle(path: str | os.PathLike[str] | None) -> tuple[Bundle | None, Finding]:
+    try:
+        bundle = Bundle(default_bundle() if path is None else path)
+        for name in bundle.manifest.files:
+            bundle.verified(name)
+    except OptionError as error:
+        return None, _explain("bundle", "note", error)
+    except BundleError as error:
+        return None, _explain("bundle", "fault", error)
+    manifest = bundle.manifest
+    detail = f"{bundle.path}: {manifest.source}, `{manifest.p_encoder}`, {', '.join(manifest.graphs)}."
+    return bundle, Finding(
+        "bundle", "note" if bundle.warnings else "ok", " ".join([detail, *bundle.warnings])
+    )
+
+
+def _packages() -> list[Finding]:
+    findings = []
+    for package in _PACKAGES:
+        try:
+            findings.append(Finding(package, "ok", metadata.version(package)))
+        except metadata.PackageNotFoundError:
+            findings.append(Finding(package, "note", "Not installed."))
+    return findings
+
+
+def _onnx_runtime_wheels() -> Finding:
+    installed = {
+        (each.name or "").lower().replace("_", "-"): each.version for each in metadata.distributions()
+    }
+    wheels = sorted(name for name in installed if _ONNX_RUNTIME_WHEEL.fullmatch(name))
+    detail = ", ".join(f"{name} {installed[name]}" for name in wheels)
+    if len(wheels) == 1:
+        return Finding("onnxruntime", "ok", detail)
+    if not wheels:
+        return Finding("onnxruntime", "fault", "Not installed.", "Run: pip install onnxruntime")
+    kept = "onnxruntime-gpu" if "onnxruntime-gpu" in wheels else wheels[-1]
+    remedy = f"Run: pip uninstall -y {' '.join(wheels)} && pip install {kept}"
+    return Finding("onnxruntime", "fault", f"{detail} overwrite each other's files.", remedy)
+
+
+def _tensorrt() -> Finding:
+    try:
+        return Finding("tensorrt", "ok", str(library.load_tensorrt()))
+    except BackendError as error:
+        return _explain("tensorrt", "fault" if library.is_installed() else "note", error)
+
+
+def _plans(bundle: Bundle, precision: str, gpu: Gpu | None, engine_cache: EngineCache) -> list[Finding]:
+    if _tensorrt().status != "ok" or not (gpu or library.load_tensorrt().is_rtx):
+        return []
+    try:
+        plans = plan_states(bundle, precision, gpu, library.load_tensorrt(), engine_cache)
+    except BackendError as error:
+        return [_explain("plans", "fault", error)]
+    findings = []
+    for role, plan in plans.items():
+        if plan.state == "ready":
+            findings.append(
+                Finding(f"plan {role}", "ok", f"Ready, for batches of up to {plan.max_batch_size}.")
+            )
+        else:
+            status: Status = "fault" if gpu or plan.state == "cut" else "note"
+            detail = f"{plan.state.capitalize()}: {plan.cause}."
+            findings.append(Finding(f"plan {role}", status, detail, f"Run: {plan.remedy}"))
+    return findings
+
+
+def _backend(name: str, gpu: Gpu) -> Finding:
+    try:
+        choice.check_library(name, gpu)
+    except BackendError as error:
+        return _explain(f"backend {name}", "note", error)
+    return Finding(f"backend {name}", "ok", "Its library can start.")

@@ -1,0 +1,189 @@
+"""What each executor's library does on a GPU, done on the simulator. The arithmetic is real, on the CPU."""
+
+import inspect
+import threading
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+
+from rvit_deploy.backends import choice, onnx_executor, tensorrt_executor
+from rvit_deploy.backends.onnx_session import open_session
+from rvit_deploy.bundle import Bundle
+from rvit_deploy.cuda.layout import row_bytes
+from rvit_deploy.graph_io import input_ports, output_ports
+
+
+@cache
+def _cpu_session(path, role, precision):
+    bundle = Bundle(path)
+    return open_session(bundle, bundle.graph(role, precision), 1)
+
+
+class Engine:
+    """Has the interface of rvit_deploy.engines.runtime.Engine. `before_run(role)` may raise."""
+
+    scratch_bytes = 512
+
+    def __init__(self, device, bundle, role, precision, max_batch_size, before_run, after_run):
+        self.max_batch_size, self.closed = max_batch_size, False
+        self._device, self._session = device, _cpu_session(bundle.path, role, precision)
+        self._before_run, self._after_run = partial(before_run, role), partial(after_run, role)
+        own = bundle.graph(role, precision).precision
+        self._inputs, self._outputs = (
+            ports(bundle.manifest, role, own) for ports in (input_ports, output_ports)
+        )
+
+    def context(self, scratch_address):
+        self._device.view(scratch_address, self.scratch_bytes)
+        return SimpleNamespace(enqueue=self._enqueue)
+
+    def close(self):
+        self.closed = True
+
+    def _enqueue(self, batch_size, addresses, stream):
+        assert not self.closed
+        assert 1 <= batch_size <= self.max_batch_size
+        assert set(addresses) == {port.name for port in self._inputs + self._outputs}
+        assert not any(address % 256 for address in addresses.values())
+        self._before_run()
+
+        def array(port):
+            memory = self._device.view(addresses[port.name], batch_size * row_bytes(port))
+            return memory.view(port.dtype).reshape(batch_size, *port.shape)
+
+        def run():
+            results = self._session.run(None, {port.name: array(port) for port in self._inputs})
+            self._after_run(results)
+            for port, result in zip(self._outputs, results, strict=True):
+                np.copyto(array(port), result, casting="no")
+
+        self._device.enqueue(stream, run)
+
+
+@contextmanager
+def tensorrt_on(device, max_batch_size=64, before_run=bool, after_run=lambda role, results: None):
+    engines = []
+
+    def load(bundle, role, precision, gpu, engine_cache):
+        engines.append(Engine(device, bundle, role, precision, max_batch_size, before_run, after_run))
+        return engines[-1]
+
+    with mock.patch.object(tensorrt_executor, "load_engine", load):
+        yield engines
+
+
+@contextmanager
+def onnx_runtime_on(device):
+    """The real session and IOBinding on the CPU provider, with each run put on the stream."""
+    providers = []
+
+    def start(bundle, graph, threads, provider):
+        providers.append(provider)
+        session, stream = open_session(bundle, graph, threads), int(provider[1]["user_compute_stream"])
+        return SimpleNamespace(
+            io_binding=session.io_binding,
+            run_with_iobinding=lambda *run: device.enqueue(stream, partial(session.run_with_iobinding, *run)),
+        )
+
+    with mock.patch.multiple(onnx_executor, open_session=start, DEVICE_TYPE="cpu"):
+        yield providers
+
+
+@contextmanager
+def torch_on(device):
+    """A graph records torch's operations and replays them on the same tensors, as a CUDA graph does."""
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    from rvit_deploy.backends import torch_executor
+
+    current, real_graph = threading.local(), torch.cuda.CUDAGraph
+
+    class Stream:
+        def __init__(self, stream_ptr, device=None):
+            self.handle = stream_ptr
+
+        def synchronize(self):
+            device.synchronize_stream(self.handle)
+
+    class InOrder(TorchDispatchMode):
+        """Eager operations run at once, so what is queued on their stream must run before them."""
+
+        caught_up = False
+
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            if not self.caught_up:
+                self.caught_up = True
+                current.stream.synchronize()
+            return operation(*args, **kwargs or {})
+
+    @contextmanager
+    def on_stream(stream):
+        current.stream = stream
+        with InOrder():
+            yield
+        del current.stream
+
+    class Graph(TorchDispatchMode):
+        def capture_begin(self, **options):
+            inspect.signature(real_graph.capture_begin).bind(self, **options)
+            self.operations = []
+            device.made["graph"] += 1
+            self.__enter__()
+
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            run = partial(operation, *args, **kwargs or {})
+            self.operations.append((run, result := run()))
+            assert isinstance(result, torch.Tensor), f"{operation} reads the device from the host"
+            return result
+
+        def capture_end(self):
+            self.__exit__(None, None, None)
+
+        def replay(self):
+            device.enqueue(current.stream.handle, self._run)
+
+        def _run(self):
+            with torch.inference_mode(), torch.utils._python_dispatch._disable_current_modes():
+                for run, target in self.operations:
+                    if (result := run()).data_ptr() != target.data_ptr():
+                        target.copy_(result)
+
+    with (
+        mock.patch.multiple(
+            torch.cuda,
+            is_available=lambda: True,
+            ExternalStream=Stream,
+            stream=on_stream,
+            CUDAGraph=Graph,
+            graph_pool_handle=lambda: (0, 1),
+            empty_cache=lambda: None,
+            current_stream=lambda place: SimpleNamespace(synchronize=lambda: None),
+        ),
+        mock.patch.object(torch.version, "cuda", "13.0"),
+        mock.patch.multiple(
+            torch_executor,
+            torch_device=lambda gpu: torch.device("cpu"),
+            borrow_bytes=lambda address, size, place: torch.from_numpy(device.view(address, size)),
+        ),
+    ):
+        yield
+
+
+@contextmanager
+def machine_with(device, name="tensorrt", **options):
+    """Makes `open_backend` find the simulator, and the library behind the backend `name`."""
+    library = {"tensorrt": tensorrt_on, "cuda": onnx_runtime_on, "torch": torch_on}[name]
+    with ExitStack() as patches:
+        patches.enter_context(
+            mock.patch.multiple(
+                choice,
+                find_gpu=lambda index: device.gpu,
+                open_device=lambda gpu, driver: device,
+                check_library=lambda name, gpu: None,
+            )
+        )
+        yield patches.enter_context(library(device, **options))
