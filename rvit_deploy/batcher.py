@@ -211,7 +211,7 @@ class Batcher:
             rows = batch.result()
             if len(rows) != len(jobs):
                 raise ValueError(f"it gave {len(rows)} rows for {len(jobs)}")
-            finite = np.isfinite(rows).all(axis=1)
+            finite = [np.isfinite(row).all() for row in rows]
         except Exception as error:
             _fail(jobs, self._explain(error))
             return

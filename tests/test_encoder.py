@@ -228,7 +228,8 @@ loaded, session = [], onnxruntime.InferenceSession
 onnxruntime.InferenceSession = lambda *a, **k: loaded.append(session(*a, **k)) or loaded[-1]
 encoder = Encoder(sys.argv[1], backend="cpu", threads=1)
 encoder.encode_text("a dog")
-print([port.name for each in loaded for port in each.get_inputs()], {"torch", "av"} & set(sys.modules), flush=True)
+inputs = [port.name for each in loaded for port in each.get_inputs()]
+print(inputs, {"torch", "av"} & set(sys.modules), flush=True)
 if os.fork() == 0:
     try:
         encoder.encode_text("a cat")

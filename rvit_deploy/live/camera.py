@@ -185,7 +185,9 @@ class CameraFeed(Feed):
                 if self._settings.video.strict and (faults := self._damage.describe()):
                     raise VideoError(f"It is damaged ({faults}). Without strict, what is left of it is read.")
                 stamp = frame.stamp_seconds if connection.has_timestamps else None
-                if stamp is None and connection.is_recording and not after_skip:
+                # A bare file has no timestamps, and RTSP's, which count from 0, lack the first.
+                is_counted = connection.is_recording or (connection.format == "rtsp" and not frames)
+                if stamp is None and is_counted and not after_skip:
                     stamp = frames * connection.frame_seconds
                 seconds = self._clock.place(stamp, self._arrived, after_skip=after_skip)
                 if self.interrupted:

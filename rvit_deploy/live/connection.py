@@ -114,7 +114,9 @@ class Connection:
         self.format, self.frame_seconds = streams.format_of(container), streams.frame_seconds(self.stream)
         self.is_recording = source.path is not None or (source.is_remote and (container.duration or 0) > 0)
         # For these, FFmpeg makes up times at 25 frames a second, whatever the camera's rate.
-        made_up = self.format in ("mpjpeg", "jpeg_pipe") or container.format.flags & Flags.no_timestamps.value
+        made_up = self.format in ("mpjpeg", "jpeg_pipe") or Flags.no_timestamps in Flags(
+            container.format.flags
+        )
         self.has_timestamps = self.is_recording or not made_up
 
     def _receive(self, source: Input) -> None:

@@ -61,7 +61,7 @@ def _split(part: Features, numbers: Array) -> Iterator[Features]:
         end = part.end_seconds if after == len(part) else times[-1] + 1 / part.fps
         metadata = part.metadata | {"duration_seconds": float(end - times[0])}
         if first and "live" in metadata:  # counted once, with the first piece
-            metadata["live"] = dict.fromkeys(metadata["live"], 0)
+            metadata["live"] = dict.fromkeys(part.metadata["live"], 0)
         rows = slice(first, after)
         yield Features(
             features=part.features[rows], times_seconds=times, kinds=part.kinds[rows], metadata=metadata

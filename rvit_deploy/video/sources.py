@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import re
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -157,7 +159,6 @@ class Input:
         timeout_seconds: float | None = None,
     ) -> None:
         from av import FFmpegError
-        from av.error import ExitError
 
         self._hardware = hardware
         self._timeout = timeout_seconds or NETWORK_TIMEOUT_SECONDS
@@ -165,6 +166,7 @@ class Input:
         self.path: Path | None = None
         self.is_remote = is_url(source)
         self.is_pipe = False
+        began = time.monotonic()
         try:
             if self.is_remote:
                 self.container = self._open_url(str(source))
@@ -176,8 +178,14 @@ class Input:
                 self.container = self._open(self._host_file, "none")
         except FFmpegError as error:
             self.raise_read_error()
-            if self.is_remote and isinstance(error, ExitError | TimeoutError):
+            # By the time, since RTSP reports its timeout as invalid data.
+            if self.is_remote and time.monotonic() - began >= self._timeout:
                 raise VideoError(f"The server sent no video within {self._timeout:g} s.") from None
+            if error.errno == errno.EIO and re.match(r"(https|rtsps|rtmps)://", str(source), re.IGNORECASE):
+                raise VideoError(
+                    "The TLS connection failed. If the server signs its own certificate, name the "
+                    "certificate's file in SSL_CERT_FILE."
+                ) from None
             if hardware is not None or self.is_remote:
                 raise
             raise VideoError(
