@@ -22,7 +22,7 @@ from rvit_deploy.architecture import P_ENCODERS, VisionConfig
 from rvit_deploy.backends import Backend, open_backend, torch_executor
 from rvit_deploy.backends.choice import GPU_BACKENDS
 from rvit_deploy.backends.from_module import open_module
-from rvit_deploy.batcher import Batcher
+from rvit_deploy.batcher import Batcher, Lane
 from rvit_deploy.benchmark.contenders import frames_per_round, plan_frames, split_into_calls
 from rvit_deploy.benchmark.eager import EagerBackend
 from rvit_deploy.benchmark.timing import time_in_turns
@@ -112,7 +112,7 @@ def measure(arguments: argparse.Namespace, place: torch.device) -> list[dict[str
         if not arguments.no_compile and (compiled := compile_rival(half, largest)):
             entries.append((compiled, {"full ViT, torch.compile": 0}))
         entries += [(b, {f"full ViT, {b.name}": 0, f"ResidualViT, {b.name}": INTERLEAVE}) for b in ours]
-        lanes = {}
+        lanes: dict[str, tuple[Batcher, Lane, int]] = {}
         for backend, names in entries:
             batcher = cleanup.enter_context(closing(Batcher(backend, in_order=not vision.residual_widths)))
             lane = cleanup.enter_context(batcher.lane())

@@ -147,7 +147,7 @@ class _Program:
         return memory.view(getattr(torch, port.dtype)).view(rows, *port.shape)
 
     def _borrow_stream(self, stream: int) -> Any:
-        return torch.cuda.ExternalStream(stream, device=self._place)
+        return torch.cuda.ExternalStream(stream, device=self._place)  # type: ignore[no-untyped-call]
 
     def _close(self) -> None:
         self._graphs.clear()

@@ -33,7 +33,7 @@ class BindingsDevice:
     def allocate_pinned(self, size_bytes: int, owner: ExitStack) -> Array:
         address = int(self._call(self._cuda.cuMemHostAlloc, size_bytes, 0))
         owner.callback(self._cuda.cuMemFreeHost, address)
-        return np.frombuffer((ctypes.c_uint8 * size_bytes).from_address(address), np.uint8)
+        return np.frombuffer(memoryview((ctypes.c_uint8 * size_bytes).from_address(address)), np.uint8)
 
     def create_stream(self, owner: ExitStack) -> int:
         stream = self._call(self._cuda.cuStreamCreate, int(self._cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))

@@ -58,7 +58,7 @@ class TestBundleBackends(GpuTest):
                     self.compare(bundle, name, precision=precision, cuda_driver=cuda_driver)
 
     def compare(self, bundle, name, **options):
-        calls = random_calls(bundle.manifest, 12, 60, seed=0, text=True)
+        calls = random_calls(bundle.manifest, 12, 60, seed=0, text=bool(bundle.manifest.text))
 
         def run(name, **options):
             with closing(open_backend(bundle, name, batch_size=12, threads=1, **options)) as backend:
