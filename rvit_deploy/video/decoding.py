@@ -12,6 +12,7 @@ import numpy as np
 from rvit_deploy.arrays import Array
 from rvit_deploy.errors import VideoError
 from rvit_deploy.video.damage import Damage
+from rvit_deploy.video.ffmpeg_log import WorkerLog
 from rvit_deploy.video.geometry import Orientation, Shape
 from rvit_deploy.video.limits import MAX_PIXELS, check_picture_size
 from rvit_deploy.video.sources import cause_of
@@ -51,6 +52,7 @@ class Decoder:
     def __init__(self, stream: VideoStream, damage: Damage, *, threads: int, vectors: bool = False) -> None:
         self._context = context = stream.codec_context
         self._damage, self._wants_vectors = damage, vectors
+        self.worker_log = WorkerLog()
         self._tick = float(stream.time_base or 0)
         self._orientation = Orientation()
         # An aspect that the container states overrides the codec's, which may change along the stream.
@@ -86,7 +88,8 @@ class Decoder:
         from av import FFmpegError
 
         try:
-            self._context.open(strict=False)
+            with self.worker_log.adopting_new_threads():
+                self._context.open(strict=False)
         except FFmpegError as error:
             raise VideoError(f"Its video header is damaged or unsupported ({cause_of(error)}).") from None
 

@@ -1,13 +1,17 @@
 """Hears the errors that FFmpeg logs and then works around, of which its return codes say nothing.
 
-The log is one for the whole process, and a line does not say which file it is about. So only lines written
-by the calling thread count. That is all of a demuxer's, and all of a decoder's unless it has threads.
+The log is one for the whole process, and a line does not say which file it is about. So a line belongs to
+whoever owns the thread that wrote it.
 """
 
 import logging
+import threading
+from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
+from weakref import WeakValueDictionary
 
 _ERROR = 16
 # Lets through the same lines as _ERROR, and tells our setting from a host's.
@@ -24,8 +28,8 @@ def listening() -> Iterator[list[Line]]:
     """The lines that FFmpeg logs in this thread meanwhile. They may hold a URL's secrets."""
     from av import logging as av_logging
 
+    _hear_other_threads()
     if av_logging.get_level() is None:
-        _mute_other_threads()
         av_logging.set_level(_OUR_LEVEL)
     # A line that repeats the last would be held back, and come out during some other file.
     av_logging.set_skip_repeated(False)
@@ -40,15 +44,46 @@ def count_errors(lines: list[Line], writers: Collection[str]) -> int:
     )
 
 
-class _Mute(logging.Handler):
-    """Keeps PyAV as quiet as it is by default, until the host sets a level of its own."""
+class WorkerLog:
+    """The errors that one decoder's own threads log. It stays empty except on Linux."""
+
+    def __init__(self) -> None:
+        self.lines: deque[Line] = deque(maxlen=1000)
+
+    @contextmanager
+    def adopting_new_threads(self) -> Iterator[None]:
+        with _adoption:
+            before = _thread_ids()
+            yield
+            _owners.update(dict.fromkeys(_thread_ids() - before, self))
+
+    def take(self) -> list[Line]:
+        return [self.lines.popleft() for _ in range(len(self.lines))]
+
+
+_adoption = threading.Lock()
+_owners: WeakValueDictionary[int, WorkerLog] = WeakValueDictionary()
+
+
+def _thread_ids() -> set[int]:
+    try:
+        return {int(task.name) for task in Path("/proc/self/task").iterdir()}
+    except OSError:
+        return set()
+
+
+class _OtherThreads(logging.Handler):
+    """PyAV sends here what no thread is listening for."""
 
     def emit(self, record: logging.LogRecord) -> None:
         from av import logging as av_logging
 
+        if record.levelno >= logging.ERROR and (owner := _owners.get(threading.get_native_id())):
+            owner.lines.append((_ERROR, record.name.removeprefix("libav."), record.getMessage()))
+        # PyAV stays as quiet as it is by default, until the host sets a level of its own.
         logging.getLogger("libav").propagate = av_logging.get_level() != _OUR_LEVEL
 
 
 @cache
-def _mute_other_threads() -> None:
-    logging.getLogger("libav").addHandler(_Mute())
+def _hear_other_threads() -> None:
+    logging.getLogger("libav").addHandler(_OtherThreads())

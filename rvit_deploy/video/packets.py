@@ -28,7 +28,7 @@ class PacketReader:
         container = source.container
         self._watch_bytes = format_of(container) in _SILENT_SKIPPERS
         self._ticks = [float(each.time_base or 0) for each in container.streams]
-        self._reached = -math.inf
+        self._reached = self._video_reached = -math.inf
         self._last: Packet[Any] | None = None
         self._next_byte = 0
         self._stopped = False
@@ -76,6 +76,8 @@ class PacketReader:
 
     def check_length(self, decoded_end: float) -> None:
         """Call at the end of the file, with the end of the last picture on the stream's own clock."""
+        if self._damage.bad_packets:
+            self._damage.gap_seconds += max(0.0, self._video_reached - decoded_end)
         if self._stated_end is not None:
             short = self._stated_end - max(self._reached, decoded_end)
             if short > max(0.1, 2.5 * frame_seconds(self._stream)):
@@ -86,6 +88,8 @@ class PacketReader:
         if stamp is not None:
             end = (stamp + (packet.duration or 0)) * self._ticks[packet.stream_index]
             self._reached = max(self._reached, end)
+            if packet.stream_index == self._stream.index and not packet.is_discard:
+                self._video_reached = end
         if not self._watch_bytes or packet.pos is None:
             return
         if self._last is None or packet.pos != self._last.pos:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import gc
+import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from rvit_deploy.arrays import Pixels
@@ -33,12 +36,15 @@ class Scaler:
         self._photo = photo
         self._graph: Graph | None = None
         self._built_for: object = None
+        self._free_graph: Callable[[], object] = bool
 
     def scale(self, frame: VideoFrame, layout: Layout) -> Pixels:
         _drop_tags_that_swscale_refuses(frame)
         wanted = (layout, frame.format.name, frame.colorspace, frame.color_range)
         if self._graph is None or wanted != self._built_for:
             self._graph, self._built_for = _build_graph(frame, layout, self._photo), wanted
+            self._free_graph()
+            self._free_graph = weakref.finalize(self, _break_cycles, self._graph)
         self._graph.vpush(frame)
         return layout.place(self._graph.vpull().to_ndarray())
 
@@ -60,6 +66,16 @@ def _drop_tags_that_swscale_refuses(frame: VideoFrame) -> None:
         frame.colorspace = _RGB
     elif frame.colorspace not in _SWSCALE_MATRICES:
         frame.colorspace = _BT2020 if frame.colorspace > _BT2020 else _UNSPECIFIED
+
+
+def _break_cycles(graph: Graph) -> None:
+    """PyAV's graph and its filters refer to each other, and it has no close().
+
+    Its megabytes are hidden from the garbage collector, which would let hundreds of graphs pile up.
+    """
+    for held in gc.get_referents(graph):
+        if isinstance(held, dict | list):
+            held.clear()
 
 
 def _build_graph(frame: VideoFrame, layout: Layout, photo: bool) -> Graph:

@@ -120,6 +120,8 @@ class Track:
         while True:
             with ffmpeg_log.listening() as lines:
                 frame = next(self._decoded, None)
+            # With frame threads, H.264 may return a frame before another thread has marked it as corrupt.
+            lines += self._decoder.worker_log.take()
             stamp = frame.stamp_seconds if frame else None
             if heed_log_from is None or stamp is None or stamp >= heed_log_from:
                 self.damage.logged_errors += ffmpeg_log.count_errors(lines, self._log_writers)

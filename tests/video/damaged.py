@@ -34,22 +34,26 @@ def spoil(data, generator):
 
 
 def complaints(path):
-    """What FFmpeg raises, flags or logs as an error in a plain decode on one thread, and the frames it got."""
+    """What FFmpeg raises, flags or logs as an error in a plain decode on one thread, and its frames."""
     found, frames = [], 0
     level = av.logging.get_level()
     av.logging.set_level(av.logging.ERROR)
-    with av.logging.Capture(local=False) as lines, suppress(av.FFmpegError, IndexError):
-        with path.open("rb") as file, av.open(file, metadata_errors="ignore") as container:
-            stream = container.streams.video[0]
-            if stream.codec_context:
-                stream.codec_context.thread_count = 1
-            for packet in container.demux(stream):
-                try:
-                    for frame in packet.decode():
-                        frames += 1
-                        found += ["corrupt frame"] * frame.is_corrupt
-                except av.FFmpegError as error:
-                    found.append(error.strerror)
+    with (
+        av.logging.Capture(local=False) as lines,
+        suppress(av.FFmpegError, IndexError),
+        path.open("rb") as file,
+        av.open(file, metadata_errors="ignore") as container,
+    ):
+        stream = container.streams.video[0]
+        if stream.codec_context:
+            stream.codec_context.thread_count = 1
+        for packet in container.demux(stream):
+            try:
+                for frame in packet.decode():
+                    frames += 1
+                    found += ["corrupt frame"] * frame.is_corrupt
+            except av.FFmpegError as error:
+                found.append(error.strerror)
     av.logging.set_level(level)
     return found + [text for _, _, text in lines], frames
 

@@ -73,11 +73,22 @@ def test_a_file_with_no_picture_names_the_cause(kinds, tmp_path):
         read(tmp_path / "a.mp4")
 
 
-def test_an_error_that_is_only_logged_counts_for_its_own_file_alone(kinds, tmp_path):
-    bad = spoil_packet(kinds / "anim.gif", tmp_path / "a.gif", 10, b"\0")
+@pytest.mark.parametrize(("name", "threads"), [("anim.gif", 1), ("h264.mp4", 3)])
+def test_a_logged_error_counts_for_its_own_file_alone(kinds, tmp_path, name, threads):
+    bad = spoil_packet(kinds / name, tmp_path / name, 36, b"\0")
     with ThreadPoolExecutor(4) as pool:
-        videos = list(pool.map(read, [bad, kinds / "anim.gif"] * 8))
+        videos = list(pool.map(lambda path: read(path, threads=threads), [bad, kinds / name] * 8))
     assert [video.details["logged_errors"] > 0 for video in videos] == [True, False] * 8
+
+
+def test_an_end_that_cannot_be_decoded_is_missing_time(kinds, tmp_path):
+    data = (kinds / "vp8.webm").read_bytes()
+    with av.open(str(kinds / "vp8.webm")) as container:
+        for packet in [bytes(packet) for packet in container.demux()][30:50]:
+            data = data.replace(packet, b"\xff" * len(packet))
+    (tmp_path / "a.webm").write_bytes(data)
+    video = read(tmp_path / "a.webm")
+    assert (video.details["bad_packets"], video.details["missing_seconds"]) == (20, 0.8)
 
 
 def test_the_log_of_ffmpeg_stays_quiet_until_the_host_asks_for_it(kinds, monkeypatch):

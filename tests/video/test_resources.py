@@ -1,11 +1,14 @@
+import gc
 import json
 import subprocess
 import sys
 from pathlib import Path
 
+import av
 import pytest
 
 from rvit_deploy.video import VideoOptions, open_video
+from tests.video.clips import read
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -28,6 +31,23 @@ def test_a_longer_video_takes_no_more_memory(report):
     assert report["long_rows"] == 10 * report["short_rows"]
     # Its pictures would be 100 MB.
     assert report["long"]["peak_mb"] - report["short"]["peak_mb"] < 5
+
+
+@pytest.mark.parametrize("options", [{"grid": 4}, {"threads": 2, "start": 1.5, "end": 1.6}])
+def test_nothing_large_waits_for_the_garbage_collector(kinds, options):
+    def large():
+        return sum(
+            type(each) in (av.filter.Graph, av.VideoFrame, av.VideoCodecContext) for each in gc.get_objects()
+        )
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = large()
+        read(kinds / "h264.mp4", **options)
+        assert large() == before
+    finally:
+        gc.enable()
 
 
 def test_leaving_early_closes_the_file(kinds):
