@@ -261,6 +261,7 @@ class Lane:
 
     def put(self, frame: PlannedFrame) -> Future[Floats]:
         """Queue a frame. To give up, cancel the results from the last to the first."""
+        assert frame.kind != "S"
         if frame.kind == "I":
             self.end_group()
             self._group = _Group() if frame.starts_group else None

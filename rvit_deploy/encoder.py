@@ -140,6 +140,8 @@ class Encoder:
                 raise OptionError(f"A text query must be a string, not {type(text).__name__}.")
             if not text.strip():
                 raise OptionError("The query is empty. Describe what to look for.")
+        if not texts:
+            return []
         if self._manifest.text:
             vectors = self._pipeline.batcher.run(
                 "text", [{"token_ids": self._tokenizer.token_ids(text)} for text in texts]

@@ -195,6 +195,9 @@ def _joined_metadata(parts: list[Features]) -> dict[str, Any]:
     metadata["warnings"] = list(dict.fromkeys(warnings))
     if "start" in first.metadata["settings"]:
         metadata["settings"]["start"] = first.metadata["settings"]["start"]
+    if all("cost" in part.metadata for part in parts):
+        costs = [part.metadata["cost"] for part in parts]
+        metadata["cost"] = float(np.average(costs, weights=[len(part) for part in parts]))
     if "live" in metadata:
         counts: Counter[str] = Counter()
         for part in parts:

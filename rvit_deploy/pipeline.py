@@ -1,6 +1,7 @@
 """What every way of encoding shares: one bundle on one backend, and the record of how features were made."""
 
 import logging
+import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -14,7 +15,9 @@ from rvit_deploy.batcher import Batcher
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import OptionError
 from rvit_deploy.features import Features
-from rvit_deploy.planning import Planner
+from rvit_deploy.planning import FixedSchedule, Planner, Schedule
+from rvit_deploy.planning.adaptive import LOOK_AHEAD_FRAMES, AdaptiveSchedule
+from rvit_deploy.planning.planner import pass_cost
 from rvit_deploy.provenance import describe_source_file
 from rvit_deploy.recording import Recording
 from rvit_deploy.settings import Settings
@@ -93,23 +96,44 @@ class Pipeline:
 
     @contextmanager
     def recording(
-        self, settings: Settings, *, lasting: bool = False, on_row: Callable[[], object] | None = None
+        self,
+        settings: Settings,
+        *,
+        lasting: bool = False,
+        live_delay_seconds: float | None = None,
+        on_row: Callable[[], object] | None = None,
     ) -> Iterator[Recording]:
         """Leaving the block gives up the unfinished rows. The ready ones can still be taken."""
-        new_planner = partial(
-            Planner,
-            grid=self.manifest.vision.grid,
-            kept=self.manifest.kept_patches,
-            p_encoder=self.manifest.p_encoder,
-            interleave=settings.interleave,
-            keep=settings.keep,
-        )
+        manifest = self.manifest
         with self.batcher.lane(lasting=lasting) as lane:
-            recording = Recording(new_planner, lane, settings.video.fps, on_row)
+            recording = Recording(
+                partial(self._new_schedule, settings, live_delay_seconds),
+                lane,
+                fps=settings.video.fps,
+                p_cost=pass_cost("P", kept=manifest.kept_patches, patches=manifest.vision.patches),
+                live=live_delay_seconds is not None,
+                on_row=on_row,
+            )
             try:
                 yield recording
             finally:
                 recording.cancel()
+
+    def _new_schedule(self, settings: Settings, live_delay_seconds: float | None) -> Schedule:
+        manifest, fps = self.manifest, settings.video.fps
+        planner = Planner(
+            grid=manifest.vision.grid,
+            kept=manifest.kept_patches,
+            p_encoder=manifest.p_encoder,
+            keep=settings.keep,
+        )
+        if settings.interleave is not None:
+            return FixedSchedule(planner, settings.interleave)
+        assert settings.budget
+        look_ahead = LOOK_AHEAD_FRAMES
+        if live_delay_seconds is not None:  # the frames that arrive before the delay is up
+            look_ahead = max(0, math.ceil(live_delay_seconds * fps) - 1)
+        return AdaptiveSchedule(planner, fps=fps, budget=settings.budget, look_ahead=look_ahead)
 
     def settle_keep(self, settings: Settings, without_motion: str | None) -> tuple[Settings, list[str]]:
         """`without_motion` names what gives no vectors, if anything. Each such warning is logged once."""

@@ -1,9 +1,12 @@
 """The one path from a video's samples to its rows, for files, frames and streams alike."""
 
 import json
+import math
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,8 +14,18 @@ import numpy as np
 from rvit_deploy.arrays import Floats
 from rvit_deploy.batcher import Lane
 from rvit_deploy.features import FORMAT_VERSION, GAP_STEPS, Features
-from rvit_deploy.planning import Planner
+from rvit_deploy.planning import PlannedFrame, Schedule
 from rvit_deploy.video import Sample
+
+
+@dataclass
+class _Pending:
+    own: Future[Floats] | None  # a frame with no pass starts from the row of the latest that had one
+    blend: float
+    next_i: Future[Floats] | None = None
+
+    def done(self) -> bool:
+        return all(future is None or future.done() for future in (self.own, self.next_i))
 
 
 class Recording:
@@ -22,12 +35,22 @@ class Recording:
     """
 
     def __init__(
-        self, new_planner: Callable[[], Planner], lane: Lane, fps: float, on_row: Callable[[], object] | None
+        self,
+        new_schedule: Callable[[], Schedule],
+        lane: Lane,
+        *,
+        fps: float,
+        p_cost: float,
+        live: bool,
+        on_row: Callable[[], object] | None,
     ) -> None:
-        self._new_planner, self._lane, self._step, self._on_row = new_planner, lane, 1 / fps, on_row
-        self._planner = new_planner()
+        self._new_schedule, self._lane, self._step, self._on_row = new_schedule, lane, 1 / fps, on_row
+        self._p_cost, self._live = p_cost, live
+        self._schedule = new_schedule()
         self._last_time: float | None = None
-        self._pending: deque[Future[Floats]] = deque()
+        self._deadlines: deque[float] = deque()  # of the samples that the schedule holds
+        self._pending: deque[_Pending] = deque()
+        self._latest_pass: Floats = np.empty(0, np.float32)
         self._rows: Floats = np.empty((0, 0), np.float32)
         self._times: list[float] = []
         self._kinds: list[str] = []
@@ -35,39 +58,39 @@ class Recording:
 
     @property
     def unfinished(self) -> int:
-        return len(self._pending)
+        return len(self._deadlines) + len(self._pending)
 
-    def add(self, sample: Sample, *, within_seconds: float | None = None) -> None:
+    def add(self, sample: Sample, *, within_seconds: float = math.inf) -> None:
         """The sample waits for a full batch, or `within_seconds` at most. Blocks on a full queue."""
         if self._last_time is not None and sample.time_seconds - self._last_time > GAP_STEPS * self._step:
-            self._planner = self._new_planner()  # what it remembers is from before the gap
-        frame = self._planner.plan(sample.pixels, sample.motion)
-        row = self._lane.put(frame)
-        self._pending.append(row)
-        self._times.append(sample.time_seconds)
-        self._kinds.append(frame.kind)
+            self._submit(self._schedule.decide(everything=True))
+            self._schedule = self._new_schedule()  # what it remembers is from before the gap
         self._last_time = sample.time_seconds
-        if on_row := self._on_row:
-            row.add_done_callback(lambda _: on_row())
-        if within_seconds is not None:
-            self._lane.flush(within_seconds)
+        self._times.append(sample.time_seconds)
+        self._deadlines.append(time.monotonic() + within_seconds)
+        self._submit(self._schedule.add(sample.pixels, sample.motion))
         self.collect()
 
     def collect(self) -> None:
-        """Make ready the rows that the backend has finished."""
+        """Make ready the rows that the backend has finished. Live, stop waiting for frames that are late."""
+        while self._live and self._deadlines and self._deadlines[0] <= time.monotonic():
+            self._submit(self._schedule.decide())
         while self._pending and self._pending[0].done():
             self._wait_for_row()
 
     def finish(self, on_ready: Callable[[], object] = bool) -> None:
         """Wait until every sample so far is ready. More may follow."""
+        self._submit(self._schedule.decide(everything=True))
         self._lane.flush()
         while self._pending:
             self._wait_for_row()
             on_ready()
 
     def cancel(self) -> None:
+        self._deadlines.clear()
         while self._pending:
-            self._pending.pop().cancel()
+            if own := self._pending.pop().own:
+                own.cancel()
 
     def take(
         self, metadata: dict[str, Any], *, count: int | None = None, end_seconds: float | None = None
@@ -82,12 +105,35 @@ class Recording:
         if end_seconds is None:
             end_seconds = times[-1] + self._step
         whole = {"format_version": FORMAT_VERSION, **metadata, "duration_seconds": end_seconds - times[0]}
+        whole["cost"] = np.mean((kinds == "I") + self._p_cost * (kinds == "P"))
         # Through JSON, so that the result is the same before it is saved and after it is loaded.
         plain = json.loads(json.dumps(whole, default=lambda number: number.item()))
         return Features(features=rows, times_seconds=times, kinds=kinds, metadata=plain)
 
+    def _submit(self, frames: list[PlannedFrame]) -> None:
+        deadline, blending, on_row = math.inf, list[_Pending](), self._on_row
+        for frame in frames:
+            pending = _Pending(None if frame.kind == "S" else self._lane.put(frame), frame.blend)
+            deadline = min(deadline, self._deadlines.popleft())
+            self._pending.append(pending)
+            self._kinds.append(frame.kind)
+            if frame.blend:
+                blending.append(pending)
+            while frame.kind == "I" and blending:
+                blending.pop().next_i = pending.own
+            if pending.own and on_row:
+                pending.own.add_done_callback(lambda _: on_row())
+        if deadline < math.inf:
+            self._lane.flush(deadline - time.monotonic())
+
     def _wait_for_row(self) -> None:
-        row = self._pending[0].result()
+        pending = self._pending[0]
+        row = pending.own.result() if pending.own else self._latest_pass
+        if pending.next_i:
+            row = row + np.float32(pending.blend) * (pending.next_i.result() - row)
+            row /= np.linalg.norm(row)
+        if pending.own:
+            self._latest_pass = row
         self._pending.popleft()
         if self.ready == len(self._rows):
             # In place, so that a long video's features are never held twice. No view of them exists yet.

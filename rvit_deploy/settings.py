@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict
 
 from rvit_deploy.architecture import PEncoder
 from rvit_deploy.errors import OptionError
-from rvit_deploy.planning import KEEP_STRATEGIES, Keep
+from rvit_deploy.planning import KEEP_STRATEGIES, SCHEDULES, Keep, ScheduleName
 from rvit_deploy.validation import check_choice, check_count
 from rvit_deploy.video import Fit, VideoOptions
 
@@ -17,7 +17,9 @@ class FrameOptions(TypedDict, total=False):
     """For frames, whoever decodes them."""
 
     fps: float
-    interleave: int
+    schedule: ScheduleName
+    interleave: int | None
+    budget: float | None
     keep: Keep | None
     fit: Fit
     region: tuple[int, int, int, int] | None
@@ -42,11 +44,19 @@ def check_seconds(
     return float(value)
 
 
+def _check_budget(value: object) -> float:
+    if not isinstance(value, Real) or isinstance(value, bool) or not 0 < float(value) <= 1:
+        raise OptionError(f"budget cannot be {value!r}. Give a share of a full pass, above 0 and up to 1.")
+    return float(value)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """Options that have been checked, with their defaults filled in."""
 
-    interleave: int
+    schedule: ScheduleName
+    interleave: int | None  # under `fixed`
+    budget: float | None  # under `adaptive`
     keep: Keep
     video: VideoOptions
 
@@ -61,15 +71,33 @@ class Settings:
         if given.get("keep") is not None:
             keep = given["keep"]
         check_choice("keep", keep, KEEP_STRATEGIES)
+        schedule, interleave, budget = (
+            given.get("schedule", "fixed"),
+            given.get("interleave"),
+            given.get("budget"),
+        )
+        check_choice("schedule", schedule, SCHEDULES)
+        if schedule == "fixed":
+            if budget is not None:
+                raise OptionError("budget is for the adaptive schedule. Add --schedule adaptive.")
+            interleave = check_count("interleave", 2 if interleave is None else interleave, minimum=0)
+        elif interleave is not None:
+            raise OptionError("interleave is for the fixed schedule. The adaptive one takes --budget.")
+        else:
+            budget = _check_budget(0.5 if budget is None else budget)
         return cls(
-            interleave=check_count("interleave", given.get("interleave", 2), minimum=0),
+            schedule=schedule,
+            interleave=interleave,
+            budget=budget,
             keep=keep,
             video=VideoOptions(**{f.name: given[f.name] for f in fields(VideoOptions) if f.name in given}),
         )
 
     @property
     def needs_motion(self) -> bool:
-        return self.keep == "motion" and self.interleave > 0
+        return self.keep == "motion" and self.interleave != 0
 
     def record(self) -> dict[str, Any]:
-        return {"interleave": self.interleave, "keep": self.keep, **asdict(self.video)}
+        record = asdict(self)
+        video: dict[str, Any] = record.pop("video")
+        return record | video

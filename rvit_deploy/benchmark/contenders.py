@@ -11,7 +11,7 @@ from rvit_deploy.arrays import Floats, Pixels
 from rvit_deploy.backends.protocol import Backend
 from rvit_deploy.batcher import Batcher, Lane
 from rvit_deploy.benchmark.timing import Calls
-from rvit_deploy.planning import PlannedFrame, Planner
+from rvit_deploy.planning import FixedSchedule, PlannedFrame, Planner
 
 
 def frames_per_round(batch_size: int, interleave: int) -> int:
@@ -24,8 +24,9 @@ def plan_frames(
 ) -> list[PlannedFrame]:
     """Planning is not timed: in `encode` it runs beside the model, in the decoder's thread."""
     p_encoder: PEncoder = "residual" if vision.residual_widths else "cached"
-    planner = Planner(grid=vision.grid, kept=kept, p_encoder=p_encoder, interleave=interleave, keep="change")
-    return [planner.plan(picture) for picture in islice(cycle(pictures), count)]
+    planner = Planner(grid=vision.grid, kept=kept, p_encoder=p_encoder, keep="change")
+    schedule = FixedSchedule(planner, interleave)
+    return [frame for picture in islice(cycle(pictures), count) for frame in schedule.add(picture)]
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import click
 
 from rvit_deploy.backends import BACKENDS
 from rvit_deploy.encoder import Encoder
-from rvit_deploy.planning import KEEP_STRATEGIES
+from rvit_deploy.planning import KEEP_STRATEGIES, SCHEDULES
 from rvit_deploy.settings import SourceOptions
 from rvit_deploy.video.options import FITS, DecoderKind, MotionReader
 
@@ -59,6 +59,16 @@ source_flags = together(
     click.option("--fps", type=float, help="Frames to sample each second.  [default: 3]"),
     click.option(
         "--interleave", type=int, help="P-frames after each I-frame; 0 is the plain ViT.  [default: 2]"
+    ),
+    click.option(
+        "--schedule",
+        type=click.Choice(SCHEDULES),
+        help="The paper's pattern, or passes where the video changes.  [default: fixed]",
+    ),
+    click.option(
+        "--budget",
+        type=float,
+        help="Under adaptive: the most mean cost, as a share of a full pass.  [default: 0.5]",
     ),
     click.option(
         "--keep",

@@ -63,8 +63,7 @@ def command(
             options.setdefault("fps", PRESETS[preset].fps)
             if encoder.p_encoder == "residual":
                 options.setdefault("keep", PRESETS[preset].keep)
-        queries = encoder.encode_text(texts) if texts else []
-        queries += encoder.encode_image(images, fit=options.get("fit", "crop"))
+        queries = encoder.encode_text(texts) + encoder.encode_image(images, fit=options.get("fit", "crop"))
         answers = answer_queries(_read(found, encoder, options, failed), queries, preset=preset, top=top)
     if len(failed) < len(found):
         click.echo(_as_json(answers) if as_json else describe(answers))

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from rvit_deploy.arrays import Array, Floats, Indices
 from rvit_deploy.errors import FeaturesError, OptionError
-from rvit_deploy.features import Features, Query
+from rvit_deploy.features import GAP_STEPS, Features, Query
 from rvit_deploy.grounding import watershed
 from rvit_deploy.grounding.presets import PRESETS, Preset, choose_preset
 from rvit_deploy.validation import check_choice, check_count
@@ -43,7 +43,7 @@ class Similarity:
     @property
     def breaks(self) -> Indices:
         """The rows that follow a gap."""
-        return np.flatnonzero(np.diff(self.times_seconds) > 1.5 / self.fps) + 1
+        return np.flatnonzero(np.diff(self.times_seconds) > GAP_STEPS / self.fps) + 1
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,7 +38,9 @@ class PushStream:
         self._start_utc: str | None = None
         self._lock = threading.Lock()
         cleanup = ExitStack()
-        self._recording = cleanup.enter_context(pipeline.recording(settings, lasting=True))
+        self._recording = cleanup.enter_context(
+            pipeline.recording(settings, lasting=True, live_delay_seconds=self._delay)
+        )
         self._release = weakref.finalize(self, cleanup.close)
 
     def __enter__(self) -> Self:

@@ -98,7 +98,12 @@ class _Collector:
                     self._settings, feed.without_motion
                 )
                 recording = cleanup.enter_context(
-                    self._pipeline.recording(self._settings, lasting=True, on_row=feed.news.set)
+                    self._pipeline.recording(
+                        self._settings,
+                        lasting=True,
+                        live_delay_seconds=self._delay if self._live else None,
+                        on_row=feed.news.set,
+                    )
                 )
                 try:
                     yield from self._follow(recording)

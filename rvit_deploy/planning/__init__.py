@@ -1,6 +1,16 @@
-"""Decides, in NumPy, which frames are I or P, and which patches a P-frame keeps."""
+"""Decides, in NumPy, which pass each frame gets, and which patches a P-frame keeps."""
 
 from rvit_deploy.planning.keep import KEEP_STRATEGIES, Keep
 from rvit_deploy.planning.planner import PlannedFrame, Planner
+from rvit_deploy.planning.schedule import SCHEDULES, FixedSchedule, Schedule, ScheduleName
 
-__all__ = ["KEEP_STRATEGIES", "Keep", "PlannedFrame", "Planner"]
+__all__ = [
+    "KEEP_STRATEGIES",
+    "SCHEDULES",
+    "FixedSchedule",
+    "Keep",
+    "PlannedFrame",
+    "Planner",
+    "Schedule",
+    "ScheduleName",
+]

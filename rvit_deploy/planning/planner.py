@@ -1,7 +1,7 @@
-"""The paper's schedule: an I-frame, then N P-frames, and so on."""
+"""Turns frames into the graphs' inputs, once a schedule has decided on their passes."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -10,29 +10,47 @@ from rvit_deploy.arrays import Array, Floats, Indices, Pixels
 from rvit_deploy.planning import keep as strategies
 from rvit_deploy.planning.keep import Keep
 
+Kind: TypeAlias = Literal["I", "P", "S"]  # a full pass, a partial one, or none
+
+# A P pass takes this much longer than its share of the tokens, since it reads every weight all the same.
+_P_OVERHEAD = 1.4
+
+
+def pass_cost(kind: str, *, kept: int, patches: int) -> float:
+    """As a share of a full pass."""
+    return min(1.0, _P_OVERHEAD * (kept + 1) / (patches + 1)) if kind == "P" else float(kind == "I")
+
 
 @dataclass(frozen=True)
 class PlannedFrame:
-    kind: Literal["I", "P"]
+    kind: Kind
     inputs: dict[str, Array]  # one row of the graph's inputs
     starts_group: bool = False  # an I-frame that P-frames may follow
+    blend: float = 0.0  # the next I-feature's share in this frame's row
 
 
 class Planner:
     """Plans one video's frames, in order."""
 
-    def __init__(self, *, grid: int, kept: int, p_encoder: PEncoder, interleave: int, keep: Keep) -> None:
-        self._grid, self._kept, self._interleave, self._keep = grid, kept, interleave, keep
+    def __init__(self, *, grid: int, kept: int, p_encoder: PEncoder, keep: Keep) -> None:
+        self._grid, self._kept, self._keep = grid, kept, keep
         self._remembers_p_frames = p_encoder == "cached"
         self._index = -1
         self._reference: Pixels = np.empty(0, np.uint8)  # the pixels that the slot's state stands for
 
-    def plan(self, pixels: Pixels, motion: Floats | None = None) -> PlannedFrame:
+    @property
+    def kept_share(self) -> float:
+        return self._kept / self._grid**2
+
+    def cost(self, kind: Kind) -> float:
+        return pass_cost(kind, kept=self._kept, patches=self._grid**2)
+
+    def plan(self, kind: Kind, pixels: Pixels, motion: Floats | None = None) -> PlannedFrame:
         self._index += 1
-        if self._interleave == 0:
-            return PlannedFrame("I", {"pixels": pixels})
+        if kind == "S":
+            return PlannedFrame("S", {})
         patches = strategies.to_patches(pixels, self._grid)
-        if self._index % (self._interleave + 1) == 0:
+        if kind == "I":
             self._reference = patches
             return PlannedFrame("I", {"pixels": pixels}, starts_group=True)
         positions = self._choose(patches, motion)

@@ -3,13 +3,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rvit_deploy.planning import KEEP_STRATEGIES, Planner
+from rvit_deploy.planning import KEEP_STRATEGIES, FixedSchedule, Planner
 from rvit_deploy.planning.keep import keep_center, keep_random, keep_uniform, to_patches
 from tests.tiny import changing_frames
 
 
 def planner(keep="change", *, p_encoder="cached", interleave=2, grid=4, kept=2):
-    return Planner(grid=grid, kept=kept, p_encoder=p_encoder, interleave=interleave, keep=keep)
+    schedule = FixedSchedule(Planner(grid=grid, kept=kept, p_encoder=p_encoder, keep=keep), interleave)
+    return lambda *frame: schedule.add(*frame)[0]
 
 
 def picture(**levels):
@@ -26,8 +27,8 @@ def test_every_strategy_keeps_distinct_patches_with_their_own_pixels(keep, grid,
     plan = planner(keep, grid=grid, kept=kept)
     first, second = changing_frames(2, size=2 * grid)
     motion = np.random.default_rng(grid).random((grid, grid), np.float32)
-    plan.plan(first, motion)
-    inputs = plan.plan(second, motion).inputs
+    plan(first, motion)
+    inputs = plan(second, motion).inputs
     assert len(set(inputs["positions"])) == len(inputs["positions"]) == kept
     for position, patch in zip(inputs["positions"], inputs["patches"], strict=True):
         row, column = divmod(position, grid)
@@ -39,29 +40,29 @@ def test_every_strategy_keeps_distinct_patches_with_their_own_pixels(keep, grid,
 )
 def test_schedule(interleave, kinds):
     plan = planner(interleave=interleave)
-    assert "".join(plan.plan(picture()).kind for _ in kinds) == kinds
+    assert "".join(plan(picture()).kind for _ in kinds) == kinds
 
 
 @pytest.mark.parametrize(("p_encoder", "second"), [("cached", [1, 2]), ("residual", [5, 9])])
 def test_change_compares_with_what_the_state_remembers(p_encoder, second):
     plan = planner(p_encoder=p_encoder)
-    plan.plan(picture())
+    plan(picture())
     changed = picture(p1=10, p2=20, p5=200, p9=100)
-    assert plan.plan(changed).inputs["positions"].tolist() == [5, 9]
-    assert plan.plan(changed).inputs["positions"].tolist() == second
+    assert plan(changed).inputs["positions"].tolist() == [5, 9]
+    assert plan(changed).inputs["positions"].tolist() == second
 
 
 def test_change_sees_darkening_as_well_as_brightening():
     plan = planner(kept=1)
-    plan.plan(picture(p3=200, p4=1))
-    assert plan.plan(picture(p3=100, p7=50)).inputs["positions"].tolist() == [3]
+    plan(picture(p3=200, p4=1))
+    assert plan(picture(p3=100, p7=50)).inputs["positions"].tolist() == [3]
 
 
 def test_motion_comes_first_and_pixels_break_its_ties():
     plan, motion = planner("motion"), np.zeros((4, 4), np.float32)
     motion[3, 1] = 0.5
-    plan.plan(picture(), motion)
-    assert plan.plan(picture(p2=9, p6=200), motion).inputs["positions"].tolist() == [6, 13]
+    plan(picture(), motion)
+    assert plan(picture(p2=9, p6=200), motion).inputs["positions"].tolist() == [6, 13]
 
 
 def test_center():
@@ -86,6 +87,6 @@ def test_random_depends_on_the_frame_index_alone():
 
 def test_planning_leaves_the_callers_pixels_alone():
     plan, first = planner(grid=1, kept=1), picture(p0=1)
-    plan.plan(first)
-    plan.plan(picture(p0=9))
+    plan(first)
+    plan(picture(p0=9))
     assert to_patches(first, 4)[0].tolist() == [1] * 12

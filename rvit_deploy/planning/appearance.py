@@ -1,0 +1,108 @@
+"""Guesses from pixels how far apart two frames' features are, and whether a cut lies between them.
+
+Features ignore exposure and small shifts, and plain pixel differences do not. So a frame is described by
+where it has texture, how much it has, and which colours. The constants were fitted to dinov2-small on the
+tuning clips of docs/fidelity.md.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rvit_deploy.arrays import Array, Floats, Pixels
+
+_SIDE = 56  # of the thumbnail
+_COARSE, _FINE = 7, 14  # cells a side
+_NOISE_VARIANCE = 9
+_DARK = 16  # added to a frame's brightness before anything is divided by it
+_TEXTURE_MAP, _TEXTURE_LEVELS, _COLOUR_LEVELS = 0.07, 0.45, 3.2  # their weights
+_POWER = 0.6
+_BRIGHTNESS_BINS = (0.25, 0.5, 0.75, 1, 1.3, 1.8)
+_COLOUR_BINS = (-0.3, -0.12, -0.04, 0.04, 0.12, 0.3)
+# No pair of frames from two different tuning clips scores under 0.36.
+_CUT_SCORE = 0.32
+
+
+@dataclass(frozen=True)
+class Appearance:
+    summary: Floats
+    layout: Array  # coarse brightness, with the exposure taken out
+    palette: Floats  # the square root of a colour histogram
+    detail: Floats  # [cells, pixels], less each cell's mean
+
+    @classmethod
+    def of(cls, pixels: Pixels) -> "Appearance":
+        red, green, blue = thumbnail = _thumbnail(pixels)
+        grey = thumbnail.mean(0)
+        brightness = grey.mean() + _DARK
+        colours = [(red - green) / brightness, (blue - green) / brightness]
+        coarse, fine = _cells(grey, _COARSE), _cells(grey, _FINE)
+        texture = np.sort(_texture(fine))
+        parts = (
+            (_TEXTURE_MAP, _standardised(_texture(coarse), 0.1)),
+            (_TEXTURE_LEVELS, texture - texture.mean()),
+            (_COLOUR_LEVELS, np.concatenate([np.sort(_cells(each, _FINE).mean(1)) for each in colours])),
+        )
+        bins = np.searchsorted(_BRIGHTNESS_BINS, grey / brightness)
+        for each in colours:
+            bins = bins * 7 + np.searchsorted(_COLOUR_BINS, each)
+        return cls(
+            summary=np.concatenate([part * (weight / len(part)) ** 0.5 for weight, part in parts]),
+            layout=_standardised(coarse.mean(1), 4) / _COARSE,
+            palette=np.sqrt(np.bincount(bins.ravel(), minlength=7**3) / bins.size, dtype=np.float32),
+            detail=fine - fine.mean(1, keepdims=True),
+        )
+
+
+def is_cut(before: Appearance, after: Appearance) -> bool:
+    """A pan keeps the palette, and a change of light keeps the layout. A cut keeps nothing."""
+    summary, layout, palette = (
+        float(np.square(getattr(after, name) - getattr(before, name)).sum())
+        for name in ("summary", "layout", "palette")
+    )
+    return bool((summary**0.6 * (layout + 0.05) ** 0.5 * palette) ** (1 / 2.1) > _CUT_SCORE)
+
+
+def distances(frames: Sequence[Appearance]) -> Array:
+    """`[n, n]`: the expected 1 - cosine of each pair's features."""
+    return _squared_distances(np.stack([frame.summary for frame in frames]).astype(np.float64)) ** _POWER
+
+
+def coverages(frames: Sequence[Appearance], kept_share: float) -> Array:
+    """`[n, n]`: the share of each pair's difference that the `kept_share` of the picture can cover."""
+    energy = _squared_distances(np.stack([frame.detail for frame in frames], 1)).transpose(1, 2, 0)
+    dropped = min(round((1 - kept_share) * _FINE**2), _FINE**2 - 1)
+    kept = np.sort(energy)[..., dropped:].sum(-1)
+    shares: Array = kept / (energy.sum(-1) + 1e-3)
+    return shares
+
+
+def _thumbnail(pixels: Pixels) -> Floats:
+    """`[3, _SIDE, _SIDE]` means of blocks."""
+    edges = np.arange(_SIDE + 1) * len(pixels) // _SIDE
+    sums = np.add.reduceat(np.add.reduceat(pixels, edges[:-1], 0, np.uint32), edges[:-1], 1)
+    counts = np.maximum(np.diff(edges), 1)
+    means: Floats = (sums.transpose(2, 0, 1) / np.outer(counts, counts)).astype(np.float32)
+    return means
+
+
+def _cells(plane: Array, grid: int) -> Floats:
+    return plane.reshape(grid, _SIDE // grid, grid, -1).swapaxes(1, 2).reshape(grid * grid, -1)
+
+
+def _texture(cells: Floats) -> Array:
+    contrast: Array = np.log(cells.var(1) + _NOISE_VARIANCE) / 2
+    return contrast
+
+
+def _standardised(values: Array, least_spread: float) -> Array:
+    scaled: Array = (values - values.mean()) / np.sqrt(values.var() + least_spread**2)
+    return scaled
+
+
+def _squared_distances(rows: Array) -> Array:
+    rows = rows - rows[..., :1, :]  # so that equal rows give exactly 0
+    norms = np.square(rows).sum(-1)
+    squares: Array = np.maximum(norms[..., None] + norms[..., None, :] - 2 * rows @ rows.swapaxes(-1, -2), 0)
+    return squares

@@ -1,0 +1,38 @@
+"""What a schedule does, and the paper's fixed one."""
+
+from typing import Literal, Protocol, TypeAlias, get_args
+
+from rvit_deploy.arrays import Floats, Pixels
+from rvit_deploy.planning.planner import PlannedFrame, Planner
+
+ScheduleName: TypeAlias = Literal["fixed", "adaptive"]
+SCHEDULES: tuple[ScheduleName, ...] = get_args(ScheduleName)
+
+
+class Schedule(Protocol):
+    """Takes one video's frames, and gives them out planned, in order, perhaps later.
+
+    A frame that blends is given out together with the I-frame that it blends toward.
+    """
+
+    def add(self, pixels: Pixels, motion: Floats | None = None) -> list[PlannedFrame]: ...
+
+    def decide(self, *, everything: bool = False) -> list[PlannedFrame]:
+        """Give out the oldest frame that is held, at least."""
+
+
+class FixedSchedule:
+    """An I-frame, then `interleave` P-frames, and so on. It holds nothing back."""
+
+    def __init__(self, planner: Planner, interleave: int) -> None:
+        self._planner, self._interleave = planner, interleave
+        self._index = -1
+
+    def add(self, pixels: Pixels, motion: Floats | None = None) -> list[PlannedFrame]:
+        self._index += 1
+        if self._interleave == 0:
+            return [PlannedFrame("I", {"pixels": pixels})]
+        return [self._planner.plan("P" if self._index % (self._interleave + 1) else "I", pixels, motion)]
+
+    def decide(self, *, everything: bool = False) -> list[PlannedFrame]:
+        return []
