@@ -5,7 +5,10 @@ NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for p in python3 python python3.13 python3.12 python3.11; do \
 	$$p -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: demo test lint
+# The GPU targets install nothing, so that they also run where there is only torch, numpy and cuda-bindings.
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+
+.PHONY: demo test lint test-gpu bench-gpu
 
 demo: $(VENV)/.export
 	$(BIN)/rvit-deploy demo $(ARGS)
@@ -17,6 +20,12 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+test-gpu:
+	$(GPU_PYTHON) -m unittest discover -v -s tests/gpu -t . $(ARGS)
+
+bench-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu_speed $(ARGS)
 
 $(BIN)/python:
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed. Name it: make PYTHON=..." >&2; exit 1; }

@@ -132,7 +132,8 @@ class Batcher:
             self._changed.notify_all()
         if self._worker is None:
             self._backend.close()
-        elif self._worker is not threading.current_thread():
+        # Garbage collection may bring a backend's own thread here, and the worker waits for those.
+        elif threading.current_thread().name not in ("rvit-backend", "rvit-delivery"):
             self._worker.join()
 
     def _work(self) -> None:

@@ -11,11 +11,13 @@ import click
 from tqdm import tqdm
 
 from rvit_deploy.backends import open_backend
+from rvit_deploy.benchmark.streams import measure_streams
 from rvit_deploy.bundle import Bundle, default_bundle
 from rvit_deploy.cli._options import PATH, WholeNumbers, backend_flags, json_flag
 from rvit_deploy.clip import CLIP
 from rvit_deploy.cores import usable_cores
-from rvit_deploy.errors import BackendError
+from rvit_deploy.encoder import Encoder
+from rvit_deploy.errors import BackendError, OptionError
 from rvit_deploy.extras import require_extra
 from rvit_deploy.plots.figure import check_plot_path
 from rvit_deploy.validation import check_count
@@ -38,6 +40,8 @@ _PICTURES = 48
 )
 @click.option("--interleave", type=click.IntRange(0), default=2, help="P-frames after each I-frame.")
 @click.option("--rounds", type=click.IntRange(1), help="Turns for each contender.  [default: 5; 30 on a GPU]")
+@click.option("--streams", type=click.IntRange(1), help="Instead, play the video as this many live cameras.")
+@click.option("--seconds", type=float, default=20, help="How long the cameras play.")
 @click.option("--plot", type=PATH, help="Draw latency and throughput to this file.")
 @json_flag
 @backend_flags
@@ -46,14 +50,37 @@ def command(
     batch_sizes: tuple[int, ...] | None,
     interleave: int,
     rounds: int | None,
+    streams: int | None,
+    seconds: float,
     plot: Path | None,
     as_json: bool,
     **flags: Any,
 ) -> None:
     """Time the full ViT and ResidualViT, in eager PyTorch and on our backend.
 
-    The frames come from VIDEO, or else from the embedded clip. Decoding is not timed.
+    The frames come from VIDEO, or else from the embedded clip. Decoding is timed only with --streams.
     """
+    if streams is None:
+        _bench_model(video or CLIP, batch_sizes, interleave, rounds, plot, as_json, flags)
+        return
+    if plot or rounds or len(batch_sizes or ()) > 1:
+        raise OptionError("--streams takes no --plot, no --rounds, and at most one --batch-size.")
+    with Encoder(**flags, batch_size=batch_sizes[0] if batch_sizes else None) as encoder:
+        result = measure_streams(
+            encoder, video or CLIP, streams=streams, seconds=seconds, interleave=interleave
+        )
+    click.echo(json.dumps(asdict(result), indent=2) if as_json else result.describe())
+
+
+def _bench_model(
+    video: str | Path,
+    batch_sizes: tuple[int, ...] | None,
+    interleave: int,
+    rounds: int | None,
+    plot: Path | None,
+    as_json: bool,
+    flags: dict[str, Any],
+) -> None:
     require_extra("export", "torch")
     if plot:
         check_plot_path(plot)
@@ -63,7 +90,7 @@ def command(
         logger.warning(warning)
     threads = flags["threads"] = flags["threads"] or usable_cores()
     side = bundle.manifest.vision.image_size
-    with open_video(video or CLIP, VideoOptions(), size=side, motion_grid=None, threads=threads) as reader:
+    with open_video(video, VideoOptions(), size=side, motion_grid=None, threads=threads) as reader:
         pictures = [sample.pixels for sample in islice(reader, _PICTURES)]
 
     import torch

@@ -38,6 +38,13 @@ def test_a_slow_spell_that_hits_both_leaves_the_ratio():
     assert (ours.speed_up_over(theirs), ours.round_seconds, ours.call_seconds(50)) == (3, 2, 1)
 
 
+def test_bench_streams_accounts_for_every_frame(cli, cached_bundle):
+    result = cli(
+        "bench", "--bundle", cached_bundle, "--backend", "cpu", "--streams", "2", "--seconds", "1", "--json"
+    )
+    assert [each["frames"] + each["dropped_frames"] for each in json.loads(result.out)["each"]] == [3, 3]
+
+
 def test_bench_reports_four_contenders_for_each_batch_size(cli, cached_bundle, tmp_path):
     plot = tmp_path / "speed.svg"
     result = cli(
