@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fastapi import Request
 
@@ -53,7 +53,7 @@ class Queue:
         abandoned = threading.Event()
         job = self._pool.submit(self._work, task, abandoned)
         result = asyncio.wrap_future(job)
-        left = asyncio.create_task(_departure(request))
+        left: asyncio.Future[Any] = asyncio.create_task(_departure(request))
         try:
             await asyncio.wait([result, left], return_when=asyncio.FIRST_COMPLETED)
         finally:

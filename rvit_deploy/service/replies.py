@@ -36,7 +36,7 @@ def as_json(features: Features) -> Iterator[bytes]:
 
 def as_npz(features: Features) -> Iterator[bytes]:
     with io.BytesIO() as file:
-        np.savez(file, **vars(features) | {"metadata": json.dumps(features.metadata)})
+        np.savez(file, allow_pickle=False, **vars(features) | {"metadata": json.dumps(features.metadata)})
         file.seek(0)
         while piece := file.read(_PIECE_BYTES):
             yield piece

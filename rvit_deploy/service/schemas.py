@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from pydantic_core import PydanticCustomError
 
 from rvit_deploy.grounding.presets import PRESETS
-from rvit_deploy.planning import Keep
+from rvit_deploy.planning import Keep, ScheduleName
 from rvit_deploy.service.limits import MAX_FPS, MAX_MOMENTS, MAX_TEXT_CHARACTERS, MAX_TEXTS, MIN_FPS
 from rvit_deploy.settings import SourceOptions
 from rvit_deploy.video import Fit
@@ -26,7 +26,9 @@ class VideoForm(_Strict):
     file: UploadFile
     # A field that is named as one of SourceOptions is passed on. Add none that picks a server's resources.
     fps: float | None = Field(None, ge=MIN_FPS, le=MAX_FPS, description="Frames to sample each second.")
+    schedule: ScheduleName | None = Field(None, description="Which frames get a full pass.")
     interleave: int | None = Field(None, ge=0, description="P-frames after each I-frame.")
+    budget: float | None = Field(None, gt=0, le=1, description="The adaptive schedule's mean cost.")
     keep: Keep | None = Field(None, description="Which patches a P-frame keeps.")
     fit: Fit | None = Field(None, description="How a picture becomes a square.")
     region: str | None = Field(None, pattern=_REGION, description="X,Y,W,H in displayed pixels.")
