@@ -48,6 +48,8 @@ def output_ports(manifest: Manifest, role: Role, precision: str = "fp32") -> lis
 
 def _cache_ports(manifest: Manifest, precision: str, prefix: str, tokens: int) -> list[Port]:
     vision = manifest.vision
+    if graph := manifest.graphs.get(precision, {}).get("p"):
+        precision = graph.precision  # it may have had to stay in FP32
     shape, dtype = (vision.heads, tokens, vision.head_width), "float16" if precision == "fp16" else "float32"
     return [
         Port(f"{prefix}{kind}_{layer}", shape, dtype)

@@ -4,13 +4,15 @@ import hashlib
 import logging
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from rvit_deploy.architecture import Role
 from rvit_deploy.bundle import Bundle
-from rvit_deploy.cuda.probe import Gpu
+from rvit_deploy.cuda.probe import Gpu, use_gpu
 from rvit_deploy.engines.library import Library
 from rvit_deploy.errors import BackendError
 from rvit_deploy.graph_io import input_ports
@@ -31,7 +33,7 @@ class BuiltPlan:
 
 @dataclass(frozen=True, kw_only=True)
 class Builder:
-    """The caller makes the GPU's context current, and holds the lock on the timing cache."""
+    """The caller holds the lock on the timing cache."""
 
     library: Library
     gpu: Gpu | None
@@ -41,6 +43,21 @@ class Builder:
     progress: Progress | None
 
     def build(self, bundle: Bundle, role: Role, precision: str) -> BuiltPlan:
+        """Works in another thread: in this one, Ctrl-C would land in a callback, and be swallowed."""
+        monitor = _monitor(self.library.module, self.progress)
+
+        def work() -> BuiltPlan:
+            with use_gpu(self.gpu) if self.gpu else nullcontext():
+                return self._build(bundle, role, precision, monitor)
+
+        with ThreadPoolExecutor(1, thread_name_prefix="rvit-build") as pool:
+            try:
+                return pool.submit(work).result()
+            except BaseException as error:
+                monitor.stopped_by = error
+                raise
+
+    def _build(self, bundle: Bundle, role: Role, precision: str, monitor: Any) -> BuiltPlan:
         trt, graph = self.library.module, bundle.graph(role, precision)
         with self.library.listening() as transcript:
             try:
@@ -61,7 +78,7 @@ class Builder:
             self._add_profile(builder, config, bundle, role)
             # TensorRT-RTX times nothing while it builds, and has deprecated the cache.
             timings = None if self.library.is_rtx else self._load_timings(config)
-            monitor = config.progress_monitor = _monitor(trt, self.progress)
+            config.progress_monitor = monitor
 
             transcript.errors.clear()
             plan = builder.build_serialized_network(network, config)
@@ -128,7 +145,7 @@ class Builder:
 
 def _monitor(trt: Any, progress: Progress | None) -> Any:
     class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
-        """Also lets Ctrl-C stop a build: Python handles a signal only while it runs code of its own."""
+        """Reports progress, and ends the build at its next step once `stopped_by` is set."""
 
         def __init__(self) -> None:
             super().__init__()
@@ -150,7 +167,7 @@ def _monitor(trt: Any, progress: Progress | None) -> Any:
             try:
                 if progress:
                     progress(phase, done, self.steps[phase])
-            except BaseException as error:  # it cannot pass through TensorRT
+            except Exception as error:  # it cannot pass through TensorRT
                 self.stopped_by = error
 
     return Monitor()

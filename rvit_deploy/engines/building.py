@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from rvit_deploy.architecture import Role
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.cores import usable_cores
-from rvit_deploy.cuda.probe import Gpu, NoGpuError, find_gpu, use_gpu
+from rvit_deploy.cuda.probe import Gpu, NoGpuError, find_gpu
 from rvit_deploy.engines import plans
 from rvit_deploy.engines.builder import Builder, Progress
 from rvit_deploy.engines.library import load_tensorrt
@@ -80,24 +80,21 @@ def build_plans(
     def build(role: Role) -> Outcome:
         name = plans.plan_name(bundle, role, precision, gpu, library, size)
         logger.info("Building %s with %s.", bundle.graph(role, precision).file, library)
-        plan = Builder(
+        builder = Builder(
             library=library,
             gpu=gpu,
             max_batch_size=size,
             timing_cache=folder / name.timing_cache,
             threads=threads or usable_cores(),
             progress=progress,
-        ).build(bundle, role, precision)
+        )
+        plan = builder.build(bundle, role, precision)
         path = _publish(plan.data, name, folder)
         return Outcome(role=role, path=path, built=True, fused_attention=plan.fused_attention)
 
     # Looked for before the lock too, so that a read-only folder whose plans are ready is no fault.
     ready = {role: up_to_date(role) for role in roles(bundle.manifest)}
-    with ExitStack() as stack:
-        if not all(ready.values()):
-            stack.enter_context(_locked(folder))
-            if gpu:
-                stack.enter_context(use_gpu(gpu))
+    with nullcontext() if all(ready.values()) else _locked(folder):
         return [outcome or up_to_date(role) or build(role) for role, outcome in ready.items()]
 
 
