@@ -1,0 +1,7 @@
+from rvit_deploy.cuda.probe import Gpu
+
+
+def gpu(major, minor, index=0):
+    return Gpu(
+        index=index, name="test", compute_capability=(major, minor), memory_bytes=2**33, driver_version="13.0"
+    )

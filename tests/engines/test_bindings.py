@@ -1,0 +1,203 @@
+"""Our builder and runtime, run on the names and signatures of the real TensorRT 10, 11 and RTX bindings.
+
+RVIT_TENSORRT_BINDINGS names a folder with the subfolders 10 and 11: docs/engines.md says how to fill them.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import nullcontext
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from rvit_deploy.bundle import Bundle
+from rvit_deploy.engines import builder, building, runtime
+from rvit_deploy.engines.library import Library
+from rvit_deploy.errors import BackendError
+from tests.engines.gpus import gpu
+from tests.engines.stand_in import StandIn
+
+GPU = gpu(8, 9)
+ADDRESSES = {"patches": 256, "positions": 512, "i_features": 768, "features": 1024}
+# What the bindings link against. They import without NVIDIA's libraries once something defines these.
+SYMBOLS = (
+    "createInferBuilder_INTERNAL",
+    "createInferRefitter_INTERNAL",
+    "createInferRuntime_INTERNAL",
+    "createNvOnnxParserRefitter_INTERNAL",
+    "createNvOnnxParser_INTERNAL",
+    "getBuilderPluginRegistry",
+    "getNvOnnxParserVersion",
+    "getPluginRegistry",
+    "initLibNvInferPlugins",
+)
+
+
+def empty_libraries(version, folder):
+    source = "".join(f"void *{symbol}(void) {{ return 0; }}\n" for symbol in SYMBOLS)
+    for name in (f"lib{stem}.so.{version}" for stem in ("nvinfer", "nvinfer_plugin", "nvonnxparser")):
+        command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", folder / name, "-x", "c", "-"]
+        subprocess.run(command, input=source, text=True, check=True)
+        yield folder / name
+
+
+@pytest.fixture(scope="module", params=["10", "11", "rtx"])
+def bindings(request, tmp_path_factory):
+    version, environment = request.param, dict(os.environ)
+    if version == "rtx":
+        if not find_spec("tensorrt_rtx"):
+            pytest.skip("needs tensorrt-rtx-cu13")
+        arguments = ["tensorrt_rtx"]
+    else:
+        folder = Path(os.environ.get("RVIT_TENSORRT_BINDINGS", "")) / version
+        if not (folder / "tensorrt_bindings").is_dir() or not shutil.which("cc"):
+            pytest.skip(f"needs cc, and TensorRT's bindings in $RVIT_TENSORRT_BINDINGS/{version}")
+        environment["PYTHONPATH"] = str(folder)
+        arguments = ["tensorrt_bindings", *empty_libraries(version, tmp_path_factory.mktemp("libraries"))]
+    command = [sys.executable, Path(__file__).with_name("describe_bindings.py"), *arguments]
+    description = json.loads(
+        subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
+    )
+    assert version == "rtx" or description["version"].startswith(f"{version}.")
+    return "TensorRT-RTX" if version == "rtx" else "TensorRT", description
+
+
+@pytest.fixture
+def trt(bindings, monkeypatch):
+    name, description = bindings
+    module = StandIn(description)
+    module.library = Library(module, name, module.__version__)
+    for user in (building, runtime):
+        monkeypatch.setattr(user, "load_tensorrt", lambda: module.library)
+    for user in (builder, runtime):
+        monkeypatch.setattr(user, "use_gpu", nullcontext)
+    return module
+
+
+@pytest.fixture
+def build(residual_bundle, tmp_path):
+    return lambda **options: building.build_plans(
+        Bundle(residual_bundle), gpu=GPU, engine_cache=tmp_path, **options
+    )
+
+
+@pytest.fixture
+def load(residual_bundle, tmp_path):
+    return lambda: runtime.load_engine(Bundle(residual_bundle), "p", "fp16", GPU, tmp_path)
+
+
+def test_the_stand_in_refuses_what_the_bindings_lack(trt):
+    made = trt.Builder(trt.library.log)
+    with pytest.raises(AttributeError, match="build_engine"):
+        made.build_engine()
+    with pytest.raises(AssertionError, match="fits none"):
+        made.create_network("explicit batch")
+    with pytest.raises(AssertionError, match="cannot be set"):
+        made.create_builder_config().max_workspace_size = 1
+    assert hasattr(trt.BuilderFlag, "FP16") == trt.__version__.startswith("10.")
+
+
+def test_a_plan_is_built_loaded_and_run(trt, build, load):
+    build(max_batch_size=8)
+    assert ("patches", (1, 10, 192), (4, 10, 192), (8, 10, 192)) in trt.arguments("set_shape")
+    engine = load()
+    assert trt.arguments("deserialize_cuda_engine") == [(b"made by build_serialized_network",)]
+    assert engine.max_batch_size == 8
+    context, _ = engine.context(2048), engine.context(2048)
+    assert trt.arguments("set_device_memory") == [(2048, engine.scratch_bytes)] * 2
+    context.enqueue(3, ADDRESSES, 77)
+    shapes = {"patches": (3, 10, 192), "positions": (3, 10), "i_features": (3, 24)}
+    assert dict(trt.arguments("set_input_shape")) == shapes
+    assert dict(trt.arguments("set_tensor_address")) == ADDRESSES
+    assert trt.calls[-1] == ("execute_async_v3", (77,))
+    engine.close()
+    for use in (lambda: context.enqueue(3, ADDRESSES, 77), lambda: engine.context(2048)):
+        with pytest.raises(BackendError, match="closed"):
+            use()
+
+
+def test_only_fp32_graphs_give_up_tf32(trt, build):
+    build()
+    assert not trt.arguments("clear_flag")
+    build(precision="fp32")
+    assert trt.arguments("clear_flag") == [("BuilderFlag.TF32",)] * 3
+
+
+def test_timings_carry_over_unless_their_file_is_damaged(trt, build, tmp_path):
+    build()
+    if trt.library.is_rtx:
+        assert not trt.arguments("create_timing_cache")
+        return
+    assert trt.arguments("create_timing_cache") == [(b"",), *[(b"made by serialize",)] * 2]
+    (cache,) = tmp_path.glob("*.timing-cache")
+    cache.write_bytes(cache.read_bytes()[:-1])
+    build(force=True)
+    assert trt.arguments("create_timing_cache")[3] == (b"",)
+    trt.failing["set_timing_cache"] = "from another GPU"
+    assert all(outcome.built for outcome in build(force=True))
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        ("Builder", "could not start: broken"),
+        ("parse_from_file", "could not read .*i.fp16.onnx"),
+        ("add_optimization_profile", "refused batches of 1 to 64"),
+        ("build_serialized_network", "could not build i.fp16.onnx: broken"),
+    ],
+)
+def test_a_failed_build_gives_its_cause_and_no_plan(trt, build, tmp_path, method, message):
+    trt.failing[method] = "broken"
+    with pytest.raises(BackendError, match=message):
+        build()
+    assert not list(tmp_path.glob("*.plan"))
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "Runtime",
+        "deserialize_cuda_engine",
+        "create_execution_context",
+        "set_device_memory",
+        "set_input_shape",
+        "set_tensor_address",
+        "execute_async_v3",
+    ],
+)
+def test_no_failure_at_run_time_goes_unseen(trt, build, load, method):
+    build()
+    for logged, error, message in [
+        ("Error Code 3: broken", BackendError, "Error Code 3: broken"),
+        ("Error Code 2: OutOfMemory (no further information)", MemoryError, "too little free memory"),
+    ]:
+        trt.failing[method] = logged
+        with pytest.raises(error, match=message):
+            load().context(2048).enqueue(3, ADDRESSES, 77)
+
+
+def test_a_missing_or_cut_plan_never_reaches_tensorrt(trt, build, load, residual_bundle, tmp_path):
+    remedy = f"Run: rvit-deploy build --bundle {residual_bundle} --engine-cache {tmp_path}"
+    with pytest.raises(BackendError, match="no p engine for this GPU") as missing:
+        load()
+    plan = build()[1].path
+    plan.write_bytes(plan.read_bytes()[:-1])
+    with pytest.raises(BackendError, match="cut short") as cut:
+        load()
+    assert str(missing.value).endswith(remedy)
+    assert str(cut.value).endswith(remedy)
+    assert not trt.arguments("Runtime")
+    assert [outcome.built for outcome in build()] == [False, True, False]
+    load()
+
+
+def test_another_batch_size_replaces_the_plans(trt, build, load, tmp_path):
+    build(max_batch_size=8)
+    assert not any(outcome.built for outcome in build())
+    assert all(outcome.built for outcome in build(max_batch_size=16))
+    assert len(list(tmp_path.glob("*.plan"))) == 3
+    assert load().max_batch_size == 16

@@ -1,0 +1,95 @@
+import shlex
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rvit_deploy.bundle import Bundle
+from rvit_deploy.engines.library import Library
+from rvit_deploy.engines.plans import PlanName, plan_name, plan_state, plan_states
+from tests.engines.gpus import gpu
+
+TENSORRT = Library(None, "TensorRT", "11.4.0.106")
+RTX = Library(SimpleNamespace(ComputeCapability=SimpleNamespace(SM75=75, SM89=89)), "TensorRT-RTX", "1.7")
+ADA = gpu(8, 9)
+PLAN = bytes(range(200))
+
+
+def put(folder, bundle, target=ADA, library=TENSORRT, precision="fp16", size=64):
+    path = folder / str(plan_name(bundle, "i", precision, target, library, size).holding(PLAN))
+    path.write_bytes(PLAN)
+    return path
+
+
+@pytest.fixture(scope="module")
+def opened(residual_bundle):
+    return Bundle(residual_bundle)
+
+
+def test_each_role_has_its_own_state(opened, tmp_path):
+    path = put(tmp_path, opened, size=8)
+    (tmp_path / "someone-elses.plan").touch()
+    states = plan_states(opened, "fp16", ADA, TENSORRT, tmp_path)
+    assert {role: found.state for role, found in states.items()} == {
+        "i": "ready",
+        "p": "missing",
+        "text": "missing",
+    }
+    assert (states["i"].path, states["i"].max_batch_size, states["i"].remedy) == (path, 8, None)
+    assert plan_state(opened, "i", "fp32", ADA, TENSORRT, tmp_path).state == "missing"
+
+
+@pytest.mark.parametrize(
+    ("target", "library"), [(gpu(9, 0), TENSORRT), (ADA, replace(TENSORRT, version="11.4.0.107")), (ADA, RTX)]
+)
+def test_a_plan_for_another_gpu_or_library_is_stale(opened, tmp_path, target, library):
+    put(tmp_path, opened)
+    found = plan_state(opened, "i", "fp16", target, library, tmp_path)
+    assert (found.state, found.path) == ("stale", None)
+    assert "only one for sm89 and tensorrt-11.4.0.106" in found.cause
+
+
+@pytest.mark.parametrize("file", ["i.fp16.onnx", "image.fp16.safetensors"])
+def test_a_plan_of_another_graph_or_other_weights_is_stale(residual_bundle, tmp_path, file):
+    bundle = Bundle(residual_bundle)
+    put(tmp_path, bundle)
+    bundle.manifest.files[file] = replace(bundle.manifest.files[file], sha256="0" * 64)
+    assert plan_state(bundle, "i", "fp16", ADA, TENSORRT, tmp_path).state == "stale"
+
+
+@given(place=st.integers(0, len(PLAN) - 1), flip=st.integers(0, 255))
+def test_any_cut_or_changed_byte_shows(opened, tmp_path_factory, place, flip):
+    folder = tmp_path_factory.mktemp("plans")
+    rest = bytes([PLAN[place] ^ flip]) + PLAN[place + 1 :] if flip % 2 else b""
+    put(folder, opened).write_bytes(PLAN[:place] + rest)
+    assert plan_state(opened, "i", "fp16", ADA, TENSORRT, folder).state == "cut"
+
+
+@pytest.mark.parametrize(
+    ("target", "state"), [(ADA, "ready"), (None, "ready"), (gpu(7, 5), "stale"), (gpu(9, 0), "stale")]
+)
+def test_a_portable_plan_serves_supported_gpus_from_ampere_on(opened, tmp_path, target, state):
+    put(tmp_path, opened, None, RTX)
+    assert plan_state(opened, "i", "fp16", target, RTX, tmp_path).state == state
+
+
+def test_the_remedy_repeats_every_choice_and_can_be_pasted(opened, tmp_path):
+    cache = tmp_path / "my plans"
+    cache.mkdir()
+    put(cache, opened, precision="fp32", size=8).write_bytes(b"")
+    remedy = plan_state(opened, "i", "fp32", gpu(8, 9, index=1), TENSORRT, cache).remedy
+    assert shlex.split(remedy) == [
+        *("rvit-deploy", "build", "--bundle", str(opened.path), "--precision", "fp32", "--device", "1"),
+        *("--max-batch-size", "8", "--engine-cache", str(cache)),
+    ]
+
+
+@given(
+    version=st.from_regex(r"[0-9]{1,2}(\.[0-9]{1,3}){1,3}(\.post1|b1|\+cu13)?", fullmatch=True),
+    size=st.integers(1, 4096),
+)
+def test_names_read_back(opened, version, size):
+    name = plan_name(opened, "p", "fp16", ADA, replace(RTX, version=version), size).holding(PLAN)
+    assert PlanName.parse(str(name)) == name
