@@ -69,7 +69,8 @@ def command(
                 ranked = []
             verdicts.append(Verdict(video=source_name(video.source), truth=answers.get(video), ranked=ranked))
             if ranked and not as_json:
-                tqdm.write(_describe(verdicts[-1]), file=sys.stdout)
+                with tqdm.external_write_mode():
+                    click.echo(_describe(verdicts[-1]))
     shares = accuracy(verdicts)
     if as_json:
         click.echo(_as_json(verdicts, shares, len(answers)))

@@ -35,7 +35,7 @@ def match_videos(names: Iterable[str], files: Iterable[Found]) -> dict[str, Foun
             if spelling in spelled:
                 fitting[spelling].append(file)
                 closest.setdefault(file, spelling)
-    matches = {}
+    matches: dict[str, Found] = {}
     for spelling, candidates in fitting.items():
         # Beside "b/a.mp4", "a.mp4" means the other one.
         candidates = [file for file in candidates if closest[file] == spelling] or candidates
