@@ -11,14 +11,13 @@ import click
 import numpy as np
 import torch
 
-from rvit_deploy.architecture import PEncoder
 from rvit_deploy.arrays import Floats, Pixels
 from rvit_deploy.cli import run
 from rvit_deploy.export.true_fp16 import TrueFp16
 from rvit_deploy.model.load import load_backbone
 from rvit_deploy.model.rebuild import to_precision
 from rvit_deploy.model.vit import ViT
-from rvit_deploy.planning import Planner
+from rvit_deploy.planning.keep import keep_changed, to_patches
 from rvit_deploy.video import VideoOptions, open_video
 
 GROUP = 3  # an I-frame and two P-frames
@@ -37,26 +36,21 @@ def groups_of(path: Path, size: int, count: int) -> Iterator[list[Pixels]]:
 def encode_group(vit: ViT, frames: list[Pixels], *, half: bool) -> Floats:
     """The state is this precision's own throughout, so errors add up as they would on a GPU."""
     config = vit.config
-    p_encoder: PEncoder = "residual" if config.residual_widths else "cached"
-    planner = Planner(
-        grid=config.grid,
-        kept=config.kept_patches(DROP),
-        p_encoder=p_encoder,
-        interleave=GROUP - 1,
-        keep="change",
-    )
-    steps = [{name: torch.tensor(row)[None] for name, row in planner.plan(f).inputs.items()} for f in frames]
+    encoded = to_patches(frames[0], config.grid).copy()  # the pixels that the state stands for
     with torch.inference_mode(), TrueFp16() if half else nullcontext():
-        first, *cache = vit.i_cached(steps[0]["pixels"])
+        first, *cache = vit.i_cached(torch.tensor(frames[0])[None])
         features = [first]
-        for step in steps[1:]:
-            if p_encoder == "residual":
-                features.append(vit.p_residual(step["patches"], step["positions"], first))
+        for patches in (to_patches(frame, config.grid) for frame in frames[1:]):
+            kept = keep_changed(patches, encoded, config.kept_patches(DROP))
+            inputs = torch.tensor(patches[kept])[None], torch.tensor(kept)[None]
+            if config.residual_widths:
+                features.append(vit.p_residual(*inputs, first))
                 continue
-            found, *rows = vit.p_cached(step["patches"], step["positions"], *cache)
+            found, *rows = vit.p_cached(*inputs, *cache)
             features.append(found)
+            encoded[kept] = patches[kept]
             for old, new in zip(cache, rows, strict=True):
-                old[:, :, [0, *(step["positions"][0] + 1).tolist()]] = new
+                old[:, :, [0, *(kept + 1).tolist()]] = new
     return torch.cat(features).numpy()
 
 
