@@ -1,5 +1,6 @@
 import json
 import select
+import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -102,6 +103,8 @@ def test_overload_gives_200_or_429_and_memory_stays_flat(narrow, cached_bundle, 
             assert reply.status_code in (200, 429)
             if reply.ok:
                 np.testing.assert_allclose(reply.json()["features"], expected, atol=1e-3)
+            else:
+                time.sleep(0.2)
 
     memory = []
     for goal in (8, 32):  # noqa: B007 (the clients read it)
