@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -38,7 +38,7 @@ _MARKS_ERRORS = {
     "wmv2",
 }
 # Unless interlaced. Other codecs have packets that rightly show nothing.
-_ONE_FRAME_A_PACKET = {"h264", "hevc", "mpeg1video", "mpeg2video", "mjpeg", "prores", "vp9"}
+_ONE_FRAME_A_PACKET = {"h264", "hevc", "mpeg1video", "mpeg2video", "mjpeg", "prores", "vp9", "libdav1d"}
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class Decoder:
         self.worker_log = WorkerLog()
         self._tick = float(stream.time_base or 0)
         self._orientation = Orientation()
+        self._vector_type: np.dtype[Any] | None = None
         # An aspect that the container states overrides the codec's, which may change along the stream.
         self._aspect = stream.sample_aspect_ratio
         self._follows_codec_aspect = self._aspect == context.sample_aspect_ratio
@@ -124,8 +125,9 @@ class Decoder:
             exported = cast("MotionVectors | None", side_data.get("MOTION_VECTORS"))
             if exported:
                 # Copied, or the vectors would keep their picture alive for as long as they wait.
-                view = exported.to_ndarray()
-                vectors = view.view(np.uint8).copy().view(view.dtype)
+                if self._vector_type is None:
+                    self._vector_type = exported.to_ndarray().dtype
+                vectors = np.frombuffer(bytes(memoryview(exported)), self._vector_type)
         stamp = frame.best_effort_timestamp
         return Stamped(
             Decoded(frame, self._shape_of(frame), vectors),

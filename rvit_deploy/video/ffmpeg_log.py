@@ -13,9 +13,11 @@ from functools import cache
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-_ERROR = 16
-# Lets through the same lines as _ERROR, and tells our setting from a host's.
-_OUR_LEVEL = _ERROR + 1
+_ERROR, _INFO = 16, 32
+# Lets through the same lines as _INFO, and tells our setting from a host's.
+_OUR_LEVEL = _INFO + 1
+# The one line below the level of an error that tells of damage.
+_CONCEALING = "concealing"
 # Logged as errors, but about metadata that good files often get wrong.
 _HARMLESS = ("timescale not set", "chapter track", "UDTA parsing", "APP fields", "EXIF", "buffering period")
 
@@ -31,6 +33,7 @@ def listening() -> Iterator[list[Line]]:
     _hear_other_threads()
     if av_logging.get_level() is None:
         av_logging.set_level(_OUR_LEVEL)
+        logging.getLogger("libav.h264").setLevel(logging.INFO)
     # A line that repeats the last would be held back, and come out during some other file.
     av_logging.set_skip_repeated(False)
     with av_logging.Capture() as lines:
@@ -39,13 +42,14 @@ def listening() -> Iterator[list[Line]]:
 
 def count_errors(lines: list[Line], writers: Collection[str]) -> int:
     return sum(
-        level <= _ERROR and writer in writers and not any(words in text for words in _HARMLESS)
+        (level <= _ERROR or text.startswith(_CONCEALING)) and not any(words in text for words in _HARMLESS)
         for level, writer, text in lines
+        if writer in writers
     )
 
 
 class WorkerLog:
-    """The errors that one decoder's own threads log. It stays empty except on Linux."""
+    """The lines that one decoder's own threads log. It stays empty except on Linux."""
 
     def __init__(self) -> None:
         self.lines: deque[Line] = deque(maxlen=1000)
@@ -78,8 +82,9 @@ class _OtherThreads(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from av import logging as av_logging
 
-        if record.levelno >= logging.ERROR and (owner := _owners.get(threading.get_native_id())):
-            owner.lines.append((_ERROR, record.name.removeprefix("libav."), record.getMessage()))
+        if owner := _owners.get(threading.get_native_id()):
+            level = _ERROR if record.levelno >= logging.ERROR else _INFO
+            owner.lines.append((level, record.name.removeprefix("libav."), record.getMessage()))
         # PyAV stays as quiet as it is by default, until the host sets a level of its own.
         logging.getLogger("libav").propagate = av_logging.get_level() != _OUR_LEVEL
 

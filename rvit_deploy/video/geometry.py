@@ -18,6 +18,8 @@ WHOLE: View = ((0.0, 1.0), (0.0, 1.0))
 
 # CLIP scales the whole picture and then crops. Past this many squares, the ends are cut off before scaling.
 _LONGEST_IN_SQUARES = 4
+# In pixels of the square.
+_UNSEEN_SHIFT = 0.02
 
 
 @dataclass(frozen=True)
@@ -145,4 +147,19 @@ def _plan_axis(span: Span, stored: int, scaled: int, size: int, flipped: bool) -
         scaled = min(round(scaled * kept / length), 2 * _LONGEST_IN_SQUARES * size)
         start, length = start + cut, kept
     offset = round((size - scaled) / 2)
-    return Axis(start, length, scaled, size - scaled - offset if flipped else offset)
+    return _without_hidden_ends(
+        Axis(start, length, scaled, size - scaled - offset if flipped else offset), size
+    )
+
+
+def _without_hidden_ends(axis: Axis, size: int) -> Axis:
+    """Saves scaling what the crop drops, by a cut that leaves the scaled pixels where they were."""
+    kernel_reach = math.ceil(2 * max(1, axis.zoom))
+    for dropped in range((axis.scaled - size) // 2 - kernel_reach, 0, -1):
+        # Even, so that chroma stays in step.
+        cut = 2 * round(dropped / axis.zoom / 2)
+        if abs(cut * axis.zoom - dropped) < _UNSEEN_SHIFT:
+            return Axis(
+                axis.start + cut, axis.length - 2 * cut, axis.scaled - 2 * dropped, axis.offset + dropped
+            )
+    return axis

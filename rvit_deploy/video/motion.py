@@ -21,43 +21,62 @@ def patch_motion(vectors: Array, layout: Layout, grid: int) -> Floats:
 
     `vectors` has the fields of FFmpeg's AVMotionVector: w, h, dst_x, dst_y, motion_x, motion_y, motion_scale.
     """
-    down, across = _patch_shares(layout, grid)
-    cells = _cell_motion(vectors, layout, down.shape[1], across.shape[1])
+    rows, down, columns, across = _patch_shares(layout, grid)
+    cells = _cell_motion(vectors, layout)[rows, columns]
     # einsum, because a matrix product would wake BLAS's threads for every frame.
     patches = np.einsum("ic,jc->ij", np.einsum("ir,rc->ic", down, cells), across)
     return layout.shape.orientation.apply(patches)
 
 
-def _cell_motion(vectors: Array, layout: Layout, rows: int, columns: int) -> Floats:
+def _cell_motion(vectors: Array, layout: Layout) -> Floats:
     moved = np.abs(vectors["motion_x"].astype(np.float32)) * np.float32(layout.x.zoom)
     moved += np.abs(vectors["motion_y"].astype(np.float32)) * np.float32(layout.y.zoom)
-    moved /= vectors["motion_scale"]
+    moved /= vectors["motion_scale"].astype(np.float32)
 
+    # Each block is put in its top left cell, on the plane for its shape, and spread from there afterward.
     # Blocks in the coded margin beyond the picture fall into a spare last row and column.
-    left, right = _cells_beside(vectors["dst_x"], vectors["w"], columns)
-    top, bottom = _cells_beside(vectors["dst_y"], vectors["h"], rows)
-    flat = np.full((rows + 1) * (columns + 1), -1, np.float32)
-    for row in (top * (columns + 1), bottom * (columns + 1)):
-        for column in (left, right):
-            # A block predicted from both sides appears twice, and an unused side has a zero vector.
-            np.maximum.at(flat, row + column, moved)
+    rows, columns = _cells_in(layout.shape.height), _cells_in(layout.shape.width)
+    places = (vectors["h"] > _CELL) * np.int32(2) + (vectors["w"] > _CELL)
+    places = places * (rows + 1) + _first_cell(vectors["dst_y"], rows)
+    places = places * (columns + 1) + _first_cell(vectors["dst_x"], columns)
+    planes = np.full((4, (rows + 1) * (columns + 1)), -1, np.float32)
+    # A block predicted from both sides appears twice, and an unused side has a zero vector.
+    np.maximum.at(planes.reshape(-1), places.astype(np.intp), moved)
+    small, wide, tall, large = planes
+    _spread(large, tall, 1)
+    _spread(wide, small, 1)
+    _spread(tall, small, columns + 1)
 
-    cells = flat.reshape(rows + 1, columns + 1)[:rows, :columns]
+    cells: Floats = small.reshape(rows + 1, columns + 1)[:rows, :columns]
     # A block with no vector was intra-coded because nothing matched it: it changed most, by a pixel or more.
-    cells[cells < 0] = max(cells.max(), layout.x.zoom, layout.y.zoom)
+    np.copyto(cells, max(cells.max(), layout.x.zoom, layout.y.zoom), where=cells < 0)
     return cells
 
 
-def _cells_beside(centres: Array, sides: Array, spare: int) -> tuple[Array, Array]:
-    """The first and last cell that each block covers along one axis."""
-    centres = centres.astype(np.intp)
-    first = (centres - 1) // _CELL
-    return np.clip(first, 0, spare), np.clip(first + (sides > _CELL), 0, spare)
+def _cells_in(pixels: int) -> int:
+    return -(-pixels // _CELL)
+
+
+def _first_cell(centres: Array, spare: int) -> Array:
+    return np.minimum(np.maximum(centres - 1, 0) // _CELL, spare)
+
+
+def _spread(source: Floats, target: Floats, step: int) -> None:
+    """Raise each cell of `target`, and the one `step` after it, to the value in `source`."""
+    np.maximum(target, source, out=target)
+    np.maximum(target[step:], source[:-step], out=target[step:])
 
 
 @lru_cache(maxsize=32)
-def _patch_shares(layout: Layout, grid: int) -> tuple[Floats, Floats]:
+def _patch_shares(layout: Layout, grid: int) -> tuple[slice, Floats, slice, Floats]:
+    """The rows of cells that show and each patch's shares of them, then the same for columns."""
     return (
-        layout.y.patch_shares(layout.size, grid, _CELL, -(-layout.shape.height // _CELL)),
-        layout.x.patch_shares(layout.size, grid, _CELL, -(-layout.shape.width // _CELL)),
+        *_shown(layout.y.patch_shares(layout.size, grid, _CELL, _cells_in(layout.shape.height))),
+        *_shown(layout.x.patch_shares(layout.size, grid, _CELL, _cells_in(layout.shape.width))),
     )
+
+
+def _shown(shares: Floats) -> tuple[slice, Floats]:
+    used = np.flatnonzero(shares.any(axis=0))
+    span = slice(used[0], used[-1] + 1)
+    return span, shares[:, span].copy()

@@ -48,7 +48,9 @@ def test_arrays_are_resized_as_open_clip_resizes(photo, preprocess, size):
 def test_files_are_read_as_pillow_reads_them(photo, preprocess, tmp_path, name, mode, options):
     photo.convert(mode).save(tmp_path / name, **options)
     with Image.open(tmp_path / name) as image:
-        assert mean_error(read_picture(tmp_path / name, size=224), preprocess(image.convert("RGB"))) < 1.5
+        error = mean_error(read_picture(tmp_path / name, size=224), preprocess(image.convert("RGB")))
+    # Dither magnifies the least difference between two filters.
+    assert error < (2.5 if mode == "1" else 1.5)
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.tiff"])
