@@ -1,0 +1,141 @@
+"""Encodes a video three ways, against the clock: as chosen, with the full ViT, and as the rival would."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rvit_deploy.arrays import Array
+from rvit_deploy.bundle import Bundle, default_bundle
+from rvit_deploy.clip import CLIP
+from rvit_deploy.encoder import Encoder, Progress
+from rvit_deploy.errors import VideoError
+from rvit_deploy.features import Features, Query
+from rvit_deploy.grounding.moments import Similarity, compare
+from rvit_deploy.settings import Settings, SourceOptions
+from rvit_deploy.verification.rival import interpolate, passes_for
+
+_FULL_VIT: SourceOptions = {"schedule": "fixed", "interleave": 0, "budget": None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """What is kept of one way of encoding a video. Its features are not, so a large folder fits in memory."""
+
+    cosines: Array  # of each row to the full ViT's
+    cost: float
+    seconds: float  # from file to features
+    similarities: list[Similarity]  # one for each query
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    video: str
+    times_seconds: Array
+    kinds: Array
+    metadata: dict[str, Any]
+    chosen: Run
+    full: Run
+    rival: Run
+
+
+class Verifier:
+    """`reference` may be `encoder` itself. Each makes its own queries, so their precision is judged too."""
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        reference: Encoder,
+        options: SourceOptions,
+        *,
+        reference_precision: str,
+        texts: Sequence[str],
+        images: Sequence[Path],
+    ) -> None:
+        self._encoder, self._reference, self._options = encoder, reference, options
+        self.reference_precision = reference_precision
+        self._queries: dict[Encoder, list[Query]] = {
+            each: each.encode_text(texts) + each.encode_image(images, fit=options.get("fit", "crop"))
+            for each in dict.fromkeys((encoder, reference))
+        }
+        self.queries = [query.text for query in self._queries[encoder]]
+
+    def try_video(self, source: str, progress: Progress | None = None) -> Trial:
+        # The chosen settings go first, so that a cold disk can only count against them.
+        chosen, chosen_seconds = _timed(self._encoder, source, self._options, progress)
+        full, full_seconds = _timed(self._reference, source, self._options | _FULL_VIT, progress)
+        if not np.array_equal(chosen.times_seconds, full.times_seconds) or (
+            chosen.metadata.get("source_file") != full.metadata.get("source_file")
+        ):
+            raise VideoError(f"{full.source}: It changed between two readings. Verify a finished copy.")
+
+        passes, rival_seconds = passes_for(chosen.metadata["cost"], len(full)), full_seconds
+        if passes < len(full):  # only for its time: sampling at a lower rate would miss the last frame
+            sparse: SourceOptions = {"fps": passes * (1 - 1e-9) / full.metadata["duration_seconds"]}
+            sparse["fps"] = min(sparse["fps"], full.fps)
+            _, rival_seconds = _timed(self._reference, source, self._options | _FULL_VIT | sparse, progress)
+        rival = replace(full, features=interpolate(full.features, passes))
+
+        def run(features: Features, encoder: Encoder, cost: float, seconds: float) -> Run:
+            return Run(
+                cosines=np.einsum("td,td->t", features.features, full.features, dtype=np.float64).clip(-1, 1),
+                cost=cost,
+                seconds=seconds,
+                similarities=[compare(features, query) for query in self._queries[encoder]],
+            )
+
+        return Trial(
+            video=full.source,
+            times_seconds=full.times_seconds,
+            kinds=chosen.kinds,
+            metadata=chosen.metadata,
+            chosen=run(chosen, self._encoder, chosen.metadata["cost"], chosen_seconds),
+            full=run(full, self._reference, 1.0, full_seconds),
+            rival=run(rival, self._reference, passes / len(full), rival_seconds),
+        )
+
+
+@contextmanager
+def open_verifier(
+    arguments: dict[str, Any], options: SourceOptions, *, texts: Sequence[str], images: Sequence[Path]
+) -> Iterator[Verifier]:
+    """`arguments` are those of Encoder. Every graph that will be timed is loaded and has run."""
+    with ExitStack() as cleanup:
+        reference = encoder = cleanup.enter_context(Encoder(**arguments))
+        settings = Settings.resolve(options, SourceOptions, encoder.p_encoder)
+        used = _warm_up(encoder, settings, 0 if settings.interleave == 0 else 1).metadata["settings"]
+        graphs = Bundle(arguments.get("bundle") or default_bundle()).manifest.graphs
+        precision = next(each for each in ("fp32", "fp16", used["precision"]) if each in graphs)
+        if precision != used["precision"]:
+            same_backend = {"backend": used["backend"], "precision": precision}
+            if used["backend"] != "tensorrt":
+                same_backend["engine_cache"] = None
+            reference = cleanup.enter_context(Encoder(**arguments | same_backend))
+        _warm_up(reference, settings, 0)
+        yield Verifier(encoder, reference, options, reference_precision=precision, texts=texts, images=images)
+
+
+def _warm_up(encoder: Encoder, settings: Settings, interleave: int) -> Features:
+    """Two frames of the embedded clip, which start the decoder too."""
+    video = settings.video
+    return encoder.encode(
+        CLIP,
+        fps=2,
+        end=1,
+        interleave=interleave,
+        keep=settings.keep,
+        decoder=video.decoder,
+        motion_reader=video.motion_reader,
+    )
+
+
+def _timed(
+    encoder: Encoder, source: str, options: SourceOptions, progress: Progress | None
+) -> tuple[Features, float]:
+    began = time.perf_counter()
+    features = encoder.encode(source, progress=progress, **options)
+    return features, time.perf_counter() - began
