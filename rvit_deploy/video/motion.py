@@ -58,7 +58,8 @@ def _cells_in(pixels: int) -> int:
 
 
 def _first_cell(centres: Array, spare: int) -> Array:
-    return np.minimum(np.maximum(centres - 1, 0) // _CELL, spare)
+    cells: Array = np.minimum(np.maximum(centres - 1, 0) // _CELL, spare)
+    return cells
 
 
 def _spread(source: Floats, target: Floats, step: int) -> None:
