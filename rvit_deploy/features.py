@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import zipfile
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -126,35 +125,11 @@ class Features:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Features":
-        try:
-            with Path(path).open("rb") as stream, zipfile.ZipFile(stream) as file:
-                metadata = json.loads(str(_read_array(file, "metadata")))
-                if metadata["format_version"] > FORMAT_VERSION:
-                    raise FeaturesError(
-                        f"It has format version {metadata['format_version']}, and this release reads up to "
-                        f"{FORMAT_VERSION}. Upgrade rvit-deploy."
-                    )
-                arrays = {key: _read_array(file, key) for key in ("features", "times_seconds", "kinds")}
-            return cls(**arrays, metadata=metadata)
-        except FeaturesError as error:
-            raise FeaturesError(f"Cannot read {path}: {error}") from error
-        except OSError as error:
-            raise FeaturesError(f"Cannot read {path}: {error.strerror or error}.") from error
-        except (
-            Exception
-        ) as error:  # zipfile, its codecs and NumPy's header parser each have errors of their own
-            raise FeaturesError(
-                f"Cannot read {path}: it is damaged or no feature file ({error}). Encode the video again."
-            ) from error
+        """Read an `.npz` file, or a `.parquet` one that `encode` wrote."""
+        from rvit_deploy.library.reading import read_pieces
 
-
-def _read_array(file: zipfile.ZipFile, key: str) -> Array:
-    with file.open(f"{key}.npy") as member:
-        array: Array = np.lib.format.read_array(member, allow_pickle=False)
-        # The checksum is compared only at the member's end, which a damaged header can stop short of.
-        if member.read(1):
-            raise ValueError(f"{key} is longer than its header says")
-    return array
+        (whole,) = read_pieces(path, rows=None)
+        return whole
 
 
 def _identity(part: Features) -> dict[str, Any]:

@@ -2,9 +2,11 @@
 
 import logging
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import TypeAlias
 from urllib.parse import unquote
 
 from rvit_deploy.errors import OptionError, VideoError
@@ -13,6 +15,9 @@ from rvit_deploy.video.sources import is_url, source_name
 logger = logging.getLogger(__name__)
 
 FEATURES_SUFFIX = ".npz"
+# A plain array has no times and no fingerprint, so it is written but never searched.
+ARRAY_SUFFIX = ".npy"
+SEARCHABLE_SUFFIXES = frozenset({FEATURES_SUFFIX, ".parquet"})
 STANDARD_INPUT = "-"
 # Only for the files of a folder. A file that is named itself is tried whatever it is called.
 VIDEO_SUFFIXES = frozenset(
@@ -24,6 +29,8 @@ VIDEO_SUFFIXES = frozenset(
     )
 )
 
+_OnError: TypeAlias = Callable[[VideoError], object]
+
 
 @dataclass(frozen=True)
 class Found:
@@ -31,8 +38,16 @@ class Found:
     name: PurePosixPath  # below the folder that was named, or the file's own name
 
 
-def find_files(arguments: Iterable[str], suffixes: Collection[str] = VIDEO_SUFFIXES) -> list[Found]:
-    """Each argument, with a folder replaced by its files that have one of `suffixes`."""
+def find_files(
+    arguments: Iterable[str],
+    suffixes: Collection[str] = VIDEO_SUFFIXES,
+    *,
+    unlisted: _OnError | None = None,
+) -> list[Found]:
+    """Each argument, with a folder replaced by its files that have one of `suffixes`.
+
+    A subfolder that cannot be listed is an error, which goes to `unlisted` if that is given.
+    """
     found = []
     for argument in arguments:
         if argument == STANDARD_INPUT:
@@ -41,7 +56,7 @@ def find_files(arguments: Iterable[str], suffixes: Collection[str] = VIDEO_SUFFI
             name = unquote(source_name(argument).rstrip("/")).rpartition("/")[2].strip(".")
             found.append(Found(argument, PurePosixPath(name or "video")))
         elif os.path.isdir(argument):  # noqa: PTH112 (never raises)
-            found += _in_folder(Path(argument), suffixes)
+            found += _in_folder(Path(argument), suffixes, unlisted)
         else:
             found.append(Found(argument, PurePosixPath(Path(argument).name)))
     return found
@@ -51,22 +66,25 @@ def output_paths(videos: Iterable[Found], folder: Path, suffix: str = FEATURES_S
     """The source of each file to write. Two sources may not share one; the same source twice counts once."""
     sources: dict[Path, str] = {}
     for video in videos:
-        path = folder / f"{video.name}{suffix}"
+        # The programs that read plain arrays ask for `talk.npy`, by the video's name in their annotations.
+        name = video.name.parent / video.name.stem if suffix == ARRAY_SUFFIX else video.name
+        path = folder / f"{name}{suffix}"
         earlier = sources.setdefault(path, video.source)
         if earlier != video.source and os.path.realpath(earlier) != os.path.realpath(video.source):
+            remedy = "Rename one" if suffix == ARRAY_SUFFIX else "Name the folder that holds both"
             raise OptionError(
                 f"{source_name(earlier)} and {source_name(video.source)} would both be written to {path}. "
-                "Name the folder that holds both, or encode them into different folders."
+                f"{remedy}, or encode them into different folders."
             )
     return sources
 
 
-def _in_folder(folder: Path, suffixes: Collection[str]) -> list[Found]:
+def _in_folder(folder: Path, suffixes: Collection[str], unlisted: _OnError | None) -> list[Found]:
     found, others = [], []
-    for path in _walk(folder, set()):
+    for path in _walk(folder, set(), unlisted):
         if path.suffix.lower() in suffixes:
             found.append(Found(str(path), PurePosixPath(path.relative_to(folder).as_posix())))
-        elif path.suffix != FEATURES_SUFFIX:
+        elif path.suffix not in SEARCHABLE_SUFFIXES:
             others.append(path)
     if not found:
         raise VideoError(f"{folder} holds no file with a suffix such as .mp4. Name each file itself.")
@@ -75,20 +93,33 @@ def _in_folder(folder: Path, suffixes: Collection[str]) -> list[Found]:
     return found
 
 
-def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
+def _walk(folder: Path, above: set[Path], unlisted: _OnError | None) -> Iterator[Path]:
     """In order of name, through links but not round a loop of them, and without hidden files."""
     real = folder.resolve()
     if real in above:
         return
     try:
         with os.scandir(folder) as listing:
-            entries = sorted(
-                (entry.name, entry.is_dir()) for entry in listing if not entry.name.startswith(".")
-            )
+            entries = sorted((entry.name, _kind(entry)) for entry in listing if entry.name[0] != ".")
     except OSError as error:
-        raise VideoError(f"Cannot list {folder}: {error.strerror}.") from error
-    for name, is_folder in entries:
-        if is_folder:
-            yield from _walk(folder / name, above | {real})
-        else:
+        failure = VideoError(f"Cannot list {folder}: {error.strerror}.")
+        if not (above and unlisted):
+            raise failure from error
+        unlisted(failure)
+        return
+    for name, kind in entries:
+        if kind == "folder":
+            yield from _walk(folder / name, above | {real}, unlisted)
+        elif kind == "file":
             yield folder / name
+        else:
+            logger.warning("Passed over %s, a pipe or a device. To read it, name it itself.", folder / name)
+
+
+def _kind(entry: os.DirEntry[str]) -> str:
+    with suppress(OSError):  # a broken link counts as a file, so that opening it reports the cause
+        if entry.is_dir():
+            return "folder"
+        if not entry.is_file() and entry.stat():
+            return "other"
+    return "file"

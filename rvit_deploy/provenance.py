@@ -17,3 +17,12 @@ def describe_source_file(source: Source) -> dict[str, Any] | None:
     except OSError:  # it has just gone, as opening it will report
         return None
     return {"path": str(path), "size_bytes": status.st_size, "modified_ns": status.st_mtime_ns}
+
+
+def is_same_file(recorded: object, source: Source) -> bool:
+    """Whether an earlier `describe_source_file` was of this file as it is now, by whichever path."""
+    now = describe_source_file(source)
+    if not (now and isinstance(recorded, dict) and isinstance(path := recorded.get("path"), str)):
+        return False
+    same_place = path == now["path"] or os.path.realpath(path) == os.path.realpath(now["path"])
+    return same_place and recorded | {"path": now["path"]} == now

@@ -3,7 +3,7 @@
 import json
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,13 +18,22 @@ from rvit_deploy.cli._options import (
     source_flags,
     source_options,
 )
-from rvit_deploy.cli._progress import video_progress
+from rvit_deploy.cli._progress import file_progress, video_progress
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import FeaturesError, OptionError, VideoError
-from rvit_deploy.features import Features
-from rvit_deploy.folders import FEATURES_SUFFIX, STANDARD_INPUT, VIDEO_SUFFIXES, Found, find_files
-from rvit_deploy.grounding.moments import Answer, answer_queries
+from rvit_deploy.features import Features, Query
+from rvit_deploy.folders import (
+    ARRAY_SUFFIX,
+    SEARCHABLE_SUFFIXES,
+    STANDARD_INPUT,
+    VIDEO_SUFFIXES,
+    Found,
+    find_files,
+)
+from rvit_deploy.grounding.moments import Answer, OtherModelError, Similarity, answer_compared
 from rvit_deploy.grounding.presets import PRESETS
+from rvit_deploy.library.reading import read_pieces
+from rvit_deploy.library.scan import Seen, compare_pieces, without_twins
 from rvit_deploy.plots.figure import check_plot_path
 from rvit_deploy.settings import SourceOptions
 
@@ -56,7 +65,10 @@ def command(
         raise OptionError("There is nothing to look for. Give --query TEXT or --image FILE.")
     if plot:
         check_plot_path(plot)
-    found = _without_twins(find_files(sources, VIDEO_SUFFIXES | {FEATURES_SUFFIX}))
+    unlisted: list[VideoError] = []
+    found = without_twins(find_files(sources, VIDEO_SUFFIXES | SEARCHABLE_SUFFIXES, unlisted=unlisted.append))
+    for error in unlisted:
+        logger.error("%s", error)
     options, failed = source_options(flags), list[Found]()
     with open_encoder(flags) as encoder:
         if preset:
@@ -64,14 +76,15 @@ def command(
             if encoder.p_encoder == "residual":
                 options.setdefault("keep", PRESETS[preset].keep)
         queries = encoder.encode_text(texts) + encoder.encode_image(images, fit=options.get("fit", "crop"))
-        answers = answer_queries(_read(found, encoder, options, failed), queries, preset=preset, top=top)
+        videos = _compare(found, queries, encoder, options, failed)
+        answers = answer_compared(videos, queries, preset=preset, top=top, curves=plot is not None)
     if len(failed) < len(found):
         click.echo(_as_json(answers) if as_json else describe(answers))
         if plot:
             from rvit_deploy.plots.moments import plot_moments
 
             plot_moments(answers, plot)
-    sys.exit(int(bool(failed)))
+    sys.exit(int(bool(failed or unlisted)))
 
 
 def describe(answers: list[Answer]) -> str:
@@ -90,29 +103,32 @@ def _as_json(answers: list[Answer]) -> str:
     return json.dumps(sorted(rows, key=lambda row: -row["score"]), indent=2)
 
 
-def _without_twins(found: list[Found]) -> list[Found]:
-    """Each file once, and no video whose feature file lies beside it and is searched too."""
-    by_source = {each.source: each for each in found}
-    return [each for source, each in by_source.items() if source + FEATURES_SUFFIX not in by_source]
-
-
-def _read(
-    found: list[Found], encoder: Encoder, options: SourceOptions, failed: list[Found]
-) -> Iterator[Features]:
-    """The features of each source in turn. One that cannot be read is reported, and added to `failed`."""
-    unused = sorted(name for name, value in options.items() if value and name in ("start", "end", "region"))
-    for each in found:
+def _compare(
+    found: list[Found], queries: list[Query], encoder: Encoder, options: SourceOptions, failed: list[Found]
+) -> Iterator[list[Similarity]]:
+    """Each video in turn. A source that cannot be read is reported, and added to `failed`."""
+    seen = Seen()
+    for each in file_progress(found):
         try:
-            if each.name.suffix.lower() == FEATURES_SUFFIX:
-                if unused:
-                    raise OptionError(f"--{unused[0]} is for videos, and {each.source} is already encoded.")
-                features = Features.load(each.source)
-            else:
-                with video_progress(each.name.name) as progress:
-                    video = sys.stdin.buffer if each.source == STANDARD_INPUT else each.source
-                    features = encoder.encode(video, progress=progress, **options)
+            similarities = compare_pieces(_read(each, encoder, options), queries)
+        except OtherModelError:
+            raise
         except (FeaturesError, VideoError) as error:
             logger.error("%s", error)
             failed.append(each)
         else:
-            yield features
+            if seen.is_new(each, similarities[0]):
+                yield similarities
+
+
+def _read(found: Found, encoder: Encoder, options: SourceOptions) -> Iterable[Features]:
+    suffix = found.name.suffix.lower()
+    if suffix == ARRAY_SUFFIX:
+        raise FeaturesError(f"{found.source} has no times or fingerprint. To search, encode as npz.")
+    if suffix in SEARCHABLE_SUFFIXES:
+        if unused := [name for name in ("end", "region", "start") if options.get(name)]:
+            raise OptionError(f"--{unused[0]} is for videos, and {found.source} is already encoded.")
+        return read_pieces(found.source)
+    with video_progress(found.name.name) as progress:
+        video = sys.stdin.buffer if found.source == STANDARD_INPUT else found.source
+        return [encoder.encode(video, progress=progress, **options)]

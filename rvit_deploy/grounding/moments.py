@@ -1,9 +1,10 @@
 """Ranks the moments of one video or of many."""
 
 import logging
+from bisect import insort
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,13 @@ from rvit_deploy.grounding.presets import PRESETS, Preset, choose_preset
 from rvit_deploy.validation import check_choice, check_count
 
 logger = logging.getLogger(__name__)
+
+PLOTTED_VIDEOS = 4
+_STRETCH_ROWS = 1 << 18
+
+
+class OtherModelError(FeaturesError):
+    """Features that do not compare with the query. Unlike a damaged file, they end a search."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +66,7 @@ class Grounded:
 class Answer:
     query: Query
     moments: list[Moment]  # of all the videos, best first
-    videos: list[Grounded]
+    videos: list[Grounded]  # those that a plot may show, the same in every answer of a search
 
 
 def ground(
@@ -80,26 +88,83 @@ def search(
             return []
         videos = chain([first], videos)
         query = Query(vector=np.asarray(query), fingerprint=_checked(first).fingerprint)
-    return answer_queries(videos, [query], preset=preset, top=top)[0].moments
+    return answer_queries(videos, [query], preset=preset, top=top, curves=False)[0].moments
 
 
 def answer_queries(
-    videos: Iterable[Features], queries: Sequence[Query], *, preset: str | None, top: int | None
+    videos: Iterable[Features],
+    queries: Sequence[Query],
+    *,
+    preset: str | None,
+    top: int | None,
+    curves: bool = True,
 ) -> list[Answer]:
     """Ground several queries in one pass over the videos."""
+    compared = ([compare(_checked(features), query) for query in queries] for features in videos)
+    return answer_compared(compared, queries, preset=preset, top=top, curves=curves)
+
+
+def answer_compared(
+    videos: Iterable[list[Similarity]],
+    queries: Sequence[Query],
+    *,
+    preset: str | None,
+    top: int | None,
+    curves: bool,
+) -> list[Answer]:
+    """Each video comes as its similarity to each query. Memory does not grow with their number."""
     top = None if top is None else check_count("top", top)
     if preset is not None:
         check_choice("preset", preset, PRESETS)
-    similarities: list[list[Similarity]] = [[] for _ in queries]
-    for features in videos:
-        for found, query in zip(similarities, queries, strict=True):
-            found.append(compare(_checked(features), query))
-    rule = settle_preset(preset, similarities[0])
-    answers = []
-    for found, query in zip(similarities, queries, strict=True):
-        grounded = [find_moments(similarity, rule, top) for similarity in found]
-        answers.append(Answer(query=query, moments=rank(grounded, top), videos=grounded))
-    return answers
+    # Whether any video is long is known only at the end, so until one is, both presets keep a ranking.
+    candidates = [PRESETS[preset]] if preset else [choose_preset([0]), choose_preset([np.inf])]
+    rankings = [_Ranking(rule, len(queries), top, curves) for rule in candidates]
+    rates = set()
+    for similarities in videos:
+        first = similarities[0]
+        rates.add(first.fps)
+        if choose_preset([len(first.cosines) / first.fps]) is candidates[-1]:
+            rankings = rankings[-1:]
+        for ranking in rankings:
+            ranking.add(similarities)
+    if preset:
+        _warn_of_rates(PRESETS[preset], rates)
+    return rankings[0].answers(queries)
+
+
+class _Ranking:
+    """The best moments so far under one preset. Of equal scores, the earlier video's comes first."""
+
+    def __init__(self, preset: Preset, queries: int, top: int | None, curves: bool) -> None:
+        self._preset, self._top, self._places = preset, top, count()
+        self._moments: list[list[Moment]] = [[] for _ in range(queries)]
+        # For each query its best videos, as (-score, place, similarity to every query).
+        self._videos: list[list[tuple[float, int, list[Similarity]]]] = [[] for _ in range(queries)]
+        self._most_videos = PLOTTED_VIDEOS if curves else 0
+
+    def add(self, similarities: list[Similarity]) -> None:
+        place = next(self._places)
+        for moments, videos, similarity in zip(self._moments, self._videos, similarities, strict=True):
+            found = find_moments(similarity, self._preset, self._top).moments
+            moments += found
+            if self._top and len(moments) > 2 * self._top:
+                moments[:] = self._best(moments)
+            insort(videos, (-found[0].score, place, similarities))
+            del videos[self._most_videos :]
+
+    def answers(self, queries: Sequence[Query]) -> list[Answer]:
+        kept = {place: similarities for videos in self._videos for _, place, similarities in videos}
+        return [
+            Answer(
+                query=query,
+                moments=self._best(self._moments[index]),
+                videos=[find_moments(kept[place][index], self._preset, self._top) for place in sorted(kept)],
+            )
+            for index, query in enumerate(queries)
+        ]
+
+    def _best(self, moments: list[Moment]) -> list[Moment]:
+        return sorted(moments, key=lambda moment: -moment.score)[: self._top]
 
 
 def _checked(features: Features) -> Features:
@@ -112,7 +177,7 @@ def _checked(features: Features) -> Features:
 
 def compare(features: Features, query: Query) -> Similarity:
     if features.fingerprint != query.fingerprint:
-        raise FeaturesError(
+        raise OtherModelError(
             f"The features of {features.source or 'this video'} come from another model "
             f"({features.metadata.get('model', 'unnamed')}, {features.fingerprint}) than the query "
             f"({query.fingerprint}). Use the bundle that made them, or encode the video again."
@@ -136,21 +201,24 @@ def compare(features: Features, query: Query) -> Similarity:
 def settle_preset(name: str | None, similarities: list[Similarity]) -> Preset:
     if name is None:
         return choose_preset(len(each.cosines) / each.fps for each in similarities)
-    preset = PRESETS[name]
-    if rates := {each.fps for each in similarities} - {preset.fps}:
+    _warn_of_rates(PRESETS[name], {each.fps for each in similarities})
+    return PRESETS[name]
+
+
+def _warn_of_rates(preset: Preset, rates: set[float]) -> None:
+    if others := rates - {preset.fps}:
         logger.warning(
             "The %s preset is for %g frames a second, not %g: its window of %d frames covers another time.",
-            name,
+            preset.name,
             preset.fps,
-            min(rates),
+            min(others),
             preset.window,
         )
-    return preset
 
 
 def find_moments(similarity: Similarity, preset: Preset, top: int | None) -> Grounded:
     times, step, breaks = similarity.times_seconds, 1 / similarity.fps, similarity.breaks
-    smoothed = watershed.smooth(similarity.cosines, preset.window, breaks)
+    smoothed = _smooth(similarity.cosines, preset.window, breaks)
     level = watershed.threshold(smoothed, preset)
     first, last, peaks = watershed.runs(smoothed, level, breaks)
     ends = np.minimum(times[last] + step, similarity.end_seconds)
@@ -161,5 +229,14 @@ def find_moments(similarity: Similarity, preset: Preset, top: int | None) -> Gro
     return Grounded(similarity=similarity, smoothed=smoothed, threshold=level, moments=moments)
 
 
-def rank(videos: Iterable[Grounded], top: int | None) -> list[Moment]:
-    return sorted((moment for video in videos for moment in video.moments), key=lambda m: -m.score)[:top]
+def _smooth(cosines: Floats, window: int, breaks: Indices) -> watershed.Scores:
+    """A stretch at a time: smoothing takes 64 bytes for each row that it is given."""
+    if len(cosines) <= _STRETCH_ROWS:
+        return watershed.smooth(cosines, window, breaks)
+    smoothed = np.empty(len(cosines))
+    for start in range(0, len(cosines), _STRETCH_ROWS):
+        first, after = max(start - window, 0), start + _STRETCH_ROWS + window
+        inside = breaks[(first < breaks) & (breaks < after)] - first
+        stretch = watershed.smooth(cosines[first:after], window, inside)
+        smoothed[start : start + _STRETCH_ROWS] = stretch[start - first :][:_STRETCH_ROWS]
+    return smoothed

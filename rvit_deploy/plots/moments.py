@@ -9,14 +9,13 @@ from matplotlib.axes import Axes
 
 from rvit_deploy.arrays import Pixels
 from rvit_deploy.errors import RvitError, VideoError
-from rvit_deploy.grounding.moments import Answer, Grounded, Similarity
+from rvit_deploy.grounding.moments import PLOTTED_VIDEOS, Answer, Grounded, Similarity
 from rvit_deploy.plots.figure import saved_figure
 from rvit_deploy.provenance import describe_source_file
 from rvit_deploy.video import VideoOptions, open_video
 
 logger = logging.getLogger(__name__)
 
-_MOST_VIDEOS = 4
 _THUMBNAILS = 12
 _THUMBNAIL_PIXELS = 96
 _WIDTH_INCHES, _STRIP_INCHES, _CURVE_INCHES = 10, 1.0, 1.35
@@ -48,9 +47,10 @@ def _best_videos(answers: list[Answer]) -> list[int]:
         for place, video in enumerate(answer.videos):
             if video.moments[0] in answer.moments:
                 best[place] = max(best.get(place, -1), video.moments[0].score)
-    if len(best) > _MOST_VIDEOS:
-        logger.info("The plot shows the best %d of the %d videos with moments.", _MOST_VIDEOS, len(best))
-    return sorted(best, key=lambda place: -best[place])[:_MOST_VIDEOS]
+    listed = len({moment.video for answer in answers for moment in answer.moments})
+    if listed > PLOTTED_VIDEOS:
+        logger.info("The plot shows the best %d of the %d videos with moments.", PLOTTED_VIDEOS, listed)
+    return sorted(best, key=lambda place: -best[place])[:PLOTTED_VIDEOS]
 
 
 def _draw_curve(axes: Axes, answer: Answer, video: Grounded) -> None:

@@ -1,0 +1,144 @@
+"""Brings feature files up to date with their videos. A run has one worker, or one in each Ray process."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from rvit_deploy.encoder import Encoder
+from rvit_deploy.errors import FeaturesError, OutputError, RvitError, VideoError
+from rvit_deploy.features import Features
+from rvit_deploy.library.formats import verified_metadata, write_features
+from rvit_deploy.live.stream import is_live
+from rvit_deploy.many import as_they_finish
+from rvit_deploy.output import is_disk_fault
+from rvit_deploy.pipeline import Progress
+from rvit_deploy.provenance import describe_source_file, is_same_file
+from rvit_deploy.settings import Settings, SourceOptions
+from rvit_deploy.video import Source
+from rvit_deploy.video.sources import is_url
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    name: str  # the source as the user gave it, without secrets
+    source: Source
+    output: Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    name: str
+    output: Path
+    state: Literal["encoded", "skipped", "failed"]
+    reason: str = ""  # why it failed, or why an output that was there did not count as finished
+    frames: int = 0
+    video_seconds: float = 0
+
+
+def is_stream(source: Source, live: bool | None) -> bool:
+    """Whether reading may wait for ever on a sender: a camera, a pipe or a device."""
+    if is_live(source, live) or not isinstance(source, str | os.PathLike):
+        return True
+    return not is_url(source) and os.path.exists(source) and not os.path.isfile(source)  # noqa: PTH110, PTH113
+
+
+class Worker(Encoder):
+    def __init__(
+        self, encoder: dict[str, Any], options: SourceOptions, *, streaming: dict[str, Any], overwrite: bool
+    ) -> None:
+        super().__init__(**encoder)
+        self._options, self._streaming, self._overwrite = options, streaming, overwrite
+        try:
+            self._recipe = self._describe(Settings.resolve(options, SourceOptions, self.p_encoder))
+        except RvitError:
+            self.close()
+            raise
+
+    def run(
+        self, jobs: Sequence[Job], on_seconds: Callable[[float], object] = float
+    ) -> Generator[Outcome, None, None]:
+        """Raises only what would fail every job, such as a full disk. Any thread may call `on_seconds`."""
+
+        def attempt(job: Job, check_wanted: Progress) -> Outcome:
+            reported = 0.0
+
+            def progress(seconds: float, expected: float | None) -> None:
+                nonlocal reported
+                check_wanted(seconds, expected)
+                on_seconds(seconds - reported)
+                reported = seconds
+
+            return self._attempt(job, progress)
+
+        streams, files = list[Job](), list[Job]()
+        for job in jobs:
+            (streams if is_stream(job.source, self._streaming.get("live")) else files).append(job)
+        for job in streams:  # in this thread, where a signal can interrupt the wait
+            yield attempt(job, lambda *_: None)
+        yield from as_they_finish(attempt, files, self._pipeline.threads)
+
+    def _describe(self, settings: Settings) -> dict[str, Any]:
+        """All that decides the features but the video, as it was asked for: a codec may change `keep`."""
+        recipe = self._pipeline.metadata("", settings, [])["settings"]
+        del recipe["backend"]  # backends agree to rounding, so a run may be resumed on another machine
+        # The fingerprint covers the backbone alone, and two residual tokenizers may share it.
+        graphs = self._manifest.graphs[recipe["precision"]]
+        names = {
+            name for role in graphs.keys() - {"text"} for name in (graphs[role].file, graphs[role].weights)
+        }
+        checksums = sorted(self._manifest.files[name].sha256 for name in names)
+        recipe |= {"model": hashlib.sha256("".join(checksums).encode()).hexdigest()}
+        return dict(json.loads(json.dumps(recipe)))  # as it is read back
+
+    def _attempt(self, job: Job, progress: Progress) -> Outcome:
+        outcome = partial(Outcome, name=job.name, output=job.output)
+        live = is_live(job.source, self._streaming.get("live"))
+        try:
+            may_keep = not (self._overwrite or live) and os.path.isfile(job.output)  # noqa: PTH113
+            stale = self._why_stale(job) if may_keep else ""
+            if may_keep and not stale:
+                return outcome(state="skipped")
+            if live:
+                features = Features.concatenate(self.stream(job.source, **self._options, **self._streaming))
+            else:
+                features = self.encode(job.source, progress=progress, **self._options)
+            features.metadata.update(source=job.name, recipe=None if live else self._recipe)
+            write_features(features, job.output)
+        except VideoError as error:
+            return outcome(state="failed", reason=str(error))
+        except (FeaturesError, OutputError) as error:
+            if isinstance(error, OutputError) and is_disk_fault(error):
+                raise
+            return outcome(state="failed", reason=f"{job.name}: {error}")
+        except (CancelledError, RvitError):
+            raise
+        except Exception as error:  # one strange file must not end every rerun of a library
+            if os.environ.get("RVIT_DEBUG") == "1":
+                raise
+            return outcome(
+                state="failed", reason=f"{job.name}: {error!r}. This is a bug; RVIT_DEBUG=1 shows where."
+            )
+        seconds = features.metadata["duration_seconds"]
+        return outcome(state="encoded", reason=stale, frames=len(features), video_seconds=seconds)
+
+    def _why_stale(self, job: Job) -> str:
+        """Empty if the output that is there is finished."""
+        if describe_source_file(job.source) is None:
+            return "only a local file can be told to be unchanged"
+        try:
+            metadata = verified_metadata(job.output)
+        except FeaturesError:
+            return "it could not be verified"
+        recipe = metadata.get("recipe")
+        if not isinstance(recipe, dict):
+            return "it does not record how it was made"
+        if not is_same_file(metadata.get("source_file"), job.source):
+            return "its video has changed or moved"
+        others = [name for name, value in self._recipe.items() if recipe.get(name) != value]
+        return f"it was made with another {', '.join(others)}" if others else ""
