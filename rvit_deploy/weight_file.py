@@ -11,7 +11,7 @@ import numpy as np
 
 from rvit_deploy.arrays import Array
 
-_DTYPES = {"F32": "<f4", "F16": "<f2"}
+_DTYPES = {"F32": "<f4", "F16": "<f2", "I8": "i1"}
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,12 @@ def export_once(request):
     It stays in pytest's cache until the code that exports, or torch, changes.
     """
     package = Path(rvit_deploy.__file__).parent
-    sources = [*package.glob("model/*.py"), *package.glob("export/*.py"), package / "manifest.py"]
+    sources = [
+        *package.glob("model/*.py"),
+        *package.glob("export/*.py"),
+        package / "manifest.py",
+        package / "graph_io.py",
+    ]
     code = b"".join(path.read_bytes() for path in [*sorted(sources), Path(tiny.__file__)])
     key = hashlib.sha256(code + version("torch").encode()).hexdigest()[:12]
     cache = request.config.cache.mkdir("bundles")

@@ -13,6 +13,7 @@ from rvit_deploy.clip import CLIP, SCENES
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import DownloadError
 from rvit_deploy.export.destination import check_destination
+from rvit_deploy.export.precisions import DEFAULT_PRECISIONS
 from rvit_deploy.extras import require_export
 from rvit_deploy.grounding.metrics import temporal_iou
 from rvit_deploy.grounding.moments import answer_queries
@@ -36,7 +37,7 @@ def command(output: Path, backend: str, threads: int | None) -> None:
     bundle, plot = output / "bundle", output / "moments.png"
     check_plot_path(plot)
     check_destination(bundle)
-    has_text = _export(bundle, threads)
+    has_text = _export(bundle, ("fp32",) if backend == "cpu" else DEFAULT_PRECISIONS, threads)
 
     with Encoder(bundle, backend=backend, threads=threads) as encoder, video_progress(CLIP.name) as progress:
         features = encoder.encode(CLIP, progress=progress)
@@ -64,7 +65,7 @@ def command(output: Path, backend: str, threads: int | None) -> None:
         raise click.ClickException(f"A scene was found at an IoU of {min(overlaps):.2f}, under {_FOUND_IOU}.")
 
 
-def _export(bundle: Path, threads: int | None) -> bool:
+def _export(bundle: Path, precisions: tuple[str, ...], threads: int | None) -> bool:
     """Write the bundle, and tell whether it has a text tower."""
     logger.info("Fetching CLIP B/32.")
     from rvit_deploy.export.writer import write_bundle
@@ -77,5 +78,5 @@ def _export(bundle: Path, threads: int | None) -> bool:
             "%s\nThe demo uses %s instead of CLIP, with its labels as queries.", error, _CLASSIFIER
         )
         backbone = load_backbone(_CLASSIFIER)
-    click.echo(write_bundle(backbone, bundle, threads=threads).describe())
+    click.echo(write_bundle(backbone, bundle, precisions=precisions, threads=threads).describe())
     return backbone.text is not None

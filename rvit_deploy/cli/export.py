@@ -14,7 +14,7 @@ from rvit_deploy.engines.library import is_installed
 from rvit_deploy.engines.plans import build_command, default_precision
 from rvit_deploy.errors import BackendError, RvitError
 from rvit_deploy.export.destination import check_destination, default_destination
-from rvit_deploy.export.precisions import PRECISIONS, check_precisions
+from rvit_deploy.export.precisions import DEFAULT_PRECISIONS, check_precisions
 from rvit_deploy.extras import require_export
 
 logger = logging.getLogger(__name__)
@@ -36,8 +36,9 @@ logger = logging.getLogger(__name__)
     "--drop", type=click.FloatRange(0, 1, max_open=True), default=0.85, help="The share of patches to drop."
 )
 @click.option(
-    "--precision", default=",".join(PRECISIONS), help="The graphs to write. Every bundle has the fp32 ones."
+    "--precision", default=",".join(DEFAULT_PRECISIONS), help="Of fp32, fp16 and int8. Every bundle has fp32."
 )
+@click.option("--calibration", type=PATH, help="Videos or pictures for int8.  [default: the embedded clip]")
 @click.option("--build/--no-build", default=True, help="Build plans too, if TensorRT and a GPU are here.")
 @click.option("--allow-collapse", is_flag=True, help="Export even if the P-features have collapsed.")
 @threads_flag
@@ -49,6 +50,7 @@ def command(
     p_encoder: PEncoder | None,
     drop: float,
     precision: str,
+    calibration: Path | None,
     build: bool,
     allow_collapse: bool,
     threads: int | None,
@@ -64,7 +66,13 @@ def command(
 
     model = load_backbone(backbone, checkpoint=checkpoint, random_weights=random_weights, p_encoder=p_encoder)
     report = write_bundle(
-        model, output, drop=drop, precisions=precisions, allow_collapse=allow_collapse, threads=threads
+        model,
+        output,
+        drop=drop,
+        precisions=precisions,
+        calibration=calibration,
+        allow_collapse=allow_collapse,
+        threads=threads,
     )
     click.echo(report.describe())
     if build:

@@ -22,7 +22,7 @@ from rvit_deploy.planning.keep import keep_changed, to_patches
 from rvit_deploy.text.sentences import SentenceTokenizer
 from rvit_deploy.video import VideoOptions, open_video
 
-MIN_COSINE = {"fp32": 0.9999, "fp16": 0.999}  # to the FP32 module
+MIN_COSINE = {"fp32": 0.9999, "fp16": 0.999, "int8": 0.97}  # to the FP32 module
 ROWS = 3  # not the batch size that graphs are traced at
 
 

@@ -1,4 +1,4 @@
-"""Writes the graphs of each precision, and decides which can bear FP16."""
+"""Writes the graphs of each precision, and decides which can bear it."""
 
 import logging
 from pathlib import Path
@@ -6,8 +6,10 @@ from pathlib import Path
 from torch import nn
 
 from rvit_deploy.architecture import Role
-from rvit_deploy.arrays import Array
+from rvit_deploy.arrays import Array, Pixels
 from rvit_deploy.export import checks, graphs
+from rvit_deploy.export.int8_graphs import int8_weights, write_int8_graph
+from rvit_deploy.export.quantisation import quantise
 from rvit_deploy.graph_io import roles
 from rvit_deploy.manifest import GraphEntry, Manifest
 from rvit_deploy.model.backbone import Backbone
@@ -20,7 +22,7 @@ class GraphSets:
     def __init__(
         self, backbone: Backbone, manifest: Manifest, folder: Path, inputs: dict[str, Array]
     ) -> None:
-        self._manifest, self._folder = manifest, folder
+        self._manifest, self._folder, self._vision = manifest, folder, backbone.vision
         self._cached = manifest.p_encoder == "cached"
         self._towers: dict[str, nn.Module] = {"image": backbone.vision}
         if backbone.text:
@@ -30,6 +32,7 @@ class GraphSets:
             manifest, self.expected["i_cached" if self._cached else "i"]
         )
         self.fp16_cosines: dict[Role, float] = {}
+        self.float_layers: tuple[str, ...] | None = None  # those too sensitive for INT8
 
     def write_fp32(self) -> dict[str, GraphEntry]:
         for role in roles(self._manifest):
@@ -55,6 +58,20 @@ class GraphSets:
             else:
                 entries[role] = self._prepare(role, "fp16", towers)
                 graphs.derive_graph(_entry(role, "fp32"), role, self._manifest, entries[role], self._folder)
+        return entries
+
+    def write_int8(self, pictures: Pixels) -> dict[str, GraphEntry]:
+        """Call it after `write_fp32`. Text stays in FP32, since a query is encoded only once."""
+        logger.info("Calibrating INT8 on %d pictures.", len(pictures))
+        quantised = quantise(self._vision, pictures, self._manifest.kept_patches)
+        self.float_layers = quantised.sensitive
+        graphs.write_weights(int8_weights(quantised), self._folder / _entry("i", "int8").weights)
+        entries: dict[str, GraphEntry] = {}
+        for role in roles(self._manifest):
+            entries[role] = _entry(role, "fp32" if role == "text" else "int8")
+            if role != "text":
+                logger.info("Writing %s.", entries[role].file)
+                write_int8_graph(_entry(role, "fp32"), entries[role], quantised, self._folder)
         return entries
 
     def _objection(self, role: Role) -> str | None:
@@ -88,7 +105,7 @@ class GraphSets:
         entry = _entry(role, precision)
         logger.info("Writing %s.", entry.file)
         if not (self._folder / entry.weights).exists():
-            graphs.write_weights(towers[_kind(role)], self._folder / entry.weights)
+            graphs.write_weights(towers[_kind(role)].state_dict(), self._folder / entry.weights)
         return entry
 
 

@@ -22,12 +22,12 @@ from rvit_deploy.weight_file import Extent, read_extents
 OPSET = 18
 
 
-def write_weights(tower: nn.Module, path: Path) -> None:
+def write_weights(weights: dict[str, Tensor], path: Path) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     try:
-        save_file(tower.state_dict(), path)
+        save_file(weights, path)
     except SafetensorError as error:  # how it reports a full disk
         raise OutputError(f"Cannot write the bundle's {path.name}: {error}") from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors may leave it readable by its owner alone
@@ -53,7 +53,7 @@ def write_graph(tower: nn.Module, role: Role, manifest: Manifest, entry: GraphEn
     assert program
     _free_batch_size(program.model)
     _tidy(program.model)
-    _link_weights(program.model, folder / entry.weights)
+    link_weights(program.model, folder / entry.weights)
     ir.save(program.model, folder / entry.file)
 
 
@@ -70,7 +70,7 @@ def derive_graph(source: GraphEntry, role: Role, manifest: Manifest, entry: Grap
         weights = _weight_extents(model, folder / entry.weights)
         narrow(model.graph, {name: _data_type(extent.dtype) for name, extent in weights.items()}, types)
     RemoveUnusedNodesPass()(model)
-    _link_weights(model, folder / entry.weights)
+    link_weights(model, folder / entry.weights)
     ir.save(model, folder / entry.file)
 
 
@@ -116,7 +116,7 @@ def _weight_extents(model: ir.Model, weights: Path) -> dict[str, Extent]:
     return {name: extents[name] for name in model.graph.initializers if name in extents}
 
 
-def _link_weights(model: ir.Model, weights: Path) -> None:
+def link_weights(model: ir.Model, weights: Path) -> None:
     for name, extent in _weight_extents(model, weights).items():
         model.graph.initializers[name].const_value = ir.ExternalTensor(
             weights.name,

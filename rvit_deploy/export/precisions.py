@@ -8,7 +8,8 @@ from rvit_deploy.validation import check_choice
 
 logger = logging.getLogger(__name__)
 
-PRECISIONS = ("fp32", "fp16")
+PRECISIONS = ("fp32", "fp16", "int8")
+DEFAULT_PRECISIONS = ("fp32", "fp16")
 
 
 def check_precisions(precisions: Iterable[str]) -> tuple[str, ...]:

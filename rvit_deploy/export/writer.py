@@ -13,9 +13,10 @@ from rvit_deploy.bundle import LABELS, MANIFEST, REFERENCE, TOKENIZER, Bundle, d
 from rvit_deploy.cores import usable_cores
 from rvit_deploy.errors import ExportError, OptionError
 from rvit_deploy.export import checks
+from rvit_deploy.export.calibration import calibration_pictures
 from rvit_deploy.export.destination import check_destination
 from rvit_deploy.export.graph_sets import GraphSets
-from rvit_deploy.export.precisions import PRECISIONS, check_precisions
+from rvit_deploy.export.precisions import DEFAULT_PRECISIONS, check_precisions
 from rvit_deploy.manifest import FORMAT_VERSION, Manifest, Preprocessing
 from rvit_deploy.model.backbone import Backbone
 from rvit_deploy.output import staged_folder
@@ -29,6 +30,7 @@ class ExportReport:
     bundle: Bundle
     cosines: dict[str, float]  # each graph's lowest cosine to the torch module, by file name
     fp16_cosines: dict[Role, float]  # of the features, computed in true FP16, to FP32's
+    float_layers: tuple[str, ...] | None  # those that were too sensitive for INT8
     fidelity: checks.Fidelity | None  # not measured on random weights
 
     def describe(self) -> str:
@@ -37,6 +39,10 @@ class ExportReport:
         for role, cosine in self.fp16_cosines.items():
             kept = "" if self.bundle.graph(role, "fp16").precision == "fp16" else "; it stays in FP32"
             lines.append(f"{role} in true FP16: cosine {cosine:.6f} to FP32{kept}")
+        if self.float_layers is not None:
+            lines.append(
+                f"Layers too sensitive for INT8, and left in float: {', '.join(self.float_layers) or 'none'}"
+            )
         if found := self.fidelity:
             lines.append(
                 f"P-features: mean cosine {found.cosine:.3f} to the full ViT (repeating the I-feature: "
@@ -54,13 +60,18 @@ def write_bundle(
     output: Path,
     *,
     drop: float = 0.85,
-    precisions: Iterable[str] = PRECISIONS,
+    precisions: Iterable[str] = DEFAULT_PRECISIONS,
+    calibration: Path | None = None,
     allow_collapse: bool = False,
     threads: int | None = None,
 ) -> ExportReport:
     if not 0 <= drop < 1:
         raise OptionError(f"drop cannot be {drop!r}. Give a share of the patches, from 0 up to but not 1.")
     precisions = check_precisions(precisions)
+    if calibration and "int8" not in precisions:
+        raise OptionError("--calibration is for INT8. Add --precision int8.")
+    side = backbone.blueprint.vision.image_size
+    pictures = calibration_pictures(calibration, side) if "int8" in precisions else None
     check_destination(output)
     threads = threads or usable_cores()
     with staged_folder(output) as folder:
@@ -73,6 +84,8 @@ def write_bundle(
         graphs = {"fp32": sets.write_fp32()}
         if "fp16" in precisions:
             graphs["fp16"] = sets.write_fp16()
+        if pictures is not None:
+            graphs["int8"] = sets.write_int8(pictures)
         reference = {f"{role}_features": outputs[0][: checks.ROWS] for role, outputs in sets.expected.items()}
         np.savez_compressed(folder / REFERENCE, allow_pickle=False, **inputs, **reference)
         bundle = _seal(replace(manifest, graphs=graphs), folder)
@@ -93,7 +106,13 @@ def write_bundle(
     bundle = Bundle(output)
     for warning in bundle.warnings:
         logger.warning(warning)
-    return ExportReport(bundle=bundle, cosines=cosines, fp16_cosines=sets.fp16_cosines, fidelity=fidelity)
+    return ExportReport(
+        bundle=bundle,
+        cosines=cosines,
+        fp16_cosines=sets.fp16_cosines,
+        float_layers=sets.float_layers,
+        fidelity=fidelity,
+    )
 
 
 def _describe(backbone: Backbone, drop: float) -> Manifest:
@@ -137,7 +156,7 @@ def _check_graphs(
                 found, [rows[: checks.ROWS] for rows in outputs]
             )
             if not cosine >= checks.MIN_COSINE[precision]:
-                remedy = "" if precision == "fp32" else " To do without FP16, pass --precision fp32."
+                remedy = "" if precision == "fp32" else f" Or leave {precision} out of --precision."
                 raise ExportError(
                     f"{graph.file} differs from the torch module: cosine {cosine:.6f}. "
                     f"The weights overflow, or this version of torch or ONNX Runtime is at fault.{remedy}"

@@ -82,7 +82,9 @@ def test_a_graph_that_differs_from_the_module_is_refused_and_the_old_bundle_stay
     shutil.copytree(cached_bundle, tmp_path / "bundle")
     before, write_weights = contents(tmp_path), graphs.write_weights
     wrong = variant("residual", change=lambda raw: raw.vision["blocks.0.up.weight"].neg_())
-    monkeypatch.setattr(graphs, "write_weights", lambda _, path: write_weights(wrong.vision, path))
+    monkeypatch.setattr(
+        graphs, "write_weights", lambda _, path: write_weights(wrong.vision.state_dict(), path)
+    )
     with pytest.raises(ExportError, match=r"i\.fp32\.onnx differs from the torch module"):
         tiny.export(variant("residual"), tmp_path / "bundle", precisions=["fp32"], threads=1)
     assert contents(tmp_path) == before
@@ -103,7 +105,7 @@ def test_a_failure_halfway_leaves_nothing(tmp_path, monkeypatch, fault, seen):
 
 def test_a_weight_file_that_cannot_be_written_is_an_output_error(tmp_path):
     with pytest.raises(OutputError, match="Cannot write"):
-        graphs.write_weights(variant("cached").vision, tmp_path / "absent" / "image.safetensors")
+        graphs.write_weights(variant("cached").vision.state_dict(), tmp_path / "absent" / "image.safetensors")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,158 @@
+"""Rounds the image tower's linear layers to 8 bits, and finds the ones that must stay in float.
+
+Each token has its own scale, so a frame does not depend on its neighbours in the batch, and a picture
+unlike the calibration pictures is not clipped. Calibration only evens out the channels and corrects biases.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from rvit_deploy.arrays import Pixels
+from rvit_deploy.model.vit import ViT
+
+# Without VNNI, x86 sums two products in 16 bits, which 255 x 127 x 2 would overflow.
+_WEIGHT_LIMIT = 64
+# The expected 1 - cosine to FP32 that all the rounded layers together may cause.
+_ERROR_ALLOWED = 0.005
+# No GELU goes below this, so a row of activations needs few levels under its zero point.
+_LEAST_ACTIVATION = -0.17
+_READERS = {"norm1": ("query", "key", "value"), "norm2": ("up",)}
+
+Passes = Sequence[Callable[[], Tensor]]
+
+
+@dataclass(frozen=True)
+class RoundedLayer:
+    weight: Tensor  # int8, [in, out]
+    scale: Tensor  # for each output
+    bias: Tensor
+    follows_activation: bool
+
+    @property
+    def zero_point(self) -> int:
+        return 32 if self.follows_activation else 128
+
+    @property
+    def least_step(self) -> float:
+        return -_LEAST_ACTIVATION / self.zero_point if self.follows_activation else 1e-12
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """What the graph computes."""
+        largest = (x if self.follows_activation else x.abs()).amax(-1, keepdim=True)
+        step = (largest / (255 - self.zero_point)).clamp(min=self.least_step)
+        return (x / step).round() @ self.weight.float() * self.scale * step + self.bias
+
+
+@dataclass(frozen=True)
+class Quantised:
+    vit: ViT  # computes what the original does, in float
+    layers: dict[str, RoundedLayer]  # by name; the others stay in float
+    sensitive: tuple[str, ...]  # the layers that stay in float because rounding them costs too much
+
+
+def quantise(original: ViT, pictures: Pixels, kept: int) -> Quantised:
+    vit = copy.deepcopy(original)
+    passes = [partial(_features, vit, torch.tensor(picture)[None], kept) for picture in pictures]
+    linears = {name: m for name, m in vit.blocks.named_modules(prefix="blocks") if isinstance(m, nn.Linear)}
+    means: dict[str, list[Tensor]] = defaultdict(list)
+    extremes: dict[str, list[Tensor]] = defaultdict(list)
+
+    def see(name: str, x: Tensor, _: Tensor) -> None:
+        means[name].append(x.mean((0, 1)))
+        extremes[name].extend(x.flatten(0, 1).aminmax(dim=0))
+
+    with _watching(linears, see), torch.no_grad():
+        for run in passes:
+            run()
+    mean = {name: torch.stack(rows).mean(0) for name, rows in means.items()}
+    for index, block in enumerate(vit.blocks):
+        for norm, readers in _READERS.items():
+            names = [f"blocks.{index}.{reader}" for reader in readers]
+            centre = mean[names[-1]]  # the last block's query sees only the class token
+            reach = (torch.stack(extremes[names[-1]]) - centre).abs().amax(0)
+            _even_out(block.get_submodule(norm), [linears[name] for name in names], centre, reach)
+            mean |= dict.fromkeys(names, torch.zeros_like(centre))
+
+    layers = {name: _round(linear, mean[name], name.endswith(".down")) for name, linear in linears.items()}
+    errors, sensitive = _expected_errors(linears, layers, passes), []
+    while sum(errors.values()) > _ERROR_ALLOWED:
+        sensitive.append(max(errors, key=lambda name: errors[name] / layers[name].weight.numel()))
+        del errors[sensitive[-1]], layers[sensitive[-1]]
+    return Quantised(vit, layers, tuple(name for name in linears if name in sensitive))
+
+
+def _features(vit: ViT, pixels: Tensor, kept: int) -> Tensor:
+    """The I-feature and, since a residual token is unlike any patch, a P-feature too."""
+    tokens = vit.embed_pixels(pixels).requires_grad_()
+    features = vit.transform(tokens)[0]
+    if not vit.config.residual_widths:
+        return features
+    some = tokens[:, :: tokens.shape[1] // kept][:, :kept]
+    partial_pass = vit.transform(torch.cat([vit.residual_token(features.detach()), some], 1))[0]
+    return torch.cat([features, partial_pass])
+
+
+@contextmanager
+def _watching(linears: dict[str, nn.Linear], see: Callable[[str, Tensor, Tensor], None]) -> Iterator[None]:
+    def hook(name: str, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        see(name, inputs[0], output)
+
+    with ExitStack() as hooks:
+        for name, linear in linears.items():
+            hooks.enter_context(linear.register_forward_hook(partial(hook, name)))
+        yield
+
+
+def _even_out(norm: nn.Module, readers: list[nn.Linear], centre: Tensor, reach: Tensor) -> None:
+    """Centre a LayerNorm's channels, and move half of their range into the layers that read them.
+
+    This is SmoothQuant (Xiao et al., 2023). In float it changes nothing.
+    """
+    columns = torch.cat([reader.weight for reader in readers]).square().mean(0).sqrt()
+    reach, columns = (each.clamp(min=0.05 * float(each.median()) + 1e-12) for each in (reach, columns))
+    step = (reach / columns).sqrt()
+    step /= step.median()
+    norm.get_parameter("weight").div_(step)
+    norm.get_parameter("bias").sub_(centre).div_(step)
+    for reader in readers:
+        reader.bias.add_(reader.weight @ centre)
+        reader.weight.mul_(step)
+
+
+def _round(linear: nn.Linear, mean_input: Tensor, follows_activation: bool) -> RoundedLayer:
+    scale = linear.weight.abs().amax(1).clamp(min=1e-20) / _WEIGHT_LIMIT
+    levels = (linear.weight.T / scale).round()
+    # The mean error is the same for every token, so attention cannot average it away. The bias takes it out.
+    bias = linear.bias + mean_input @ (linear.weight.T - levels * scale)
+    return RoundedLayer(levels.to(torch.int8).contiguous(), scale, bias, follows_activation)
+
+
+def _expected_errors(
+    linears: dict[str, nn.Linear], layers: dict[str, RoundedLayer], passes: Passes
+) -> dict[str, float]:
+    """The 1 - cosine that rounding each layer would cause, to first order, from one backward pass a picture.
+
+    For a random normal r, the mean square of r . (change in the feature) is twice that error.
+    """
+    errors, rows = dict.fromkeys(layers, 0.0), 0
+    generator = torch.Generator().manual_seed(0)
+
+    def add_error(name: str, change: Tensor, gradient: Tensor) -> None:
+        errors[name] += float((change * gradient).sum()) ** 2 / 2
+
+    def see(name: str, x: Tensor, y: Tensor) -> None:
+        y.register_hook(partial(add_error, name, layers[name](x.detach()) - y.detach()))  # type: ignore[no-untyped-call]
+
+    with _watching(linears, see), torch.enable_grad():
+        for run in passes:
+            features = run()
+            torch.autograd.backward(features, torch.randn(features.shape, generator=generator))
+            rows += len(features)
+    return {name: error / rows for name, error in errors.items()}
