@@ -20,8 +20,10 @@ from rvit_deploy.video import Sample
 
 @dataclass
 class _Pending:
-    own: Future[Floats] | None  # a frame with no pass starts from the row of the latest that had one
+    own: Future[Floats] | None  # a frame with no pass starts from the row of an earlier one
+    kind: str
     blend: float
+    from_i_frame: bool
     next_i: Future[Floats] | None = None
 
     def done(self) -> bool:
@@ -51,6 +53,7 @@ class Recording:
         self._deadlines: deque[float] = deque()  # of the samples that the schedule holds
         self._pending: deque[_Pending] = deque()
         self._latest_pass: Floats = np.empty(0, np.float32)
+        self._latest_i = self._latest_pass
         self._rows: Floats = np.empty((0, 0), np.float32)
         self._times: list[float] = []
         self._kinds: list[str] = []
@@ -113,7 +116,8 @@ class Recording:
     def _submit(self, frames: list[PlannedFrame]) -> None:
         deadline, blending, on_row = math.inf, list[_Pending](), self._on_row
         for frame in frames:
-            pending = _Pending(None if frame.kind == "S" else self._lane.put(frame), frame.blend)
+            own = None if frame.kind == "S" else self._lane.put(frame)
+            pending = _Pending(own, frame.kind, frame.blend, frame.from_i_frame)
             deadline = min(deadline, self._deadlines.popleft())
             self._pending.append(pending)
             self._kinds.append(frame.kind)
@@ -128,12 +132,15 @@ class Recording:
 
     def _wait_for_row(self) -> None:
         pending = self._pending[0]
-        row = pending.own.result() if pending.own else self._latest_pass
+        earlier = self._latest_i if pending.from_i_frame else self._latest_pass
+        row = pending.own.result() if pending.own else earlier
         if pending.next_i:
             row = row + np.float32(pending.blend) * (pending.next_i.result() - row)
             row /= np.linalg.norm(row)
         if pending.own:
             self._latest_pass = row
+        if pending.kind == "I":
+            self._latest_i = row
         self._pending.popleft()
         if self.ready == len(self._rows):
             # In place, so that a long video's features are never held twice. No view of them exists yet.

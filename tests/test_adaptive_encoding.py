@@ -7,6 +7,7 @@ import pytest
 
 from rvit_deploy import Encoder, Features, OptionError
 from rvit_deploy.clip import CLIP
+from rvit_deploy.planning import KEEP_STRATEGIES
 from rvit_deploy.video import VideoOptions, open_video
 from tests import tiny
 
@@ -41,11 +42,13 @@ def test_rows_lie_between_the_passes_around_them(encoder, pictures):
     shares = []
     for row in np.flatnonzero(ours.kinds == "S"):
         before, after = max(kinds.rfind("I", 0, row), kinds.rfind("P", 0, row)), kinds.find("I", row)
+        starts = [before, kinds.rfind("I", 0, row)]
         if after // 24 != row // 24:
-            np.testing.assert_array_equal(ours.features[row], ours.features[before])
+            assert any(np.array_equal(ours.features[row], ours.features[start]) for start in starts)
         else:
-            ends = ours.features[[before, after]].T.astype(np.float64)
-            share = np.linalg.lstsq(ends, ours.features[row])[0]
+            lines = [ours.features[[start, after]].T.astype(np.float64) for start in starts]
+            fits = [(line, np.linalg.lstsq(line, ours.features[row])[0]) for line in lines]
+            ends, share = min(fits, key=lambda fit: abs(fit[0] @ fit[1] - ours.features[row]).max())
             np.testing.assert_allclose(ends @ share, ours.features[row], atol=1e-5)
             shares.append(share)
     assert np.min(shares) > -1e-2
@@ -71,11 +74,29 @@ def test_nothing_after_a_cut_reaches_the_rows_before_it(encoder, pictures):
         assert np.linalg.lstsq(passes, scene.features[row])[1] < 1e-10
 
 
+def test_what_a_p_pass_saw_does_not_linger_once_it_has_gone(encoder, pictures):
+    empty, visited = pictures[0], pictures[0].copy()
+    visited[24:32, 24:32] = (0, 255, 0)
+    ours = encoder.encode_frames([empty] * 8 + [visited] + [empty] * 8, schedule="adaptive", budget=0.1)
+    assert "".join(ours.kinds) == "ISSSSSSSPSSSSSSSS"
+    assert not np.array_equal(ours.features[8], ours.features[0])
+    np.testing.assert_array_equal(ours.features[9:], ours.features[:8])
+
+
 def test_pushed_frames_return_at_once_without_a_delay(encoder, pictures):
     with encoder.open_stream(**ADAPTIVE) as stream:
         parts = [stream.push(picture, time_seconds=index / 3) for index, picture in enumerate(pictures)]
     assert [len(part) for part in parts] == [1] * 96
     assert "".join(Features.concatenate(parts).kinds)[::24] == "IIII"
+
+
+@pytest.mark.parametrize("keep", KEEP_STRATEGIES)
+def test_every_keep_strategy_follows_the_same_plan(encoder, pictures, keep):
+    expected = encoder.encode_frames(pictures[20:44], **ADAPTIVE)
+    ours = encoder.encode_frames(pictures[20:44], keep=keep, **ADAPTIVE)
+    assert "P" in ours.kinds
+    assert list(ours.kinds) == list(expected.kinds)
+    np.testing.assert_allclose(*(each.features[each.kinds == "I"] for each in (ours, expected)), atol=1e-5)
 
 
 def test_a_gap_gets_an_i_frame_and_nothing_blends_across_it(encoder, pictures):

@@ -7,7 +7,8 @@ import numpy as np
 
 from rvit_deploy.arrays import Floats, Pixels
 from rvit_deploy.planning.allocation import Window, allocate
-from rvit_deploy.planning.appearance import Appearance, coverages, distances, is_cut
+from rvit_deploy.planning.appearance import Appearance, coverages, distances
+from rvit_deploy.planning.cuts import CutFinder
 from rvit_deploy.planning.planner import Kind, PlannedFrame, Planner
 
 # How many later frames a frame of a file waits for. It is more than the longest group.
@@ -35,18 +36,17 @@ class AdaptiveSchedule:
         self._most_savings = max(1.0, budget * fps * _SAVINGS_SECONDS)
         self._savings = 0.0  # in full passes; below 0 after forced I-frames
         self._held: list[_Frame] = []
-        self._newest: _Frame | None = None
+        self._cuts, self._index = CutFinder(fps), -1
         self._i_frame: _Frame | None = None
+        self._latest_pass: _Frame | None = None
 
     def add(self, pixels: Pixels, motion: Floats | None = None) -> list[PlannedFrame]:
-        appearance, before = Appearance.of(pixels), self._newest
-        if before is None:
-            self._newest = _Frame(0, pixels, motion, appearance, follows_cut=True)
-            return [self._give(self._newest, "I", 0)]
-        self._newest = _Frame(
-            before.index + 1, pixels, motion, appearance, is_cut(before.appearance, appearance)
-        )
-        self._held.append(self._newest)
+        self._index += 1
+        appearance = Appearance.of(pixels)
+        frame = _Frame(self._index, pixels, motion, appearance, self._cuts.follows_cut(appearance))
+        if self._i_frame is None:
+            return [self._give(frame, "I", 0)]
+        self._held.append(frame)
         return self.decide() if len(self._held) > self._look_ahead else []
 
     def decide(self, *, everything: bool = False) -> list[PlannedFrame]:
@@ -77,19 +77,30 @@ class AdaptiveSchedule:
         planned, i_frame, latest_pass = [], 0, 0
         for at in range(1, last + 1):
             kind, next_i = cast(Kind, kinds[at]), (kinds + "I").find("I", at)
-            blend = 0.0
+            blend, from_i_frame = 0.0, kind == "S" and self._is_nearer_the_i_frame(frames[at])
             if kind == "P":
                 blend = float(window.blend(i_frame, at, next_i) * (1 - window.p_gain(i_frame, at)))
             elif kind == "S":
-                blend = float(window.blend(latest_pass, at, next_i))
+                blend = float(window.blend(i_frame if from_i_frame else latest_pass, at, next_i))
             i_frame = at if kind == "I" else i_frame
             latest_pass = latest_pass if kind == "S" else at
-            planned.append(self._give(frames[at], kind, blend))
+            planned.append(replace(self._give(frames[at], kind, blend), from_i_frame=from_i_frame))
         self._savings = min(self._savings, self._most_savings)
         return planned
+
+    def _is_nearer_the_i_frame(self, frame: _Frame) -> bool:
+        """If so, whatever the latest P pass saw has gone again, and its row must not linger."""
+        assert self._i_frame
+        assert self._latest_pass
+        if self._latest_pass is self._i_frame:
+            return False
+        apart = distances([each.appearance for each in (frame, self._i_frame, self._latest_pass)])[0]
+        return bool(apart[1] < apart[2])
 
     def _give(self, frame: _Frame, kind: Kind, blend: float) -> PlannedFrame:
         if kind == "I":
             self._i_frame = frame
+        if kind != "S":
+            self._latest_pass = frame
         self._savings += self._budget - self._planner.cost(kind)
         return replace(self._planner.plan(kind, frame.pixels, frame.motion), blend=blend)

@@ -1,4 +1,4 @@
-"""Guesses from pixels how far apart two frames' features are, and whether a cut lies between them.
+"""Guesses from pixels how far apart two frames' features are.
 
 Features ignore exposure and small shifts, and plain pixel differences do not. So a frame is described by
 where it has texture, how much it has, and which colours. The constants were fitted to dinov2-small on the
@@ -14,26 +14,36 @@ from rvit_deploy.arrays import Array, Floats, Pixels
 
 _SIDE = 56  # of the thumbnail
 _COARSE, _FINE = 7, 14  # cells a side
-_NOISE_VARIANCE = 9
+NOISE_VARIANCE = 9
 _DARK = 16  # added to a frame's brightness before anything is divided by it
 _TEXTURE_MAP, _TEXTURE_LEVELS, _COLOUR_LEVELS = 0.07, 0.45, 3.2  # their weights
 _POWER = 0.6
 _BRIGHTNESS_BINS = (0.25, 0.5, 0.75, 1, 1.3, 1.8)
 _COLOUR_BINS = (-0.3, -0.12, -0.04, 0.04, 0.12, 0.3)
-# No pair of frames from two different tuning clips scores under 0.36.
-_CUT_SCORE = 0.32
 
 
 @dataclass(frozen=True)
 class Appearance:
+    thumbnail: Floats
     summary: Floats
     layout: Array  # coarse brightness, with the exposure taken out
     palette: Floats  # the square root of a colour histogram
+    colourfulness: float  # the spread of the colours, as a share of the brightness
     detail: Floats  # [cells, pixels], less each cell's mean
 
     @classmethod
     def of(cls, pixels: Pixels) -> "Appearance":
-        red, green, blue = thumbnail = _thumbnail(pixels)
+        return cls._of_thumbnail(_thumbnail(pixels))
+
+    def within(self, rows: slice, columns: slice) -> "Appearance":
+        """That of a part of the thumbnail, stretched to fill it."""
+        part = self.thumbnail[:, rows, columns]
+        down, across = (np.arange(_SIDE) * size // _SIDE for size in part.shape[1:])
+        return self._of_thumbnail(part[:, down[:, None], across])
+
+    @classmethod
+    def _of_thumbnail(cls, thumbnail: Floats) -> "Appearance":
+        red, green, blue = thumbnail
         grey = thumbnail.mean(0)
         brightness = grey.mean() + _DARK
         colours = [(red - green) / brightness, (blue - green) / brightness]
@@ -48,20 +58,13 @@ class Appearance:
         for each in colours:
             bins = bins * 7 + np.searchsorted(_COLOUR_BINS, each)
         return cls(
+            thumbnail=thumbnail,
+            colourfulness=float(sum(each.var() for each in colours)) ** 0.5,
             summary=np.concatenate([part * (weight / len(part)) ** 0.5 for weight, part in parts]),
             layout=_standardised(coarse.mean(1), 4) / _COARSE,
             palette=np.sqrt(np.bincount(bins.ravel(), minlength=7**3) / bins.size, dtype=np.float32),
             detail=fine - fine.mean(1, keepdims=True),
         )
-
-
-def is_cut(before: Appearance, after: Appearance) -> bool:
-    """A pan keeps the palette, and a change of light keeps the layout. A cut keeps nothing."""
-    summary, layout, palette = (
-        float(np.square(getattr(after, name) - getattr(before, name)).sum())
-        for name in ("summary", "layout", "palette")
-    )
-    return bool((summary**0.6 * (layout + 0.05) ** 0.5 * palette) ** (1 / 2.1) > _CUT_SCORE)
 
 
 def distances(frames: Sequence[Appearance]) -> Array:
@@ -92,7 +95,7 @@ def _cells(plane: Array, grid: int) -> Floats:
 
 
 def _texture(cells: Floats) -> Array:
-    contrast: Array = np.log(cells.var(1) + _NOISE_VARIANCE) / 2
+    contrast: Array = np.log(cells.var(1) + NOISE_VARIANCE) / 2
     return contrast
 
 

@@ -27,6 +27,7 @@ class PlannedFrame:
     inputs: dict[str, Array]  # one row of the graph's inputs
     starts_group: bool = False  # an I-frame that P-frames may follow
     blend: float = 0.0  # the next I-feature's share in this frame's row
+    from_i_frame: bool = False  # with no pass, it starts from the I-frame's row and not the latest pass's
 
 
 class Planner:

@@ -10,7 +10,8 @@ from rvit_deploy.clip import CLIP, SCENES
 from rvit_deploy.planning import Planner
 from rvit_deploy.planning.adaptive import AdaptiveSchedule
 from rvit_deploy.planning.allocation import Window, allocate
-from rvit_deploy.planning.appearance import Appearance, distances, is_cut
+from rvit_deploy.planning.appearance import Appearance, distances
+from rvit_deploy.planning.cuts import is_cut
 from rvit_deploy.video import VideoOptions, open_video
 
 P_COST = 1.4 * 11 / 65
@@ -42,6 +43,50 @@ def test_the_clips_cuts_are_found_and_its_camera_motion_is_no_cut():
     looks = [Appearance.of(picture) for picture in clip()]
     cuts = [index / 3 for index, pair in enumerate(pairwise(looks), 1) if is_cut(*pair)]
     assert cuts == [scene.start_seconds for scene in SCENES[1:]]
+
+
+def letterboxed(picture):
+    boxed = np.zeros_like(picture)
+    boxed[33:79] = picture[np.arange(46) * 112 // 46]
+    return boxed
+
+
+def pillarboxed(picture):
+    return letterboxed(picture.swapaxes(0, 1)).swapaxes(0, 1)
+
+
+def grey(picture):
+    return picture.mean(2, keepdims=True).astype(np.uint8).repeat(3, 2)
+
+
+def dark(picture):
+    return picture // 5
+
+
+@pytest.mark.parametrize("change", [letterboxed, pillarboxed, grey, dark])
+def test_cuts_are_found_between_bars_without_colour_and_in_the_dark(change):
+    looks = [Appearance.of(change(picture)) for picture in clip()]
+    assert [index for index, pair in enumerate(pairwise(looks), 1) if is_cut(*pair)] == [24, 48, 72]
+
+
+def slide(seed):
+    """Rows of dark marks on white."""
+    picture = np.full((112, 112, 3), 255, np.uint8)
+    for row, marks in enumerate(np.random.default_rng(seed).random((6, 48)) < 0.5):
+        picture[10 + 16 * row : 16 + 16 * row, 8:104][:, marks.repeat(2)] = 0
+    return picture
+
+
+@pytest.mark.parametrize("look_ahead", [0, 64])
+def test_a_new_slide_is_a_cut(look_ahead):
+    lots = plan([slide(seed) for seed in range(4) for _ in range(7)], budget=0.05, look_ahead=look_ahead)
+    assert kinds_of(lots) == "ISSSSSS" * 4
+    assert not any(frame.blend for lot in lots for frame in lot)
+
+
+def test_a_pan_sampled_above_its_own_rate_has_no_cuts():
+    repeated = [picture for picture in clip()[24:48:3] for _ in range(3)]
+    assert cost_of(kinds_of(plan(repeated, budget=0.1))) <= 0.1
 
 
 def test_a_change_of_exposure_counts_for_less_than_a_pan():
