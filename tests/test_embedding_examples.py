@@ -1,0 +1,164 @@
+"""Runs the programs of docs/embedding.md and docs/library.md, and holds the reference to the code."""
+
+import asyncio
+import inspect
+import os
+import pickle
+import re
+import runpy
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rvit_deploy
+from rvit_deploy import BackendError, Encoder, Features, VideoError, ground
+from rvit_deploy.clip import CLIP
+from rvit_deploy.settings import SourceOptions
+
+DOCS = Path(__file__).parents[1] / "docs"
+REFERENCE = (DOCS / "library.md").read_text()
+
+
+def programs(text):
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
+EXAMPLES = {
+    section.partition("\n")[0]: programs(section)
+    for section in (DOCS / "embedding.md").read_text().split("\n## ")
+    if programs(section)
+}
+
+
+@pytest.fixture(scope="module")
+def originals(ffmpeg, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("videos")
+    for name, start in (("a.mkv", 6), ("b.mkv", 22)):
+        lossless = ("-c:v", "ffv1", "-pix_fmt", "bgr0")
+        ffmpeg("-ss", start, "-t", 4, "-i", CLIP, "-vf", "fps=6,scale=96:64", *lossless, folder / name)
+    return sorted(folder.iterdir())
+
+
+@pytest.fixture
+def videos(originals, tmp_path, residual_bundle, monkeypatch):
+    monkeypatch.setenv("RVIT_BUNDLE", str(residual_bundle))
+    monkeypatch.chdir(tmp_path)
+    return [shutil.copy(path, tmp_path) for path in originals]
+
+
+def saved(program):
+    Path("example.py").write_text(program)
+    return "example.py"
+
+
+def assert_encoded(videos):
+    with Encoder(threads=1) as encoder:
+        for video in videos:
+            ours, expected = Features.load(f"{video}.npz"), encoder.encode(video)
+            np.testing.assert_allclose(ours.times_seconds, expected.times_seconds, atol=1e-3)
+            np.testing.assert_allclose(ours.features, expected.features, atol=1e-4)
+
+
+def test_no_example_is_left_out():
+    counts = {"Threads": 1, "asyncio": 1, "Worker processes": 1, "Your own decoder": 2, "Shutdown": 1}
+    assert {name: len(found) for name, found in EXAMPLES.items()} == counts
+
+
+@pytest.mark.parametrize(
+    ("section", "index"),
+    [("Threads", 0), ("asyncio", 0), ("Worker processes", 0), *(("Your own decoder", i) for i in (0, 1))],
+)
+def test_an_example_gives_the_features_of_encode(videos, section, index):
+    unreadable = ["missing.mp4"] if section == "Threads" else []
+    command = [sys.executable, saved(EXAMPLES[section][index]), *unreadable, *videos]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+    assert result.returncode == 0, result.stderr
+    assert all(name in result.stderr for name in unreadable)
+    assert_encoded(videos)
+
+
+def test_cancelling_the_task_stops_the_work(videos):
+    encode = runpy.run_path(saved(EXAMPLES["asyncio"][0]))["encode"]
+    began, cancelled, calls = threading.Event(), threading.Event(), []
+
+    class Held(Encoder):
+        def encode(self, source, *, progress):
+            def after_cancelling(*seconds):
+                calls.append(seconds)
+                began.set()
+                cancelled.wait(60)
+                progress(*seconds)
+
+            return super().encode(source, progress=after_cancelling)
+
+    async def cancel(encoder):
+        task = asyncio.create_task(encode(encoder, videos[0]))
+        await asyncio.to_thread(began.wait, 60)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        cancelled.set()
+
+    with Held(threads=1) as encoder:
+        asyncio.run(cancel(encoder))  # waits for its threads
+        assert len(calls) == 1
+        assert len(Encoder.encode(encoder, videos[0])) == 12
+
+
+@pytest.mark.usefixtures("videos")
+def test_sigterm_keeps_the_rows_so_far():
+    video = shutil.copy(CLIP, "camera.mp4")
+    command = [sys.executable, saved(EXAMPLES["Shutdown"][0]), video]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as host:
+        lines = [host.stdout.readline()]
+        host.send_signal(signal.SIGTERM)
+        lines += host.stdout.readlines()
+    assert host.returncode == 0
+    features = Features.load(f"{video}.npz")
+    assert len(features) < 96
+    assert lines[-1] == f"{video}: {features.end_seconds:.1f} s\n"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_what_crosses_between_processes(videos):
+    with Encoder(threads=1) as encoder:
+        features, query = encoder.encode(videos[0]), encoder.encode_text("a cat")[0]
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            try:
+                encoder.encode(videos[0])
+            except BackendError:
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+    moments = ground(features, query)
+    *again, same_moments, error = pickle.loads(pickle.dumps((features, query, moments, VideoError("why"))))
+    assert ground(*again) == moments == same_moments
+    assert (type(error), str(error)) == (VideoError, "why")
+
+
+def test_the_references_example(videos, capsys):
+    shutil.copy(videos[0], "talk.mp4")
+    (program,) = programs(REFERENCE)
+    found = runpy.run_path(saved(program))
+    assert len(Features.load("talk.mp4.npz")) == 12
+    assert capsys.readouterr().out.split()[0] == str(found["moments"][0].start_seconds)
+
+
+def test_the_reference_names_everything_that_is_public():
+    names = {*rvit_deploy.__all__, *SourceOptions.__annotations__}
+    for public in (getattr(rvit_deploy, name) for name in rvit_deploy.__all__):
+        members = {name: each for name, each in vars(public).items() if not name.startswith("_")}
+        names |= {*members, *(field.name for field in (fields(public) if is_dataclass(public) else ()))}
+        for function in filter(inspect.isfunction, (public, vars(public).get("__init__"), *members.values())):
+            names |= {*inspect.signature(function).parameters} - {"self"}
+    documented = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", REFERENCE))))
+    assert not names - documented
