@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rvit_deploy.grounding.metrics import temporal_iou
-from rvit_deploy.grounding.moments import Moment, find_moments, rank
+from rvit_deploy.grounding.moments import Moment, find_moments
 from rvit_deploy.grounding.presets import Preset
 from rvit_deploy.verification.trials import Run, Trial
 
@@ -92,7 +92,8 @@ def agreement(query: str, found: list[Moment], expected: list[Moment]) -> Agreem
 
 
 def _top_moments(runs: list[Run], query: int, preset: Preset) -> list[Moment]:
-    return rank((find_moments(run.similarities[query], preset, TOP) for run in runs), TOP)
+    moments = [each for run in runs for each in find_moments(run.similarities[query], preset, TOP).moments]
+    return sorted(moments, key=lambda moment: -moment.score)[:TOP]
 
 
 def _iou(a: Moment, b: Moment) -> float:
