@@ -1,5 +1,6 @@
 # Pass options as: make demo ARGS="--backend auto"
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(VENV)/bin
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for p in python3 python python3.13 python3.12 python3.11; do \
@@ -14,7 +15,7 @@ demo: $(VENV)/.export
 	$(BIN)/rvit-deploy demo $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --ignore=tests/gpu $(ARGS)
+	$(BIN)/python -m pytest --ignore=tests/gpu -n $(JOBS) --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -36,5 +37,5 @@ $(VENV)/.export: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --no-compile -e ".[export,dev]"
+	$(BIN)/python -m pip install --no-compile -e ".[export,parquet,ray,serve,dev]"
 	touch $@ $(VENV)/.export

@@ -9,10 +9,16 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 import rvit_deploy
 from tests import tiny
+
+# Some tests import ONNX Runtime, or start programs that do, before the package can say so.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # the test processes already fill the cores
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -47,11 +53,12 @@ def export_once(request):
 
     def bundle(name, write):
         path = cache / f"{key}-{name}"
-        if not path.exists():
-            for old in cache.glob(f"{'?' * len(key)}-{name}"):
-                if time.time() - old.stat().st_mtime > 3600:  # a younger one may be in use by another run
-                    shutil.rmtree(old, ignore_errors=True)
-            write(path)
+        with FileLock(cache / f"{name}.lock"):  # another test process may be writing it
+            if not path.exists():
+                for old in cache.glob(f"{'?' * len(key)}-{name}"):
+                    if time.time() - old.stat().st_mtime > 3600:  # a younger one may be in use by another run
+                        shutil.rmtree(old, ignore_errors=True)
+                write(path)
         return path
 
     return bundle

@@ -1,6 +1,6 @@
 """How near P-features come to the full ViT's, beside repeating the I-feature, which is free.
 
-python benchmarks/fidelity.py BUNDLE VIDEO...
+python benchmarks/keep_strategies.py BUNDLE VIDEO...
 """
 
 from pathlib import Path
@@ -18,8 +18,15 @@ from rvit_deploy.planning import KEEP_STRATEGIES, Keep
 @click.argument("bundle")
 @click.argument("videos", nargs=-1, required=True, type=Path)
 @click.option("--keep", "strategies", type=click.Choice(KEEP_STRATEGIES), multiple=True, default=["change"])
+@click.option("--end", type=float, help="Use only this many seconds of each video.")
 @click.option("--threads", type=int)
-def main(bundle: str, videos: tuple[Path, ...], strategies: tuple[Keep, ...], threads: int | None) -> None:
+def main(
+    bundle: str,
+    videos: tuple[Path, ...],
+    strategies: tuple[Keep, ...],
+    end: float | None,
+    threads: int | None,
+) -> None:
     print(
         f"{'error (1 - cosine)':20}{'P-frames':>9}"
         + "".join(f"{name:>9}" for name in ("repeat", *strategies))
@@ -27,8 +34,8 @@ def main(bundle: str, videos: tuple[Path, ...], strategies: tuple[Keep, ...], th
     errors = []
     with Encoder(bundle, backend="cpu", threads=threads) as encoder:
         for video in videos:
-            full = encoder.encode(video, interleave=0).features
-            runs = [encoder.encode(video, keep=keep) for keep in strategies]
+            full = encoder.encode(video, interleave=0, end=end).features
+            runs = [encoder.encode(video, keep=keep, end=end) for keep in strategies]
             is_p = runs[0].kinds == "P"
             repeated = full[np.maximum.accumulate(np.where(is_p, 0, np.arange(len(full))))]
             rivals = np.stack([repeated, *(each.features for each in runs)])
