@@ -1,6 +1,6 @@
 """From file to features on a CPU, at 3 frames a second, against a plain PyAV + open_clip loop.
 
-python benchmarks/file_speed.py --bundle BUNDLE [--bundle BUNDLE of the same size] VIDEO...
+python benchmarks/file_speed.py --bundle BUNDLE [--bundle BUNDLE:int8, of the same size] VIDEO...
 """
 
 from contextlib import ExitStack
@@ -46,13 +46,16 @@ def plain_loop(rival: OpenClipRival, path: str, batch_size: int) -> Tensor:
 @click.option("--rounds", default=3)
 def main(videos: tuple[str, ...], bundles: tuple[str, ...], rival_batch: int, rounds: int) -> None:
     torch.set_num_threads(usable_cores())
-    rival = OpenClipRival(Bundle(bundles[0]).manifest.vision)
+    rival = OpenClipRival(Bundle(bundles[0].removesuffix(":int8")).manifest.vision)
     contenders: dict[str, Calls] = {
         rival.name: [partial(plain_loop, rival, each, rival_batch) for each in videos]
     }
     with ExitStack() as cleanup:
         for bundle in bundles:
-            encoder = cleanup.enter_context(Encoder(bundle, backend="cpu"))
+            precision = "int8" if bundle.endswith(":int8") else "fp32"
+            encoder = cleanup.enter_context(
+                Encoder(bundle.removesuffix(":int8"), backend="cpu", precision=precision)
+            )
             contenders[f"{bundle} ({encoder.p_encoder})"] = [
                 partial(encoder.encode, each, fps=FPS) for each in videos
             ]

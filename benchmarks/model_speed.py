@@ -1,6 +1,6 @@
 """The model alone on a CPU, N=2, against open_clip in eager FP32 at its best batch size.
 
-python benchmarks/model_speed.py BUNDLE...    (of one size, such as a `residual` and a `cached` B/16)
+python benchmarks/model_speed.py BUNDLE...    (of one size; BUNDLE:int8 picks a precision)
 """
 
 from contextlib import ExitStack
@@ -18,7 +18,10 @@ from rvit_deploy.bundle import Bundle
 from rvit_deploy.cli import run
 from rvit_deploy.clip import CLIP
 from rvit_deploy.cores import usable_cores
+from rvit_deploy.model.cost import multiply_adds
 from rvit_deploy.video import VideoOptions, open_video
+
+_CEILING_SIDE = 2048
 
 
 @click.command(help=__doc__)
@@ -27,7 +30,7 @@ from rvit_deploy.video import VideoOptions, open_video
 @click.option("--batch-size", type=int, help="Ours.  [default: the backend's own]")
 @click.option("--rounds", default=5)
 def main(paths: tuple[str, ...], rival_sizes: tuple[int, ...], batch_size: int | None, rounds: int) -> None:
-    bundles, threads = [Bundle(path) for path in paths], usable_cores()
+    bundles, threads = [Bundle(path.removesuffix(":int8")) for path in paths], usable_cores()
     torch.set_num_threads(threads)
     side = bundles[0].manifest.vision.image_size
     with open_video(CLIP, VideoOptions(), size=side, motion_grid=None, threads=threads) as video:
@@ -46,21 +49,34 @@ def main(paths: tuple[str, ...], rival_sizes: tuple[int, ...], batch_size: int |
     with ExitStack() as cleanup:
         repeats = max(1, 8 // best)
         contenders: dict[str, Calls] = {"open_clip": calls[best] * repeats}
-        counts = {"open_clip": best * repeats}
+        counts, work = {"open_clip": best * repeats}, {}
         for path, bundle in zip(paths, bundles, strict=True):
             manifest = bundle.manifest
-            backend = open_backend(bundle, "cpu", precision="fp32", batch_size=batch_size, threads=threads)
+            precision = "int8" if path.endswith(":int8") else "fp32"
+            backend = open_backend(bundle, "cpu", precision=precision, batch_size=batch_size, threads=threads)
             name = f"{path} ({manifest.p_encoder})"
             counts[name] = frames_per_round(backend.batch_size, 2)
+            i_work, p_work = multiply_adds(manifest.vision, manifest.kept_patches, as_paper=False)
+            work[name] = (i_work + 2 * p_work) / 3
             frames = plan_frames(
                 pictures, counts[name], manifest.vision, kept=manifest.kept_patches, interleave=2
             )
             ours = batch_calls(backend, frames, backend.batch_size, in_order=manifest.p_encoder == "cached")
             contenders[name] = cleanup.enter_context(ours)
-        timings = time_in_turns(contenders, rounds=rounds)
+        square = torch.randn(_CEILING_SIDE, _CEILING_SIDE)
+        timings = time_in_turns(
+            contenders | {"ceiling": [partial(torch.mm, square, square)] * 3}, rounds=rounds
+        )
+    ceiling = _CEILING_SIDE**3 / min(min(calls) for calls in timings.pop("ceiling").rounds)
+    print(f"The fastest FP32 matrix product: {ceiling / 1e9:.1f} billion multiply-adds a second")
     for name, timing in timings.items():
         ratio = timing.speed_up_over(timings["open_clip"]) * counts[name] / counts["open_clip"]
-        print(f"{name}: {counts[name] / timing.round_seconds:.2f} frames a second, {ratio:.2f}x")
+        print(f"{name}: {counts[name] / timing.round_seconds:.2f} frames a second, {ratio:.2f}x", end="")
+        print(
+            f", {work[name] * counts[name] / timing.round_seconds / ceiling:.0%} of that"
+            if name in work
+            else ""
+        )
 
 
 if __name__ == "__main__":
