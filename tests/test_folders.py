@@ -1,4 +1,5 @@
 import logging
+import os
 from pathlib import Path
 
 import pytest
@@ -46,4 +47,22 @@ def test_a_url_gives_a_plain_name(url, name):
 
 def test_a_folder_without_videos_is_an_error(tmp_path):
     with pytest.raises(VideoError, match="holds no file"):
+        find_files([str(tmp_path)])
+
+
+def test_strange_entries_stop_nothing(tmp_path, monkeypatch):
+    def refuse_locked(folder, scandir=os.scandir):
+        if Path(folder).name == "locked":
+            raise PermissionError(13, "Permission denied")
+        return scandir(folder)
+
+    make(tmp_path, "locked/a.mp4", "z.mp4")
+    os.mkfifo(tmp_path / "pipe.mp4")
+    (tmp_path / "self.mp4").symlink_to("self.mp4")
+    monkeypatch.setattr(os, "scandir", refuse_locked)
+    errors = []
+    found = find_files([str(tmp_path)], unlisted=errors.append)
+    assert [each.name.name for each in found] == ["self.mp4", "z.mp4"]
+    assert list(map(str, errors)) == [f"Cannot list {tmp_path / 'locked'}: Permission denied."]
+    with pytest.raises(VideoError, match="Cannot list"):
         find_files([str(tmp_path)])

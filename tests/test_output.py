@@ -1,10 +1,11 @@
 import errno
+import fcntl
 import os
 
 import pytest
 
 from rvit_deploy import OutputError
-from rvit_deploy.output import check_writable, staged_file, staged_folder
+from rvit_deploy.output import check_writable, clear_leftovers, staged_file, staged_folder
 
 
 def fill_the_disk(write):
@@ -49,3 +50,27 @@ def test_a_file_in_the_way(tmp_path, folder):
     (tmp_path / "file").touch()
     with pytest.raises(OutputError, match="Cannot write"):
         check_writable(tmp_path / folder)
+
+
+def test_only_dead_writers_files_are_cleared(tmp_path):
+    spared = [".rvit-notes.partial", "talk.partial", ".rvit-0123456789ab.partial.txt"]
+    for name in [*spared, ".rvit-0123456789ab.partial"]:
+        (tmp_path / name).touch()
+    with staged_file(tmp_path / "file") as stream, staged_folder(tmp_path / "bundle"):
+        stream.write(b"new")
+        clear_leftovers(tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {*spared, "file", "bundle"}
+
+
+def test_a_writer_that_is_cleared_before_it_holds_its_lock_starts_again(tmp_path, monkeypatch):
+    flock = fcntl.flock
+
+    def late(descriptor, operation):
+        monkeypatch.undo()
+        clear_leftovers(tmp_path)
+        flock(descriptor, operation)
+
+    monkeypatch.setattr(fcntl, "flock", late)
+    with staged_file(tmp_path / "file") as stream:
+        stream.write(b"new")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"new"]

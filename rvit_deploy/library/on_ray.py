@@ -4,6 +4,7 @@ import logging
 import os
 import pickle
 import platform
+import warnings
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from logging.handlers import QueueHandler
@@ -131,6 +132,8 @@ def _replies(
         {"jobs": pickle.dumps([_anywhere(job) for job in jobs[first : first + size]])}
         for first in range(0, len(jobs), size)
     ]
+    # Ray has deprecated max_task_retries here, and names no other way to bound the retries.
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
     replies = ray.data.from_items(tasks, override_num_blocks=len(tasks)).map_batches(
         _RayWorker,
         fn_constructor_args=setup,
@@ -139,7 +142,6 @@ def _replies(
         compute=ray.data.ActorPoolStrategy(size=pool.workers),
         num_cpus=pool.threads,
         num_gpus=pool.gpus,
-        max_restarts=-1,
         max_task_retries=_RETRIES,
     )
     try:

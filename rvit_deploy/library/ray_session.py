@@ -7,14 +7,14 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from unittest.mock import patch
 
 from rvit_deploy.errors import BackendError, OptionError
 from rvit_deploy.video.sources import source_name
 
 LOCAL = "local"
 _ADDRESS = re.compile(r"auto|(\[[0-9a-fA-F:]+\]|[\w.-]+):\d{1,5}")
-_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DATA_LOG_LEVEL": "CRITICAL"}
+_NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
+_QUIET = {"RAY_DATA_LOG_LEVEL": "CRITICAL", "RAY_BACKEND_LOG_LEVEL": "fatal"}  # unless the user sets them
 # Despite its name, this is what keeps Ray on loopback on Linux too. Ray reads it when it is imported.
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
@@ -36,8 +36,11 @@ def check_address(address: str) -> None:
 
 @contextmanager
 def ray_session(address: str, *, local_cpus: int) -> Iterator[None]:
+    from unittest.mock import patch
+
     with ExitStack() as stack:
-        stack.enter_context(patch.dict(os.environ, _QUIET | (_LOOPBACK if address == LOCAL else {})))
+        forced = _NO_REPORTS | (_LOOPBACK if address == LOCAL else {})
+        stack.enter_context(patch.dict(os.environ, _QUIET | dict(os.environ) | forced))
         import ray
 
         stack.callback(ray.shutdown)
@@ -56,6 +59,8 @@ def ray_session(address: str, *, local_cpus: int) -> Iterator[None]:
 
 
 def _start_local(cpus: int) -> None:
+    from unittest.mock import patch
+
     import ray
     from ray._private import node, ray_constants
 
