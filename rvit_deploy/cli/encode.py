@@ -5,7 +5,7 @@ import sys
 from collections.abc import Generator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import click
 from tqdm import tqdm
@@ -25,7 +25,7 @@ from rvit_deploy.extras import require_extra
 from rvit_deploy.folders import STANDARD_INPUT, find_files, output_paths
 from rvit_deploy.library.formats import FORMATS
 from rvit_deploy.library.parquet import require_parquet
-from rvit_deploy.library.ray_session import LOCAL, check_address
+from rvit_deploy.library.ray_session import LOCAL, check_address, results_apart
 from rvit_deploy.library.tally import Tally
 from rvit_deploy.library.worker import Job, Outcome, Worker, is_stream
 from rvit_deploy.live.stream import MAX_DELAY_SECONDS, TIMEOUT_SECONDS, is_live
@@ -61,7 +61,9 @@ def _ray_address(context: click.Context, parameter: click.Parameter, address: st
     metavar="[ADDRESS]",
     help="Run on the Ray cluster at HOST:PORT or `auto`. With no address, start a local Ray.",
 )
-@click.option("--ray-workers", type=click.IntRange(1), help="[default: one for each GPU, or few cores]")
+@click.option(
+    "--ray-workers", type=click.IntRange(1), help="[default: one for each GPU, or for every few cores]"
+)
 @encoder_flags
 @source_flags
 @click.option("--segment-seconds", type=float, help="Write a file for each span of this length, as it ends.")
@@ -137,15 +139,16 @@ def command(
             jobs, arguments, options, folder=output, overwrite=overwrite, address=ray, workers=ray_workers
         )
         try:
-            with RunProgress(len(jobs)) as progress:
-                code = _follow(outcomes, len(jobs), progress, add_seconds=True)
+            with results_apart() as results, RunProgress(len(jobs)) as progress:
+                code = _follow(outcomes, len(jobs), progress, results, add_seconds=True)
         finally:
             _clear(jobs)  # after workers that died
     else:
         with Worker(encoder_arguments(flags), options, streaming=streaming, overwrite=overwrite) as worker:
             _prepare(output, jobs)
             with RunProgress(len(jobs)) as progress:
-                code = _follow(worker.run(jobs, progress.advance), len(jobs), progress, add_seconds=False)
+                outcomes = worker.run(jobs, progress.advance)
+                code = _follow(outcomes, len(jobs), progress, sys.stdout, add_seconds=False)
     sys.exit(code or int(bool(unlisted)))
 
 
@@ -169,7 +172,12 @@ def _clear(jobs: list[Job]) -> None:
 
 
 def _follow(
-    outcomes: Generator[Outcome, None, None], total: int, progress: RunProgress, *, add_seconds: bool
+    outcomes: Generator[Outcome, None, None],
+    total: int,
+    progress: RunProgress,
+    results: TextIO,
+    *,
+    add_seconds: bool,
 ) -> int:
     """Print each file that is written and, however the run ends, a summary. Returns the exit code."""
     tally = Tally(total)
@@ -179,13 +187,13 @@ def _follow(
                 tally.add(outcome)
                 progress.advance(outcome.video_seconds if add_seconds else 0, files=1)
                 if outcome.state == "encoded":
-                    _say(click.format_filename(outcome.output))
+                    _say(click.format_filename(outcome.output), results)
     finally:
         if tally.states:
-            _say("\n".join(tally.finish()))
+            _say("\n".join(tally.finish()), results)
     return int(bool(tally.states["failed"]))
 
 
-def _say(text: str) -> None:
+def _say(text: str, results: TextIO) -> None:
     with tqdm.external_write_mode():
-        click.echo(text)
+        click.echo(text, results)

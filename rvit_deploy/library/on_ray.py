@@ -20,7 +20,7 @@ from rvit_deploy.library.ray_session import LOCAL, ray_session
 from rvit_deploy.library.worker import Job, Outcome, Worker
 from rvit_deploy.output import held_file
 from rvit_deploy.settings import Settings, SourceOptions
-from rvit_deploy.video.sources import is_url
+from rvit_deploy.video.sources import is_url, source_name
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +92,8 @@ def run_on_ray(
     with ray_session(address, local_cpus=cpus), held_file(folder.absolute() / "marker") as (marker, _):
         import ray
 
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        known = ray.nodes()  # type: ignore[no-untyped-call]
+        nodes = [node["Resources"] for node in known if node["Alive"]]
         pool = plan_pool(
             nodes,
             backend=encoder["backend"],
@@ -109,7 +110,8 @@ def run_on_ray(
                 raise reply
             if isinstance(reply, Outcome):
                 if job := waiting.pop(reply.output, None):
-                    yield replace(reply, output=job.output)
+                    reason = reply.reason.replace(source_name(_anywhere(job).source), job.name, 1)
+                    yield replace(reply, output=job.output, reason=reason)
             elif (message := reply.getMessage()) not in said:  # every worker warns of the same bundle
                 said.add(message)
                 logger.log(reply.levelno, "%s", message)
@@ -134,7 +136,7 @@ def _replies(
     ]
     # Ray has deprecated max_task_retries here, and names no other way to bound the retries.
     warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
-    replies = ray.data.from_items(tasks, override_num_blocks=len(tasks)).map_batches(
+    replies: Any = ray.data.from_items(tasks, override_num_blocks=len(tasks)).map_batches(
         _RayWorker,
         fn_constructor_args=setup,
         batch_size=None,

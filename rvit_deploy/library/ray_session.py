@@ -4,9 +4,11 @@ import logging
 import os
 import re
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TextIO
 
 from rvit_deploy.errors import BackendError, OptionError
 from rvit_deploy.video.sources import source_name
@@ -56,6 +58,19 @@ def ray_session(address: str, *, local_cpus: int) -> Iterator[None]:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, before)  # Ray has put its own in place
         yield
+
+
+@contextmanager
+def results_apart() -> Iterator[TextIO]:
+    """Ray prints its notices to standard output, partly from C++. Send them to standard error meanwhile."""
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace") as results:
+        os.dup2(2, 1)
+        try:
+            yield results
+        finally:
+            sys.stdout.flush()
+            os.dup2(results.fileno(), 1)
 
 
 def _start_local(cpus: int) -> None:

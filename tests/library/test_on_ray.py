@@ -69,10 +69,11 @@ def test_two_workers_of_which_one_is_killed_give_the_results_without_ray(encode,
 
     command = [sys.executable, "-m", "rvit_deploy", "encode", *sources, "-o", "out", *flags]
     with (
+        Path("results").open("w") as results,
         Path("log").open("w") as log,
         subprocess.Popen(
             [*command, "--ray", "--ray-workers", "2"],
-            stdout=log,
+            stdout=results,
             stderr=log,
             env=os.environ | {"HOME": str(tmp_path)},
         ) as run,
@@ -91,8 +92,10 @@ def test_two_workers_of_which_one_is_killed_give_the_results_without_ray(encode,
             run.kill()
     said = Path("log").read_text()
     assert run.returncode == 1, said
-    assert " 1 failed\n" in said
-    assert said.count("random weights") == said.count("Error: ") == 1, said
+    *written, counts, _ = Path("results").read_text().splitlines()
+    assert counts.endswith(" 1 failed")
+    assert all(Path(line).is_file() for line in written)
+    assert said.count("random weights") == said.count("Error: videos/day2/005.mp4: ") == 1, said
     assert_same_results(Path("out"), Path("expected"))
     assert stamps(Path("out")).items() > before.items()
     assert "1 encoded, 23 skipped, 1 failed" in encode(*sources[1:], source=sources[0]).out  # the URL
