@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from rvit_deploy.cli._options import (
     source_options,
 )
 from rvit_deploy.cores import usable_cores
-from rvit_deploy.errors import OptionError, VideoError
+from rvit_deploy.errors import OptionError, RvitError, VideoError
 from rvit_deploy.evaluation.classification import Verdict, accuracy, encode_evenly, rank_classes
 from rvit_deploy.evaluation.labels import (
     Labelled,
@@ -29,7 +30,7 @@ from rvit_deploy.evaluation.labels import (
 )
 from rvit_deploy.evaluation.queries import class_vectors, has_text_tower
 from rvit_deploy.folders import STANDARD_INPUT, Found, find_files
-from rvit_deploy.video.sources import is_url, source_name
+from rvit_deploy.video.sources import is_camera, is_url, source_name
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +53,8 @@ def command(
     videos = _find_videos(sources)
     if truth:
         answers = _true_labels(read_labels(truth), classes, videos)
+        if not answers:
+            raise RvitError(f"{truth} names none of the {len(videos)} videos. Give their file names in it.")
     else:
         answers = _true_labels(rows if any(row.video for row in rows) else None, classes, videos)
     templates, threads = has_text_tower(flags["bundle"]), flags["threads"] or usable_cores()
@@ -87,8 +90,12 @@ command.params = [parameter for parameter in command.params if parameter.name !=
 def _find_videos(sources: tuple[str, ...]) -> list[Found]:
     """Each once, so that none counts double."""
     for source in sources:
-        if source == STANDARD_INPUT or Path(source).is_fifo():
-            raise OptionError(f"classify reads a video twice, and {source} is a pipe. Save it to a file.")
+        with suppress(OSError):  # a long URL is no path, and opening a bad path reports the cause
+            if source == STANDARD_INPUT or is_camera(source) or Path(source).is_fifo():
+                raise OptionError(
+                    f"classify reads a video twice, and {source_name(source)} is a pipe or a camera. "
+                    "Save it to a file."
+                )
     found = find_files(sources)
     return list(
         {

@@ -14,6 +14,7 @@ from rvit_deploy.grounding.metrics import Span
 logger = logging.getLogger(__name__)
 
 _START, _END = ("start", "start_seconds", "start_time"), ("end", "end_seconds", "end_time")
+_MARK = "##"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +42,8 @@ def read_annotations(path: FilePath) -> Annotations:
         annotations = _from_json(json_records(first, lines))
     else:
         table, lines = find_table(lines, VIDEO, _START, _END, SENTENCE)
-        rows = table or (_charades_row(line) for line in lines if line.text.strip())
+        marked = _MARK in first.text
+        rows = table or (_charades_row(line, marked) for line in lines if line.text.strip())
         queries = [_plain(row) for row in rows]
         annotations = Annotations(
             format="a table" if table else "Charades-STA", preset="charades", queries=queries
@@ -72,8 +74,13 @@ def _from_json(records: Iterator[Record]) -> Annotations:
     )
 
 
-def _charades_row(line: Line) -> Record:
-    head, mark, sentence = line.text.partition("##")
+def _charades_row(line: Line, marked: bool) -> Record:
+    """In a `marked` file, a line without the mark is a fault, though its commas may make four cells."""
+    head, mark, sentence = line.text.partition(_MARK)
+    if _MARK in sentence:
+        raise line.error(f"It has {_MARK} twice. Give each query a line of its own.")
+    if marked and not mark:
+        raise line.error(f"{line.text.strip()!r:.60} is not VIDEO START END##SENTENCE, as the first line is.")
     if mark:
         head = head.strip()
         candidates = [[*head.split(separator), sentence] for separator in (*SEPARATORS, None)]

@@ -4,21 +4,37 @@ import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+from typing import Any
 
 from rvit_deploy.evaluation.json_records import is_json, json_records
 from rvit_deploy.evaluation.lines import FilePath, Line, TextFileError, read_lines, tidy
 from rvit_deploy.evaluation.names import full_path, match_videos
 from rvit_deploy.evaluation.records import VIDEO, Record, field_key
-from rvit_deploy.evaluation.tables import SEPARATORS, TITLE_LINES, find_table, split_cells
-from rvit_deploy.folders import Found
+from rvit_deploy.evaluation.tables import SEPARATORS, TITLE_LINES, find_table
+from rvit_deploy.folders import VIDEO_SUFFIXES, Found
 
 logger = logging.getLogger(__name__)
 
-_HEADING = ("label_name", "class_name", "label", "labels", "class", "classes", "category", "name")
-_LABEL = (*_HEADING[:-1], "action", "name")  # at the top of a plain list, "action" may well be a class
+_HEADING = (
+    "label_name",
+    "class_name",
+    "class_label",
+    "label",
+    "labels",
+    "class",
+    "classes",
+    "category",
+    "name",
+)
+_DOUBTFUL_HEADING = ("action", "actions", "activity", "activities")  # atop a plain list, these may be classes
+_LABEL = (*_HEADING[:-1], *_DOUBTFUL_HEADING, "name")
 # A comma with a space after it parts the names of one class, as in ImageNet's "tabby, tabby cat".
 _SEVERAL_CELLS = re.compile(r"[\t;|]|,\S")
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
+_NUMBERED = re.compile(r"(\d{1,9})(?:\s*[\t;|,:]\s*|[.)]?\s+)(\S.*)")
+_BETWEEN_CELLS = re.compile(r"[\s,:]+")
 
 
 @dataclass(frozen=True)
@@ -100,7 +116,7 @@ def truth_from_folders(classes: list[str], videos: list[Found]) -> dict[Found, s
 
 def _from_record(record: Record) -> Labelled:
     video = record.name(*VIDEO) if record.find(*VIDEO) else None
-    return Labelled(record.text(*_LABEL), video, record.line)
+    return Labelled(record.text(record.find(*_LABEL) or "label"), video, record.line)
 
 
 def _from_json(first: Line, lines: list[Line]) -> list[Labelled]:
@@ -108,23 +124,35 @@ def _from_json(first: Line, lines: list[Line]) -> list[Labelled]:
         content = json.loads("".join(line.text for line in lines))
     except (ValueError, RecursionError):
         content = None  # JSON lines, or a fault that json_records will place
+    if isinstance(content, dict):
+        content = _names_in_map(content)
     if isinstance(content, list) and all(isinstance(item, str) for item in content):
         return [Labelled(tidy(label), None, first) for label in content]
     return list(map(_from_record, json_records(first, iter(lines))))
 
 
+def _names_in_map(content: dict[str, Any]) -> list[Any] | None:
+    """Hugging Face's `id2label` or `label2id`."""
+    if all(map(str.isdigit, content)):
+        return list(content.values())
+    return list(content) if all(type(value) is int for value in content.values()) else None
+
+
 def _from_list(lines: Iterator[Line]) -> list[Labelled]:
+    trimmed = (replace(line, text=line.text.strip().rstrip(SEPARATORS + " ")) for line in lines)
     rows = []
-    for line in lines:
-        text = line.text.strip().rstrip(SEPARATORS + " ")
-        if not (label := tidy(_unquoted(text))) or text.startswith(("# ", "sep=")):
-            continue
-        if not text.startswith('"') and _SEVERAL_CELLS.search(text):
+    for line in _unnumbered(
+        [each for each in trimmed if not each.text.startswith(("# ", "sep=")) and each.text]
+    ):
+        if _QUOTED.fullmatch(text := line.text):
+            text = text[1:-1].replace('""', '"')
+        elif _has_several_cells(text):
             raise line.error(
                 f"{text!r:.60} has several cells. Give one label on each line, "
-                "or a header with a column named label."
+                "or a table with commas under a header such as: video,label"
             )
-        rows.append(Labelled(label, None, line))
+        if label := tidy(text):
+            rows.append(Labelled(label, None, line))
     for at, row in enumerate(rows[:TITLE_LINES]):
         if field_key(row.label) not in map(field_key, _HEADING):
             continue
@@ -135,9 +163,33 @@ def _from_list(lines: Iterator[Line]) -> list[Labelled]:
             )
         logger.info("%s: %r is taken as a header, not as a label.", row.line.place, row.label)
         return rows[1:]
+    if rows and field_key(rows[0].label) in _DOUBTFUL_HEADING:
+        logger.warning(
+            "%s: %r is taken as a class. If it is a header, change it to: label",
+            rows[0].line.place,
+            rows[0].label,
+        )
     return rows
 
 
-def _unquoted(text: str) -> str:
-    cells = split_cells(text, ",")
-    return cells[0] if len(cells) == 1 and text.startswith('"') else text
+def _unnumbered(lines: list[Line]) -> list[Line]:
+    """UCF101 writes "1 ApplyEyeMakeup". Numbers that do not count the lines are part of the names."""
+    found = [match for line in lines if (match := _NUMBERED.fullmatch(line.text))]
+    if [int(match[1]) for match in found] not in ([*range(len(lines))], [*range(1, len(lines) + 1)]):
+        return lines
+    if lines:
+        logger.info("%s: The numbers before the labels count them, and are left out.", lines[0].place)
+    return [replace(line, text=match[2]) for line, match in zip(lines, found, strict=True)]
+
+
+def _has_several_cells(text: str) -> bool:
+    """Spaces may part a label's words too, so they count only beside a video's name or in a header."""
+    words = _BETWEEN_CELLS.split(text.replace('"', ""))
+    keys = set(map(field_key, words))
+    is_header = bool(keys & {"label", "class"}) and keys <= {
+        *map(field_key, (*VIDEO, *_LABEL)),
+        "id",
+        "index",
+    }
+    names_video = any(PurePosixPath(word).suffix.lower() in VIDEO_SUFFIXES for word in words)
+    return bool(_SEVERAL_CELLS.search(text)) or names_video or (is_header and not keys <= set(_LABEL))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from rvit_deploy.errors import RvitError
-from rvit_deploy.folders import FEATURES_SUFFIX, VIDEO_SUFFIXES, Found
+from rvit_deploy.folders import SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES, Found
 from rvit_deploy.video.sources import is_url, source_name
 
 _ACTIVITYNET_PREFIX = "v_"
@@ -68,8 +68,8 @@ def _without_suffix(name: str) -> str:
 def _spellings_of(file: Found) -> Iterator[str]:
     """From the most exact to the least."""
     *folders, name = _spelling(str(full_path(file))).split("/")
-    if name.lower().endswith(FEATURES_SUFFIX):
-        name = name[: -len(FEATURES_SUFFIX)]
+    if PurePosixPath(name).suffix.lower() in SEARCHABLE_SUFFIXES:
+        name = PurePosixPath(name).stem
     stem = _without_suffix(name)
     exact = [name, stem, _KINETICS_TIMES.sub("", stem)]
     prefixed = [_ACTIVITYNET_PREFIX + each for each in exact]

@@ -1,5 +1,6 @@
 """Turns a data set's sentences and class names into vectors."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -24,6 +25,8 @@ TEMPLATES = (
     "a person is {}.",
     "a home video of someone doing {}.",
 )
+# UCF101 writes "ApplyEyeMakeup", which CLIP's tokenizer would read as one unknown word.
+_CAPITALISED_WORD = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])")
 
 
 def has_text_tower(bundle: Path | None) -> bool:
@@ -40,7 +43,7 @@ def class_vectors(encoder: Encoder, classes: Sequence[Labelled], *, templates: b
     """A unit row for each class: the mean of its prompts, or without `templates` the classifier's own."""
     rows = []
     for each in classes:
-        words = each.label.replace("_", " ")
+        words = _CAPITALISED_WORD.sub(" ", each.label.replace("_", " "))
         texts = [template.format(words) for template in TEMPLATES] if templates else [each.label]
         try:
             rows.append(unit_mean(np.stack([query.vector for query in encoder.encode_text(texts)])))

@@ -1,17 +1,19 @@
 """Grounds every query of a data set in a folder of feature files."""
 
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import FeaturesError, OptionError, VideoError
 from rvit_deploy.evaluation.annotations import Annotation
 from rvit_deploy.evaluation.names import match_videos
 from rvit_deploy.features import Features, Query
-from rvit_deploy.folders import FEATURES_SUFFIX, VIDEO_SUFFIXES, Found, find_files
+from rvit_deploy.folders import SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES, Found, find_files
 from rvit_deploy.grounding.metrics import RANKS, Span
 from rvit_deploy.grounding.moments import compare, find_moments, settle_preset
 from rvit_deploy.grounding.presets import Preset
@@ -28,17 +30,17 @@ class Retrieved:
 def find_features(folder: Path, queries: Sequence[Annotation]) -> dict[str, Found]:
     """The feature file of each video that has one, in the folder or below it."""
     remedy = f"Make it with: rvit-deploy encode VIDEOS -o {folder}"
-    if not folder.is_dir():
+    if not os.path.isdir(folder):  # noqa: PTH112 (never raises)
         raise FeaturesError(f"{folder} is not a folder of feature files. {remedy}")
     try:
-        found = find_files([str(folder.absolute())], VIDEO_SUFFIXES | {FEATURES_SUFFIX})
+        found = find_files([str(folder.absolute())], VIDEO_SUFFIXES | SEARCHABLE_SUFFIXES)
     except VideoError as error:
         if error.__cause__:  # it could not be listed, as opposed to being empty
             raise
         found = []
-    files = [each for each in found if each.name.suffix.lower() == FEATURES_SUFFIX]
+    files = [each for each in found if each.name.suffix.lower() in SEARCHABLE_SUFFIXES]
     if not files:
-        raise FeaturesError(f"{folder} holds no {FEATURES_SUFFIX} feature file. {remedy}")
+        raise FeaturesError(f"{folder} holds no .npz or .parquet feature file. {remedy}")
     return match_videos({query.video for query in queries}, files)
 
 
@@ -56,8 +58,10 @@ def retrieve(
         by_video[query.video].append(index)
     result = Retrieved(ranked=[None] * len(queries))
     rules: dict[float, Preset] = {}  # by frame rate, so that a wrong one is warned of once
+    origins = _Origins()
     for video, indices in by_video.items():
         if video in files and (features := _load(files[video], result.unreadable)) is not None:
+            origins.add(files[video].source, features.metadata["settings"])
             vectors = _encode(encoder, [queries[index] for index in indices])
             for index, vector in zip(indices, vectors, strict=True):
                 similarity = compare(features, vector)
@@ -66,7 +70,37 @@ def retrieve(
                 moments = find_moments(similarity, rules[features.fps], max(RANKS)).moments
                 result.ranked[index] = [(moment.start_seconds, moment.end_seconds) for moment in moments]
         progress(len(indices))
+    origins.warn()
     return result
+
+
+class _Origins:
+    """Finds files whose settings make the recall mean something else than it seems to."""
+
+    _COMPARED = ("fps", "schedule", "interleave", "budget", "keep", "fit", "precision")
+
+    def __init__(self) -> None:
+        self._first_with: dict[str, dict[Any, str]] = defaultdict(dict)  # by setting, then by its value
+        self._cut: list[str] = []
+
+    def add(self, file: str, settings: dict[str, Any]) -> None:
+        for name in self._COMPARED:
+            if isinstance(value := settings.get(name), str | int | float):
+                self._first_with[name].setdefault(value, file)
+        if settings.get("start") or settings.get("end") is not None:
+            self._cut.append(file)
+
+    def warn(self) -> None:
+        for name, files in self._first_with.items():
+            if len(files) > 1:
+                cases = " and ".join(f"{value} in {file}" for value, file in list(files.items())[:2])
+                logger.warning("The figures mix settings: %s is %s. Encode all alike.", name, cases)
+        if self._cut:
+            logger.warning(
+                "%s was encoded with --start or --end, so windows outside them miss. Files like it: %d.",
+                self._cut[0],
+                len(self._cut),
+            )
 
 
 def _load(file: Found, unreadable: list[str]) -> Features | None:

@@ -89,6 +89,7 @@ def test_the_labels_file_may_hold_the_true_labels(classify, videos):
         ("video,label\nclip0,mauve\n", "line 2: 'mauve' is not among"),
         ("video,label\nclip0,red\nclip0.mp4,blue\n", "line 3: clip0.mp4 is 'blue' here"),
         ("red\nblue\n", "line 1: 'red' names no video"),
+        ("video,label\nother,red\n", "names none of the 4 videos"),
     ],
 )
 def test_bad_true_labels_are_errors(classify, videos, write, truth, cause):
@@ -107,17 +108,21 @@ def test_an_unreadable_video_is_a_miss_and_stops_nothing(classify, videos, tmp_p
 
 def test_wrong_calls_are_explained(classify, videos):
     assert classify("-").code == classify(videos, "--fps", 3).code == 2
+    assert classify("rtsp://127.0.0.1:1/live").code == 2
+    assert "too long" in classify("x" * 300).err
     assert "line 2: 'mauve' is not one of" in classify(videos, labels="red\nmauve\n").err
 
 
 def test_a_score_is_the_cosine_of_mean_frame_and_mean_prompt(classify, videos, residual_bundle):
     video = videos / "stripes.mkv"
-    report = json.loads(classify(video, "--json", labels="playing_guitar\n{x}\n", bundle=residual_bundle).out)
+    report = json.loads(
+        classify(video, "--json", labels="playing_BassGuitar\n{x}\n", bundle=residual_bundle).out
+    )
     assert "top1" not in report
     expected = {}
     with Encoder(residual_bundle, backend="cpu", threads=1) as encoder:
         frames = encoder.encode(video, fps=1, interleave=0).features[[1, 3]].sum(axis=0)
-        for label, words in (("playing_guitar", "playing guitar"), ("{x}", "{x}")):
+        for label, words in (("playing_BassGuitar", "playing bass guitar"), ("{x}", "{x}")):
             text = sum(
                 query.vector for query in encoder.encode_text(t.replace("{}", words) for t in TEMPLATES)
             )

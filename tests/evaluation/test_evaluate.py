@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from rvit_deploy import Encoder, Features, ground
 from rvit_deploy.grounding.metrics import recall, temporal_iou
+from rvit_deploy.library.formats import write_features
 
 TENTHS = st.tuples(st.integers(0, 30), st.integers(1, 20)).map(lambda pair: (pair[0], sum(pair)))
 
@@ -105,6 +106,18 @@ def test_features_are_grounded_and_a_missing_video_is_a_miss(scenes, evaluate):
     scores = json.loads(result.out)
     assert (result.code, scores["R@1"]["0.7"], scores["missing_videos"]) == (0, 50, ["GONE"])
     assert "GONE" in result.err
+    assert "mix" not in result.err
+
+
+def test_parquet_is_read_and_unlike_settings_are_reported(scenes, evaluate, tmp_path):
+    scenes[0].metadata.update(format_version=1, settings={"fps": 3.0, "interleave": 0})
+    write_features(scenes[0], tmp_path / "features/CD2.mp4.parquet")
+    scenes[0].metadata["settings"] = {"fps": 3, "interleave": 2, "end": 60}
+    scenes[0].save(tmp_path / "features/test/AB1.mp4.npz")
+    result = evaluate("CD2 20 40##a dog\nAB1 0 20##a cat\n")
+    assert (result.code, json.loads(result.out)["R@1"]["0.7"]) == (0, 100)
+    assert result.err.count("mix settings") == result.err.count("mix settings: interleave is 0 in") == 1
+    assert "AB1.mp4.npz was encoded with --start or --end" in result.err
 
 
 @pytest.mark.parametrize(("flags", "preset"), [((), "activitynet"), (("--preset", "mad"), "mad")])
@@ -142,4 +155,4 @@ def test_a_bundle_must_know_the_words(scenes, evaluate, cached_bundle, colour_bu
 def test_a_folder_without_features_says_how_to_make_them(evaluate, tmp_path):
     assert "is not a folder" in evaluate("AB1 0 20##a cat\n").err
     (tmp_path / "features").mkdir()
-    assert "holds no .npz feature file. Make it with" in evaluate("AB1 0 20##a cat\n").err
+    assert "holds no .npz or .parquet feature file. Make it with" in evaluate("AB1 0 20##a cat\n").err

@@ -73,6 +73,12 @@ FILES = [
     (labels, 'id,name\n0,café\n1,"tabby, tabby cat"\n', LABELS),
     (labels, "Label;youtube_id\ncafé;x\ncafé;y\ntabby, tabby cat;z\n", LABELS),
     (labels, json.dumps(LABELS, indent=1), LABELS),
+    (labels, json.dumps(dict(enumerate(LABELS))), LABELS),
+    (labels, json.dumps({label: at for at, label in enumerate(LABELS)}), LABELS),
+    (labels, "Class Label\ncafé\ntabby, tabby cat\n", LABELS),
+    *((labels, f"1{gap}café\n2{gap}tabby, tabby cat\n", LABELS) for gap in (" ", "\t", ", ", ";", ". ")),
+    (labels, "100 m sprint\n110 m hurdles\n", ["100 m sprint", "110 m hurdles"]),
+    (labels, 'dance class\n"Weird Al" impression\n', ["dance class", '"Weird Al" impression']),
 ]
 SAVES = [
     lambda text: text.encode(),
@@ -110,6 +116,8 @@ GOOD = json_lines(QVHIGHLIGHTS[0])
 BAD = [
     (queries, CHARADES + "\nEF3 1 2 no mark, so\n", 4, "VIDEO START END##SENTENCE"),
     (queries, CHARADES + "EF3 1##too few\n", 3, "VIDEO START END##SENTENCE"),
+    (queries, CHARADES + "EF3,1,5,2,5,x\n", 3, "as the first line is"),
+    (queries, CHARADES.replace("\n", " ", 1), 1, "## twice"),
     (queries, CHARADES + "EF3 1 nan##x\n", 3, "'nan' is not a number"),
     (queries, CHARADES + "EF3 1,5 2,5##x\n", 3, "is not a number"),
     (queries, CHARADES + "EF3 1 2## \n", 3, "must be some text"),
@@ -135,6 +143,11 @@ BAD = [
     (read_captions, "video,caption,Caption\n", 1, "twice"),
     (read_captions, '{"video": "a", "caption": "x"}\n{"video": "b"}\n', 2, "'caption' is missing"),
     (labels, "a.mp4,cat\nb.mp4,dog\n", 1, "several cells"),
+    (labels, '"a","cat"\n"b","dog"\n', 1, "several cells"),
+    (labels, "a.mp4, cat\nb.mp4, dog\n", 1, "several cells"),
+    (labels, "cat\nclips/b.MP4 dog\n", 2, "several cells"),
+    (labels, "Video Label\na cat\nb dog\n", 1, "several cells"),
+    (labels, '{"video": "a"}\n', 1, "'label' is missing"),
     (labels, "Our classes\nlabel\ncat\n", 2, "a header or a class"),
     (read_captions, "videoid,name\n1.05384E+09,x\n", 2, "spreadsheet"),
     (labels, "youtube_id,label\n#NAME?,x\n", 2, "spreadsheet"),
@@ -164,6 +177,11 @@ def test_a_file_with_nothing_to_read_is_an_error(write, tmp_path, read):
 def test_a_reversed_window_loads_with_a_warning(write, caplog):
     assert queries(write(CHARADES + "EF3 9 4##x\n"))[2] == ("EF3", "x", ((9, 4),))
     assert "line 3: A window of EF3" in caplog.text
+
+
+def test_a_first_label_that_may_be_a_header_is_kept_with_a_warning(write, caplog):
+    assert labels(write("Action\ncomedy\n")) == ["Action", "comedy"]
+    assert "line 1: 'Action' is taken as a class" in caplog.text
 
 
 WORDS = st.text('ab é,;|\t"\n#{', min_size=1).filter(str.strip)
