@@ -67,15 +67,35 @@ def answer_errors(app: FastAPI) -> None:
         if isinstance(error.__cause__, OSError):  # FastAPI takes a full disk for a malformed body
             logger.error("Cannot spool an upload: %s. Free some space, or set TMPDIR.", error.__cause__)
             return Refusal(503, "The server has no room for the upload. Try again later.").reply()
+        if error.status_code == 400 and (refusal := _wrong_type(request)):
+            return refusal.reply()
         return Refusal(error.status_code, error.detail, headers=error.headers).reply()
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
+        if refusal := _wrong_type(request):
+            return refusal.reply()
         first = error.errors()[0]
         param = next((part[:80] for part in first["loc"][1:] if isinstance(part, str)), None)
         cause = first["msg"].removeprefix("Value error, ").rstrip(".")
         if first["type"] == "extra_forbidden":
             cause = "There is no such field. /openapi.json lists them"
+        elif first["type"] == "json_invalid":
+            cause = f"It is not valid JSON ({first['ctx']['error']}: character {first['loc'][-1]})"
         elif first["type"] != "missing" and isinstance(value := first.get("input"), str | int | float):
             cause += f", not {value!r:.80}"
         return Refusal(422, f"{param or 'The body'}: {cause}.", param=param).reply()
+
+
+def _wrong_type(request: Request) -> Refusal | None:
+    """The parsers' own words for a body of another type lead nowhere: "Too many fields", "Field required"."""
+    given = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if request.scope["path"].startswith("/v1/videos/"):
+        wanted, remedy = "multipart/form-data", "Send the video itself, as in: curl -F file=@talk.mp4"
+    else:
+        wanted, remedy = "application/json", 'Send JSON, as in: curl --json \'{"input": "a cat"}\''
+    return (
+        None
+        if given == wanted
+        else Refusal(422, f"Content-Type must be {wanted}, not {given!r:.80}. {remedy}")
+    )

@@ -2,27 +2,30 @@
 
 import numpy as np
 
+from rvit_deploy.architecture import Role
 from rvit_deploy.backends.self_check import MIN_COSINE, read_reference
 from rvit_deploy.bundle import LABELS, Bundle
 from rvit_deploy.clip import CLIP, SCENES
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import BackendError
+from rvit_deploy.features import Query
 
-# INT8 differs from the reference by design, so only a gross fault shows there.
-_MIN_INT8_COSINE = 0.8
+# What export demands of an INT8 graph on the same pictures. Its module cannot be imported without torch.
+MIN_INT8_COSINE = 0.97
 
 
 def self_check(encoder: Encoder, bundle: Bundle) -> None:
     precision = encoder.encode(CLIP, end=2).metadata["settings"]["precision"]
     reference = read_reference(bundle)
-    found = {"i": encoder.encode_image(reference["pixels"])}
+    found: dict[Role, list[Query]] = {"i": encoder.encode_image(reference["pixels"])}
     if bundle.manifest.text:
         found["text"] = encoder.encode_text(scene.sentence for scene in SCENES[: len(reference["token_ids"])])
     elif LABELS in bundle.manifest.files:
         bundle.verified(LABELS)
     for role, queries in found.items():
         cosine = (np.array(queries) * reference[f"{role}_features"]).sum(1).min()
-        if not cosine >= (_MIN_INT8_COSINE if precision == "int8" else MIN_COSINE):
+        # Under INT8, text stays in floating point.
+        if not cosine >= (MIN_INT8_COSINE if (precision, role) == ("int8", "i") else MIN_COSINE):
             raise BackendError(
                 f"The self-check failed: in {precision}, the {role} graph has cosine {cosine:.4f} to the "
                 "bundle's reference. Try another --backend or --precision, or export the bundle again."

@@ -136,13 +136,23 @@ class Tasks:
         try:
             yield
         except VideoError as error:
-            raise Refusal(422, str(error), code="unreadable_video", param="file") from None
+            raise Refusal(422, _without_flags(error), code="unreadable_video", param="file") from None
         except OptionError as error:
-            raise Refusal(422, str(error)) from None
+            raise Refusal(422, _without_flags(error)) from None
         except RvitError as error:  # these name the server's files
             logger.error("%s", error)
             self.check()  # a GPU that has faulted stays so until the process ends
             raise server_failed() from None
+
+
+def _without_flags(error: RvitError) -> str:
+    """The library's remedies name flags. A client has form fields, and cannot search by picture."""
+
+    def as_field(flag: re.Match[str]) -> str:
+        name = flag[1].replace("-", "_")
+        return name if name in schemas.SearchForm.model_fields else flag[0]
+
+    return re.sub(r"(?<= )--([a-z-]+)", as_field, str(error).replace("; or use --image", ""))
 
 
 def without_folders(source: str) -> str:

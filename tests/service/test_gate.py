@@ -92,13 +92,13 @@ def test_a_full_queue_is_refused_before_the_body(narrow, short_video):
 def test_overload_gives_200_or_429_and_memory_stays_flat(narrow, cached_bundle, short_video, tmp_path):
     (tmp_path / "short.mp4").write_bytes(short_video)
     with Encoder(cached_bundle, backend="cpu", threads=1) as encoder:
-        expected = encoder.encode(tmp_path / "short.mp4").features
-    padded = short_video + bytes(2_000_000)
+        expected = encoder.encode(tmp_path / "short.mp4", end=1).features
+    body = form(short_video + bytes(2_000_000), end=1)
     statuses = []
 
     def client(_):
         while statuses.count(200) < goal:
-            reply = narrow.upload(video=padded)
+            reply = narrow.request("POST", EMBED, {"Content-Type": MULTIPART}, data=body)
             statuses.append(reply.status_code)
             assert reply.status_code in (200, 429)
             if reply.ok:
@@ -108,8 +108,8 @@ def test_overload_gives_200_or_429_and_memory_stays_flat(narrow, cached_bundle, 
 
     memory = []
     for goal in (8, 32):  # noqa: B007 (the clients read it)
-        with ThreadPoolExecutor(10) as pool:
-            list(pool.map(client, range(10)))
+        with ThreadPoolExecutor(6) as pool:
+            list(pool.map(client, range(6)))
         memory.append(narrow.memory_mb())
     assert set(statuses) == {200, 429}
     # Keeping only the accepted uploads of the second round would take 48 MB.

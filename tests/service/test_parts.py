@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,8 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rvit_deploy import BackendError, Features
+from rvit_deploy import BackendError, Encoder, Features
 from rvit_deploy.bundle import Bundle
+from rvit_deploy.export.checks import MIN_COSINE
+from rvit_deploy.service import self_check
 from rvit_deploy.service.gate import Gate
 from rvit_deploy.service.metrics import Metrics
 from rvit_deploy.service.queues import Queue
@@ -19,6 +22,8 @@ from rvit_deploy.service.replies import JSON, NPZ, as_json, choose_type
 from rvit_deploy.service.schemas import TextRequest
 from rvit_deploy.service.tasks import Tasks, without_folders
 from rvit_deploy.service.uploads import Upload
+from tests import tiny
+from tests.evaluation.conftest import colour_bundle  # noqa: F401 (a fixture)
 
 
 @given(rows=st.integers(1, 80), size=st.sampled_from([1, 24, 768]), seed=st.integers(0, 9))
@@ -103,6 +108,31 @@ def test_a_bug_is_a_500_that_tells_the_client_nothing(caplog):
     assert sent[0]["status"] == 500
     assert b"secret" not in sent[1]["body"]
     assert "secret" in caplog.text
+
+
+def test_int8_is_held_to_the_bound_that_export_holds_it_to(export_once, monkeypatch):
+    path = export_once(
+        "int8-cached", lambda to: tiny.export(tiny.backbone("cached", text=False), to, precisions=["int8"])
+    )
+    assert MIN_COSINE["int8"] == self_check.MIN_INT8_COSINE
+    reference = self_check.read_reference(Bundle(path))
+    with Encoder(path, backend="cpu", precision="int8", threads=1) as encoder:
+        for share in (0.99, 0.96):
+            spoilt = reference | {"i_features": share * reference["i_features"]}
+            monkeypatch.setattr(self_check, "read_reference", lambda _, spoilt=spoilt: spoilt)
+            with (
+                nullcontext() if share == 0.99 else pytest.raises(BackendError, match="in int8, the i graph")
+            ):
+                self_check.self_check(encoder, Bundle(path))
+
+
+def test_an_unknown_label_is_given_no_flag_as_its_remedy(colour_bundle):  # noqa: F811
+    with Encoder(colour_bundle, backend="cpu", threads=1) as encoder, pytest.raises(Refusal) as raised:
+        Tasks(encoder, Bundle(colour_bundle), max_frames=1, on_failure=None).embed_texts(
+            TextRequest(input="rde")
+        )
+    assert (raised.value.status_code, "Try: red" in raised.value.detail) == (422, True)
+    assert "--" not in raised.value.detail
 
 
 @pytest.mark.parametrize("lasting", [False, True])

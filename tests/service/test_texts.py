@@ -72,3 +72,12 @@ def test_broken_json_is_the_clients_fault(server, body):
     reply = server.request("POST", TEXTS, {"Content-Type": "application/json"}, data=body)
     assert reply.status_code in (400, 422)
     assert reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "named"),
+    [("application/x-www-form-urlencoded", "must be application/json"), ("application/json", "character 9")],
+)
+def test_a_body_that_is_not_json_is_explained(server, kind, named):
+    reply = server.request("POST", TEXTS, {"Content-Type": kind}, data=b'{"input":}')
+    assert (reply.status_code, named in reply.json()["error"]["message"]) == (422, True)

@@ -31,15 +31,22 @@ def refused(reply, status=422):
     return reply.json()["error"]
 
 
-def test_eight_clients_at_once_get_what_encode_gives(server, encoder):
+@pytest.fixture(scope="module")
+def clip(make_video, tmp_path_factory):
+    path = tmp_path_factory.mktemp("clip") / "clip.mp4"
+    path.write_bytes(make_video("testsrc2=s=96x64:r=6:d=8"))
+    return path
+
+
+def test_eight_clients_at_once_get_what_encode_gives(server, encoder, clip):
     def ask(options):
         fields = {k: ",".join(map(str, v)) if k == "region" else v for k, v in options.items()}
-        return server.upload(end=12, **fields).json()
+        return server.upload(video=clip.read_bytes(), end=6, **fields).json()
 
     with ThreadPoolExecutor(8) as pool:
         replies = list(pool.map(ask, CLIENTS))
     for options, reply in zip(CLIENTS, replies, strict=True):
-        expected = encoder.encode(CLIP, end=12, **options)
+        expected = encoder.encode(clip, end=6, **options)
         assert list(reply) == ["features", "times_seconds", "kinds", "metadata"]
         np.testing.assert_allclose(reply["features"], expected.features, rtol=0, atol=1e-3)
         assert reply["times_seconds"] == expected.times_seconds.tolist()
@@ -63,9 +70,9 @@ def test_the_npz_reply_is_a_feature_file(server, short_video, tmp_path):
 
 
 @pytest.mark.parametrize(("preset", "options"), [(None, {}), ("mad", {"fps": 5, "keep": "center"})])
-def test_search_gives_the_moments_of_the_library(server, encoder, preset, options):
-    reply = server.upload(SEARCH, query="a cat", top=2, end=20, preset=preset).json()
-    features = encoder.encode(CLIP, end=20, **options)
+def test_search_gives_the_moments_of_the_library(server, encoder, clip, preset, options):
+    reply = server.upload(SEARCH, clip.read_bytes(), query="a cat", top=2, end=7, preset=preset).json()
+    features = encoder.encode(clip, end=7, **options)
     expected = ground(features, encoder.encode_text("a cat")[0], preset=preset, top=2)
     assert reply["moments"] == [
         pytest.approx(asdict(moment) | {"query": "a cat", "video": "clip.mp4"}, abs=1e-4)
@@ -97,6 +104,7 @@ def test_every_option_is_offered_but_those_that_pick_resources():
         ({"region": "0,0,9000,9"}, "outside"),
         ({"start": 2, "end": 1}, "end"),
         ({"start": 99}, "start"),
+        ({"budget": 0.3}, "Add schedule adaptive"),
         ({"video_stream": 1}, "video_stream"),
         ({"decoder": "nvdec"}, "decoder: There is no such field"),
         ({"url": "clip.mp4"}, "url: There is no such field"),
@@ -130,6 +138,12 @@ def test_a_path_is_not_an_upload(server):
     for arguments in ({"data": {"file": str(CLIP)}}, {"files": {"file": (None, str(CLIP))}}):
         assert "Send the video itself" in refused(server.request("POST", EMBED, **arguments))["message"]
     refused(server.request("POST", EMBED, json={"file": str(CLIP)}))
+
+
+@pytest.mark.parametrize("kind", ["video/mp4", "application/x-www-form-urlencoded", None])
+def test_a_bare_video_is_told_how_to_come(server, kind):
+    error = refused(server.request("POST", EMBED, {"Content-Type": kind}, data=b"a=b&" * 99))
+    assert "must be multipart/form-data" in error["message"]
 
 
 def test_a_malformed_form_is_refused(server, short_video):
