@@ -1,7 +1,9 @@
 """The shape of a model, as both export and the runtime know it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, get_args
+
+from rvit_deploy.reductions import Reduction
 
 Activation: TypeAlias = Literal["gelu", "gelu_tanh", "quick_gelu"]
 PEncoder: TypeAlias = Literal["residual", "cached"]
@@ -34,6 +36,7 @@ class VisionConfig(TransformerConfig):
     projection: bool
     # The output width of each linear layer of the residual tokenizer; empty if there is none.
     residual_widths: tuple[int, ...] = ()
+    reduction: Reduction = field(default_factory=Reduction)
 
     @property
     def grid(self) -> int:
@@ -49,6 +52,17 @@ class VisionConfig(TransformerConfig):
 
     def kept_patches(self, drop: float) -> int:
         return max(1, round(self.patches * (1 - drop)))
+
+    def p_tokens(self, kept: int) -> float:
+        """How many frame tokens the mean layer of a P pass works on, if the host sends `kept` patches."""
+        if self.reduction.kind == "resize":
+            return (self.reduction.resize_pixels // self.patch_size) ** 2
+        total, layers = 0.0, max(1, self.layers - 1)  # the last one carries only the class token on
+        for _ in range(layers):
+            merged = self.reduction.merged_from(kept)
+            total += kept - merged * 2 / 3  # the MLP, two thirds of a layer, comes after the merge
+            kept -= merged
+        return total / layers
 
 
 @dataclass(frozen=True, kw_only=True)

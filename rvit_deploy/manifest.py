@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import MISSING, Field, asdict, dataclass, fields, is_dataclass
 from types import UnionType
 from typing import Any, Literal, cast, get_args, get_origin, get_type_hints
 
@@ -55,13 +55,15 @@ class Manifest:
     @classmethod
     def parse(cls, content: Any) -> "Manifest":
         """Build a manifest from parsed JSON, or raise a ValueError that names the field at fault."""
-        manifest = cast(Manifest, _convert(content, cls, "manifest"))
+        manifest = cast(Manifest, convert(content, cls, "manifest"))
         if not 0 <= manifest.drop < 1:
             raise ValueError(f"drop cannot be {manifest.drop}")
         if manifest.kept_patches != manifest.vision.kept_patches(manifest.drop):
             raise ValueError("kept_patches does not follow from drop")
         if (manifest.p_encoder == "residual") != bool(manifest.vision.residual_widths):
             raise ValueError("p_encoder does not agree with residual_widths")
+        if manifest.vision.reduction.kind != "drop" and (manifest.drop or manifest.p_encoder != "residual"):
+            raise ValueError("the reduction does not agree with drop and p_encoder")
         for name in manifest.files:
             if "/" in name or "\\" in name:
                 raise ValueError(f"{name!r} is not a file name")
@@ -82,17 +84,26 @@ class Manifest:
         return manifest
 
 
-def _convert(value: Any, kind: Any, where: str) -> Any:
+def _at_default(field: Field[Any], content: dict[str, Any]) -> bool:
+    """An earlier release did not write the fields that have a default. Only a default number may be 0."""
+    if field.name not in content:
+        return field.default is not MISSING or field.default_factory is not MISSING
+    return type(content[field.name]) is type(field.default) and content[field.name] == field.default
+
+
+def convert(value: Any, kind: Any, where: str) -> Any:
+    """Parsed JSON as the type `kind`, or a ValueError that names the field at fault."""
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is UnionType:
-        return None if value is None else _convert(value, arguments[0], where)
+        return None if value is None else convert(value, arguments[0], where)
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
         hints = get_type_hints(kind)
-        return kind(**{f.name: _convert(value.get(f.name), hints[f.name], f.name) for f in fields(kind)})
+        given = [f for f in fields(kind) if not _at_default(f, value)]
+        return kind(**{f.name: convert(value.get(f.name), hints[f.name], f.name) for f in given})
     if origin is dict and isinstance(value, dict):
-        return {key: _convert(item, arguments[1], key) for key, item in value.items()}
+        return {key: convert(item, arguments[1], key) for key, item in value.items()}
     if origin is tuple and isinstance(value, list):
-        return tuple(_convert(item, arguments[0], where) for item in value)
+        return tuple(convert(item, arguments[0], where) for item in value)
     if origin is Literal and value in arguments:
         return value
     if kind is float and type(value) in (int, float) and abs(value) <= sys.float_info.max:

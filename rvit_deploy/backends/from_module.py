@@ -11,8 +11,8 @@ from rvit_deploy.backends.torch_executor import TorchExecutor, check_torch
 from rvit_deploy.cuda.device import open_device
 from rvit_deploy.cuda.probe import find_gpu
 from rvit_deploy.graph_io import input_ports, roles, state_ports
-from rvit_deploy.manifest import FORMAT_VERSION, Manifest, Preprocessing
-from rvit_deploy.model.backbone import Backbone
+from rvit_deploy.manifest import Manifest
+from rvit_deploy.model.backbone import Backbone, describe
 from rvit_deploy.model.rebuild import to_precision
 from rvit_deploy.model.steps import StepModule
 
@@ -24,7 +24,7 @@ def open_module(
     *,
     precision: str,
     batch_size: int,
-    drop: float = 0.85,
+    drop: float | None = None,
     device: int = 0,
     cuda_driver: str | None = None,
 ) -> GpuBackend:
@@ -42,26 +42,6 @@ def open_module(
         lambda: _reference(backbone, manifest),
         precision=precision,
         batch_size=batch_size,
-    )
-
-
-def describe(backbone: Backbone, drop: float) -> Manifest:
-    """A manifest that lists no graphs and no files."""
-    blueprint = backbone.blueprint
-    return Manifest(
-        format_version=FORMAT_VERSION,
-        source=backbone.source,
-        fingerprint=backbone.fingerprint,
-        random_weights=backbone.random_weights,
-        collapsed=False,
-        p_encoder="residual" if blueprint.vision.residual_widths else "cached",
-        drop=drop,
-        kept_patches=blueprint.vision.kept_patches(drop),
-        preprocessing=Preprocessing(resize="bicubic", mean=blueprint.mean, std=blueprint.std),
-        vision=blueprint.vision,
-        text=blueprint.text,
-        graphs={},
-        files={},
     )
 
 

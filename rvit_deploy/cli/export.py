@@ -8,6 +8,7 @@ import click
 from rvit_deploy.architecture import P_ENCODERS, PEncoder
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.cli._options import PATH, threads_flag
+from rvit_deploy.cli._reductions import reduction_flags
 from rvit_deploy.cli.build import build_and_report
 from rvit_deploy.cuda.probe import NoGpuError, find_gpu
 from rvit_deploy.engines.library import is_installed
@@ -16,6 +17,7 @@ from rvit_deploy.errors import BackendError, RvitError
 from rvit_deploy.export.destination import check_destination, default_destination
 from rvit_deploy.export.precisions import DEFAULT_PRECISIONS, check_precisions
 from rvit_deploy.extras import require_export
+from rvit_deploy.reductions import ReductionKind, ReductionOptions
 
 logger = logging.getLogger(__name__)
 
@@ -25,16 +27,14 @@ logger = logging.getLogger(__name__)
     "--backbone", required=True, help="B/32, B/16, L/14, an open_clip NAME:TAG, a hub id or a folder."
 )
 @click.option("-o", "--output", type=PATH, help="The bundle's folder.  [default: engines/NAME]")
-@click.option("--checkpoint", type=PATH, help="Take the weights from this file, and download nothing.")
+@click.option("--checkpoint", type=PATH, help="A file from distill, or all of an open_clip model's weights.")
 @click.option("--random-weights", is_flag=True, help="Seeded random weights, for timing and tests.")
 @click.option(
     "--p-encoder",
     type=click.Choice(P_ENCODERS),
     help="[default: residual where there is a trained tokenizer, else cached]",
 )
-@click.option(
-    "--drop", type=click.FloatRange(0, 1, max_open=True), default=0.85, help="The share of patches to drop."
-)
+@reduction_flags
 @click.option(
     "--precision", default=",".join(DEFAULT_PRECISIONS), help="Of fp32, fp16 and int8. Every bundle has fp32."
 )
@@ -48,7 +48,10 @@ def command(
     checkpoint: Path | None,
     random_weights: bool,
     p_encoder: PEncoder | None,
-    drop: float,
+    reduction: ReductionKind | None,
+    drop: float | None,
+    merge_tokens: int | None,
+    resize_pixels: int | None,
     precision: str,
     calibration: Path | None,
     build: bool,
@@ -57,6 +60,7 @@ def command(
 ) -> None:
     """Turn a model into a bundle of graphs, and check them."""
     precisions = check_precisions(name.strip().lower() for name in precision.split(","))
+    asked = ReductionOptions(kind=reduction, merge_tokens=merge_tokens, resize_pixels=resize_pixels)
     require_export()
     output = output or default_destination(backbone)
     check_destination(output)
@@ -64,7 +68,9 @@ def command(
     from rvit_deploy.export.writer import write_bundle
     from rvit_deploy.model.load import load_backbone
 
-    model = load_backbone(backbone, checkpoint=checkpoint, random_weights=random_weights, p_encoder=p_encoder)
+    model = load_backbone(
+        backbone, checkpoint=checkpoint, random_weights=random_weights, p_encoder=p_encoder, reduction=asked
+    )
     report = write_bundle(
         model,
         output,

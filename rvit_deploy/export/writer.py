@@ -17,8 +17,8 @@ from rvit_deploy.export.calibration import calibration_pictures
 from rvit_deploy.export.destination import check_destination
 from rvit_deploy.export.graph_sets import GraphSets
 from rvit_deploy.export.precisions import DEFAULT_PRECISIONS, check_precisions
-from rvit_deploy.manifest import FORMAT_VERSION, Manifest, Preprocessing
-from rvit_deploy.model.backbone import Backbone
+from rvit_deploy.manifest import Manifest
+from rvit_deploy.model.backbone import Backbone, describe
 from rvit_deploy.output import staged_folder
 from rvit_deploy.text.vocabulary import tokenizer_json
 
@@ -48,9 +48,11 @@ class ExportReport:
                 f"P-features: mean cosine {found.cosine:.3f} to the full ViT (repeating the I-feature: "
                 f"{found.repeat_cosine:.3f}); {found.in_own_scene} of {found.frames} nearest their own scene"
             )
+        reduction = str(manifest.vision.reduction)
+        if manifest.vision.reduction.kind == "drop":
+            reduction = f"{manifest.kept_patches} of {manifest.vision.patches} patches kept"
         lines.append(
-            f"Wrote {self.bundle.path}: {manifest.source}, P-encoder `{manifest.p_encoder}`, "
-            f"{manifest.kept_patches} of {manifest.vision.patches} patches kept"
+            f"Wrote {self.bundle.path}: {manifest.source}, P-encoder `{manifest.p_encoder}`, {reduction}"
         )
         return "\n".join(lines)
 
@@ -59,14 +61,19 @@ def write_bundle(
     backbone: Backbone,
     output: Path,
     *,
-    drop: float = 0.85,
+    drop: float | None = None,
     precisions: Iterable[str] = DEFAULT_PRECISIONS,
     calibration: Path | None = None,
     allow_collapse: bool = False,
     threads: int | None = None,
 ) -> ExportReport:
-    if not 0 <= drop < 1:
-        raise OptionError(f"drop cannot be {drop!r}. Give a share of the patches, from 0 up to but not 1.")
+    manifest = describe(backbone, drop)
+    if backbone.distilled_drop not in (None, manifest.drop):
+        logger.warning(
+            "The tokenizer was distilled at --drop %g, not %g. Check the result with: rvit-deploy verify",
+            backbone.distilled_drop,
+            manifest.drop,
+        )
     precisions = check_precisions(precisions)
     if calibration and "int8" not in precisions:
         raise OptionError("--calibration is for INT8. Add --precision int8.")
@@ -75,7 +82,6 @@ def write_bundle(
     check_destination(output)
     threads = threads or usable_cores()
     with staged_folder(output) as folder:
-        manifest = _describe(backbone, drop)
         _write_queries(backbone, folder)
         inputs = checks.reference_inputs(manifest, folder / TOKENIZER)
         sets = GraphSets(
@@ -112,25 +118,6 @@ def write_bundle(
         fp16_cosines=sets.fp16_cosines,
         float_layers=sets.float_layers,
         fidelity=fidelity,
-    )
-
-
-def _describe(backbone: Backbone, drop: float) -> Manifest:
-    blueprint = backbone.blueprint
-    return Manifest(
-        format_version=FORMAT_VERSION,
-        source=backbone.source,
-        fingerprint=backbone.fingerprint,
-        random_weights=backbone.random_weights,
-        collapsed=False,
-        p_encoder="residual" if blueprint.vision.residual_widths else "cached",
-        drop=drop,
-        kept_patches=blueprint.vision.kept_patches(drop),
-        preprocessing=Preprocessing(resize="bicubic", mean=blueprint.mean, std=blueprint.std),
-        vision=blueprint.vision,
-        text=blueprint.text,
-        graphs={},
-        files={},
     )
 
 

@@ -15,6 +15,8 @@ from torch.nn import functional
 
 from rvit_deploy.architecture import TextConfig, VisionConfig
 from rvit_deploy.errors import ExportError
+from rvit_deploy.manifest import FORMAT_VERSION, Manifest, Preprocessing
+from rvit_deploy.model.resizing import resize_grid
 from rvit_deploy.model.text import TextTower
 from rvit_deploy.model.vit import ViT
 
@@ -23,6 +25,7 @@ Weights = dict[str, Tensor]
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+CLIP_LOGIT_SCALE = 100.0
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -65,6 +68,7 @@ class RawWeights:
     vision: Weights
     text: Weights = field(default_factory=dict)
     classifier: Tensor | None = None
+    logit_scale: Tensor | None = None  # its logarithm, as CLIP learns it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +80,29 @@ class Backbone:
     fingerprint: str
     source: str
     random_weights: bool
+    logit_scale: float = CLIP_LOGIT_SCALE  # turns cosines of pictures and sentences into logits
+    distilled_drop: float | None = None  # the share of patches that `distill` dropped
+
+
+def describe(backbone: Backbone, drop: float | None = None) -> Manifest:
+    """A manifest that lists no graphs and no files."""
+    blueprint = backbone.blueprint
+    drop = blueprint.vision.reduction.settle_drop(drop, backbone.distilled_drop)
+    return Manifest(
+        format_version=FORMAT_VERSION,
+        source=backbone.source,
+        fingerprint=backbone.fingerprint,
+        random_weights=backbone.random_weights,
+        collapsed=False,
+        p_encoder="residual" if blueprint.vision.residual_widths else "cached",
+        drop=drop,
+        kept_patches=blueprint.vision.kept_patches(drop),
+        preprocessing=Preprocessing(resize="bicubic", mean=blueprint.mean, std=blueprint.std),
+        vision=blueprint.vision,
+        text=blueprint.text,
+        graphs={},
+        files={},
+    )
 
 
 def per_channel(values: ArrayLike, divisor: float = 1) -> tuple[float, ...]:
@@ -111,6 +138,9 @@ def assemble(blueprint: Blueprint, raw: RawWeights, source: str, *, random_weigh
         fingerprint=fingerprint(blueprint, raw.vision),
         source=source,
         random_weights=random_weights,
+        logit_scale=CLIP_LOGIT_SCALE
+        if raw.logit_scale is None
+        else float(raw.logit_scale.float().exp().mean()),
     )
 
 
@@ -149,20 +179,13 @@ def _fold(blueprint: Blueprint, raw: Weights) -> Weights:
     positions = weights.pop("positions").flatten(0, -2)
     weights["class_token"] = (weights["class_token"].flatten() + positions[0]).reshape(1, 1, -1)
     grid = positions[1:].clone()
-    weights["patch_positions"] = _resize_grid(grid, blueprint.vision.grid) if blueprint.resize_grid else grid
+    weights["patch_positions"] = resize_grid(grid, blueprint.vision.grid) if blueprint.resize_grid else grid
 
     for name in [name for name in weights if name.endswith(".scale")]:
         scale, layer = weights.pop(name), name.removesuffix("scale")
         weights[layer + "weight"] = weights[layer + "weight"] * scale[:, None]
         weights[layer + "bias"] = weights[layer + "bias"] * scale
     return weights
-
-
-def _resize_grid(positions: Tensor, grid: int) -> Tensor:
-    side = round(len(positions) ** 0.5)
-    planes = positions.T.reshape(1, -1, side, side)
-    resized: Tensor = functional.interpolate(planes, size=(grid, grid), mode="bicubic", align_corners=False)
-    return resized.reshape(-1, grid * grid).T
 
 
 def seeded_weights(blueprint: Blueprint, seed: int = 0) -> RawWeights:

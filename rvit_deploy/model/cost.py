@@ -28,6 +28,9 @@ def multiply_adds(config: VisionConfig, kept: int, *, as_paper: bool) -> tuple[i
         features, _ = vit.transform(vit.embed_pixels(pixels), prune=not as_paper)
 
         counts.append(0)
+        if config.reduction.kind != "drop":  # the paper gives no count for these
+            vit.p_residual(torch.empty(1, kept, config.patch_values), torch.arange(kept)[None], features)
+            return counts[0], counts[1]
         if as_paper:
             tokens = vit.embed_pixels(pixels)[:, :kept]
         else:

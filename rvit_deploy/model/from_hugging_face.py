@@ -152,6 +152,7 @@ def read_weights(repository: Repository, config: Mapping[str, Any], blueprint: B
                 "so its labels cannot be queries.",
                 repository.name,
             )
+    raw.logit_scale = state.get("logit_scale")
     require(raw.vision, ["patch_embedding.weight", "class_token", "positions"], repository.name)
     refuse_leftovers(
         state, r"logit_scale|.*(position_ids|mask_token)|(.*\.)?(pooler|classifier)\..*", repository.name

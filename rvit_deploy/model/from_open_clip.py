@@ -138,4 +138,6 @@ def read_weights(blueprint: Blueprint, state: Weights, origin: str) -> tuple[Blu
         state, r"logit_(scale|bias)|(text\.)?attn_mask|input_resolution|context_length|vocab_size", origin
     )
     config = replace(blueprint.vision, residual_widths=tuple(widths))
-    return replace(blueprint, vision=config), RawWeights(vision=vision, text=text)
+    return replace(blueprint, vision=config), RawWeights(
+        vision=vision, text=text, logit_scale=state.get("logit_scale")
+    )

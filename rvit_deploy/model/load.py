@@ -8,11 +8,12 @@ from pathlib import Path
 
 from rvit_deploy.architecture import PEncoder
 from rvit_deploy.errors import DownloadError, ExportError, OptionError
-from rvit_deploy.model import from_hugging_face, from_open_clip
+from rvit_deploy.model import distilled, from_hugging_face, from_open_clip
 from rvit_deploy.model.authors import read_authors_checkpoint
 from rvit_deploy.model.backbone import Backbone, Blueprint, RawWeights, assemble, seeded_weights
 from rvit_deploy.model.repository import Repository
-from rvit_deploy.model.tensors import read_tensors
+from rvit_deploy.model.tensors import read_content, read_tensors, tensors_of
+from rvit_deploy.reductions import ReductionOptions
 
 logger = logging.getLogger(__name__)
 
@@ -34,10 +35,39 @@ def load_backbone(
     checkpoint: Path | None = None,
     random_weights: bool = False,
     p_encoder: PEncoder | None = None,
+    reduction: ReductionOptions | None = None,
 ) -> Backbone:
     """Load a model. It has a residual tokenizer if, and only if, its P-encoder is to be `residual`."""
     if checkpoint and random_weights:
         raise OptionError("--checkpoint and --random-weights exclude each other.")
+    options = reduction or ReductionOptions()
+    reduces = options.kind not in (None, "drop")
+    if reduces and p_encoder == "cached":
+        raise OptionError(
+            f"--reduction {options.kind} is for --p-encoder residual. `cached` can only drop patches."
+        )
+    content = read_content(checkpoint) if checkpoint else None
+    if checkpoint and distilled.is_distilled(content):
+        if p_encoder == "cached":
+            raise OptionError(f"{checkpoint} holds only a tokenizer, which --p-encoder cached does not use.")
+        trained_for = distilled.read_reduction(checkpoint, content, options)
+        return distilled.attach(load_backbone(name, p_encoder="cached"), trained_for, checkpoint, content)
+    if not reduces:
+        return _load_whole(name, checkpoint, content, random_weights, p_encoder)
+    if not random_weights:
+        raise ExportError(
+            f"--reduction {options.kind} needs a tokenizer that was trained for it. Pass as --checkpoint the "
+            f"file of: rvit-deploy distill VIDEOS --backbone {name} --reduction {options.kind} -o FILE"
+        )
+    plain = load_backbone(name, random_weights=True, p_encoder="cached")
+    chosen = options.settle(grid=plain.vision.config.grid, patch_size=plain.vision.config.patch_size)
+    return distilled.with_tokenizer(plain, chosen, distilled.untrained_weights(plain, chosen, 0))
+
+
+def _load_whole(
+    name: str, checkpoint: Path | None, content: object, random_weights: bool, p_encoder: PEncoder | None
+) -> Backbone:
+    """A model whose tokenizer, if it has one, comes with its other weights."""
     name = name.upper() if name.upper() in PAPER_SIZES else name
     source = _locate(PAPER_SIZES.get(name, name))
     from_authors = name in PAPER_SIZES and p_encoder != "cached"
@@ -50,9 +80,14 @@ def load_backbone(
 
     if checkpoint:
         if not source.is_open_clip:
-            raise OptionError(f"--checkpoint takes an open_clip model's weights, and {name} is not one.")
+            raise OptionError(
+                f"--checkpoint takes an open_clip model's weights, and {name} is not one. "
+                "For any other backbone, it takes only a file from distill."
+            )
         origin = f"{name}, from {checkpoint.name}"
-        blueprint, raw = from_open_clip.read_weights(source.blueprint, read_tensors(checkpoint), origin)
+        blueprint, raw = from_open_clip.read_weights(
+            source.blueprint, tensors_of(content, checkpoint), origin
+        )
         if source.quick_gelu_name:  # a state dict does not say which activation it was trained with
             logger.warning(
                 "%s uses plain GELU. If %s holds OpenAI's or the authors' weights, use --backbone %s.",
@@ -75,7 +110,7 @@ def load_backbone(
         if p_encoder == "residual":
             raise ExportError(
                 f"{origin} has no trained residual tokenizer, and an untrained one gives wrong features. "
-                "Pass a --checkpoint that has one, or use --p-encoder cached."
+                "Pass a --checkpoint that has one (distill makes them), or use --p-encoder cached."
             )
         if checkpoint:
             logger.warning("%s has no residual tokenizer, so the P-encoder is `cached`.", checkpoint)

@@ -17,8 +17,9 @@ from rvit_deploy.weight_file import read_weight_file
 Tower = TypeVar("Tower", bound=nn.Module)
 
 # These layers stay in FP32 in an FP16 tower. The patch embedding takes raw pixels, so many of its weights
-# would be subnormal, and its bias cancels most of its sum. The others see one token, so they cost nothing.
-_ALWAYS_FP32 = ("patch_embedding.", "post_norm.", "projection.")
+# would be subnormal, and its bias cancels most of its sum. The resizer feeds it. The others see one token,
+# so they cost nothing.
+_ALWAYS_FP32 = ("patch_embedding.", "resizer.", "post_norm.", "projection.")
 
 
 def rebuild_tower(bundle: Bundle, role: Role, precision: str) -> nn.Module:

@@ -17,6 +17,10 @@ _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
 
 def read_tensors(path: Path) -> Weights:
     """The tensors of a safetensors or `torch.save` file. No code in the file is run."""
+    return tensors_of(read_content(path), path)
+
+
+def read_content(path: Path) -> object:
     from safetensors.torch import load_file
 
     try:
@@ -43,6 +47,10 @@ def read_tensors(path: Path) -> Weights:
         raise ExportError(
             f"{path} is damaged, or is not a checkpoint of plain tensors ({type(error).__name__})."
         ) from error
+    return content
+
+
+def tensors_of(content: object, path: Path) -> Weights:
     if isinstance(content, Mapping):
         content = content.get("state_dict", content)
     if not isinstance(content, Mapping) or not any(isinstance(value, Tensor) for value in content.values()):

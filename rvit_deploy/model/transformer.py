@@ -1,6 +1,6 @@
 """The pre-norm transformer that both towers are made of."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -62,12 +62,17 @@ class Block(nn.Module):
         return x.view(-1, x.shape[1], self.config.heads, self.config.head_width).transpose(1, 2)
 
     def forward(
-        self, x: Tensor, mask: Tensor | None = None, cache: Sequence[Tensor] = (), first_only: bool = False
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        cache: Sequence[Tensor] = (),
+        first_only: bool = False,
+        merge: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the new tokens, and the keys and values of `x`.
 
         `cache` is keys and values to attend to, ahead of those of `x`. With `first_only`, only the
-        first token is carried on.
+        first token is carried on. `merge` turns the tokens and their keys into fewer tokens, for the MLP.
         """
         normed = self.norm1(x)
         keys, values = self.split_heads(self.key(normed)), self.split_heads(self.value(normed))
@@ -76,5 +81,7 @@ class Block(nn.Module):
         seen = [torch.cat(pair, 2) for pair in zip(cache, (keys, values), strict=False)] or [keys, values]
         mixed = attend(self.split_heads(self.query(normed)), seen[0], seen[1], mask)
         x = x + self.out(mixed.transpose(1, 2).contiguous().view(-1, x.shape[1], self.config.width))
+        if merge and not first_only:
+            x = merge(x, keys)
         x = x + self.down(activate(self.up(self.norm2(x)), self.config.activation))
         return x, keys, values

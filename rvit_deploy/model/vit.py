@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rvit_deploy.architecture import VisionConfig
+from rvit_deploy.model.merging import Merger
+from rvit_deploy.model.resizing import Resizer
 from rvit_deploy.model.transformer import HIDDEN, Block, Linear, unit_length
 
 
@@ -30,6 +32,7 @@ class ViT(nn.Module):
         self.residual_tokenizer = nn.ModuleList(
             nn.Linear(*sizes) for sizes in pairwise((config.feature_size, *config.residual_widths))
         )
+        self.resizer = Resizer(config) if config.reduction.kind == "resize" else None
 
     def embed_patches(self, patches: Tensor, positions: Tensor | None = None) -> Tensor:
         """Tokens for `[B, K, p*p*3]` patches at `[B, K]` places on the grid; by default, the whole grid."""
@@ -52,7 +55,13 @@ class ViT(nn.Module):
         return x[:, None]
 
     def transform(
-        self, tokens: Tensor, mask: Tensor | None = None, cache: Sequence[Tensor] = (), *, prune: bool = True
+        self,
+        tokens: Tensor,
+        mask: Tensor | None = None,
+        cache: Sequence[Tensor] = (),
+        *,
+        prune: bool = True,
+        merger: Merger | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
         """Put the class token before `tokens`; return its feature, and each layer's keys and values.
 
@@ -63,7 +72,8 @@ class ViT(nn.Module):
         state = []
         for layer, block in enumerate(self.blocks):
             last = layer == len(self.blocks) - 1
-            x, keys, values = block(x, mask, cache[2 * layer : 2 * layer + 2], prune and last)
+            bias, merge = (merger.attention_bias, merger.merge) if merger else (mask, None)
+            x, keys, values = block(x, bias, cache[2 * layer : 2 * layer + 2], prune and last, merge)
             state += [keys, values]
         first = x[:, 0].to(self.post_norm.weight.dtype)
         return unit_length(self.projection(self.post_norm(first))), state
@@ -78,9 +88,16 @@ class ViT(nn.Module):
         return features, *cache
 
     def p_residual(self, patches: Tensor, positions: Tensor, i_features: Tensor) -> Tensor:
-        """The paper's P-encoder: the class token, a token made from the I-feature, and the kept patches."""
-        tokens = torch.cat([self.residual_token(i_features), self.embed_patches(patches, positions)], 1)
-        return self.transform(tokens)[0]
+        """The paper's P-encoder: the class token, a token made from the I-feature, and the kept patches.
+
+        Under `merge` and `resize` those are all of the patches, in order, and are reduced here.
+        """
+        if self.resizer is None:
+            frame = self.embed_patches(patches, positions)
+        else:
+            frame = self.resizer(patches, positions, self.patch_embedding).to(self.class_token.dtype)
+        merger = Merger(self.config.reduction) if self.config.reduction.kind == "merge" else None
+        return self.transform(torch.cat([self.residual_token(i_features), frame], 1), merger=merger)[0]
 
     def p_cached(self, patches: Tensor, positions: Tensor, *cache: Tensor) -> tuple[Tensor, ...]:
         """The kept patches attend to the cache; returns the features, then the cache's new rows.

@@ -1,0 +1,81 @@
+"""Measures P-features against the teacher's: the tokenizer's, and those of its rivals."""
+
+import numpy as np
+import torch
+
+from rvit_deploy.arrays import Array, Floats
+from rvit_deploy.benchmark.eager import EagerBackend
+from rvit_deploy.distillation.batches import Batches
+from rvit_deploy.distillation.corpus import ENCODING, Clips
+from rvit_deploy.distillation.progress import Progress
+from rvit_deploy.distillation.report import HeldOut
+from rvit_deploy.distillation.store import Store
+from rvit_deploy.model.vit import ViT
+from rvit_deploy.planning import Keep, Planner
+from rvit_deploy.reductions import DEFAULT_DROP
+
+_MEASURED_CLIPS = 128
+
+
+def training_cosine(student: ViT, batches: Batches) -> float:
+    with torch.inference_mode():
+        cosines = [
+            (student.p_residual(frames.patches, frames.positions, frames.i_features) * frames.teacher).sum(1)
+            for frames in batches.sample(_MEASURED_CLIPS)
+        ]
+    return float(torch.cat(cosines).mean())
+
+
+def compare(
+    student: ViT, teacher: ViT, drop: float, clips: Clips, store: Store, progress: Progress
+) -> HeldOut:
+    """Each P-encoder keeps the patches that `encode` would have it keep."""
+    config = student.config
+    cached_drop = drop if config.reduction.kind == "drop" else DEFAULT_DROP
+    cosines = []
+    for index in range(len(clips)):
+        progress("comparing", index, len(clips))
+        clip = store.clip(*clips[index])
+        keep = "change" if np.isnan(clip["motion"]).any() else ENCODING.keep
+        assert keep
+        full = clip["feature"]
+        rivals = [
+            _residual_features(student, clip, config.kept_patches(drop), keep),
+            np.broadcast_to(full[0], full[1:].shape),
+            _cached_features(teacher, clip, config.kept_patches(cached_drop)),
+        ]
+        cosines.append((np.stack(rivals) * full[1:]).sum(2))
+    pooled = np.concatenate(cosines, axis=1)
+    residual, repeat, cached = map(float, pooled.mean(1))
+    return HeldOut(
+        videos=[video.name for video in clips.videos],
+        p_frames=pooled.shape[1],
+        residual=residual,
+        repeat=repeat,
+        cached=cached,
+        cached_drop=cached_drop,
+    )
+
+
+def _plan(clip: Array, planner: Planner) -> list[dict[str, Array]]:
+    frames = enumerate(zip(clip["pixels"], clip["motion"], strict=True))
+    return [planner.plan("P" if index else "I", *frame).inputs for index, frame in frames]
+
+
+def _residual_features(student: ViT, clip: Array, kept: int, keep: Keep) -> Floats:
+    rows = _plan(clip, Planner(grid=student.config.grid, kept=kept, p_encoder="residual", keep=keep))[1:]
+    inputs = [np.stack([row[name] for row in rows]) for name in ("patches", "positions")]
+    inputs.append(np.stack([clip["feature"][0]] * len(rows)))
+    with torch.inference_mode():
+        features = student.p_residual(*(torch.from_numpy(x).to(student.class_token.device) for x in inputs))
+    return features.cpu().numpy()
+
+
+def _cached_features(teacher: ViT, clip: Array, kept: int) -> Floats:
+    backend = EagerBackend(teacher, precision="fp32", batch_size=1)
+    rows = _plan(clip, Planner(grid=teacher.config.grid, kept=kept, p_encoder="cached", keep="change"))
+    features = [
+        backend.submit("P" if index else "I", {name: [x] for name, x in row.items()}, [0]).result()
+        for index, row in enumerate(rows)
+    ]
+    return np.concatenate(features[1:])

@@ -1,0 +1,141 @@
+"""Splits the videos into those to train on and those to hold out, and numbers their clips."""
+
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rvit_deploy.distillation.progress import Progress
+from rvit_deploy.distillation.recipe import Recipe
+from rvit_deploy.distillation.store import Cut, Store, Video, digest
+from rvit_deploy.errors import OptionError, RvitError, VideoError
+from rvit_deploy.evaluation.names import match_videos
+from rvit_deploy.folders import STANDARD_INPUT, Found, find_files
+from rvit_deploy.settings import Settings, SourceOptions
+from rvit_deploy.video.sources import is_url, source_name
+
+logger = logging.getLogger(__name__)
+
+# Held-out videos are cut as `encode` cuts them by default, since that is how the tokenizer will be used.
+ENCODING = Settings.resolve({}, SourceOptions, "residual")
+_HELD_OUT_SHARE, _MOST_HELD_OUT, _CLIPS_PER_HELD_OUT = 0.2, 100, 20
+
+
+class Clips:
+    def __init__(self, videos: Sequence[Video]) -> None:
+        self.videos = videos
+        self._starts = np.cumsum([0, *(video.clips for video in videos)])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, index: int) -> tuple[Video, int]:
+        place = int(np.searchsorted(self._starts, index, side="right")) - 1
+        return self.videos[place], index - int(self._starts[place])
+
+    def digest(self) -> str:
+        return digest([(video.file, video.clips, video.captions) for video in self.videos])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Corpus:
+    training: Clips
+    held_out: Clips
+    unreadable: list[str]
+
+
+def find_videos(arguments: Iterable[str], recipe: Recipe) -> list[Found]:
+    """Each file once, in an order that does not depend on that of the arguments."""
+    videos: dict[str, Found] = {}
+    for video in sorted(find_files(arguments), key=lambda video: (video.name, video.source)):
+        if video.source == STANDARD_INPUT or is_url(video.source):
+            raise OptionError(f"{source_name(video.source)} is not a file. Save it, and name the file.")
+        if not os.path.isfile(video.source):  # noqa: PTH113 (never raises)
+            raise VideoError(f"{video.source}: There is no such file or folder.")
+        videos.setdefault(os.path.realpath(video.source), video)
+    if (held_out := _count_held_out(len(videos), recipe)) >= len(videos):
+        raise OptionError(
+            f"Holding out {held_out} of {len(videos)} videos leaves none to train on. "
+            "Give more videos, or a lower --hold-out."
+        )
+    return list(videos.values())
+
+
+def pair_captions(videos: Sequence[Found], captions: Mapping[str, list[str]]) -> dict[Found, list[str]]:
+    """Only the videos that have any."""
+    paired: dict[Found, list[str]] = defaultdict(list)
+    for name, video in match_videos(captions, videos).items():
+        paired[video] += captions[name]
+    if not paired:
+        raise RvitError(
+            f"No caption belongs to one of the videos. The captions name {next(iter(captions))!r}, "
+            f"and the videos are such as {videos[0].name}."
+        )
+    if missing := [video for video in videos if video not in paired]:
+        logger.warning(
+            "Videos with no caption are not trained on: %d, such as %s.", len(missing), missing[0].name
+        )
+    return dict(paired)
+
+
+def gather(
+    videos: Sequence[Found],
+    captions: Mapping[Found, list[str]] | None,
+    store: Store,
+    recipe: Recipe,
+    progress: Progress,
+) -> Corpus:
+    """Run the teacher on whatever the store lacks. An unreadable video is reported, and stops nothing."""
+    assert ENCODING.interleave
+    to_train = Cut(
+        fps=recipe.fps, fit=recipe.fit, frames=recipe.train_interleave + 1, most_clips=recipe.clips_per_video
+    )
+    to_compare = Cut(
+        fps=ENCODING.video.fps,
+        fit=recipe.fit,
+        frames=ENCODING.interleave + 1,
+        most_clips=_CLIPS_PER_HELD_OUT,
+        motion=True,
+    )
+    wanted = _count_held_out(len(videos), recipe)
+    training, held_out, unreadable, short = list[Video](), list[Video](), list[str](), list[str]()
+    shuffled = [videos[index] for index in np.random.default_rng(recipe.seed).permutation(len(videos))]
+    for done, found in enumerate(shuffled):
+        progress("teacher", done, len(videos))
+        holding = len(held_out) < wanted
+        if not holding and captions is not None and found not in captions:
+            continue
+        texts = () if holding or captions is None else captions[found]
+        try:
+            video = store.add_video(found.source, to_compare if holding else to_train, texts)
+        except VideoError as error:
+            logger.error("%s", error)
+            unreadable.append(found.source)
+            continue
+        if video.clips:
+            (held_out if holding else training).append(video)
+        else:
+            short.append(found.source)
+    if short:
+        logger.warning("Videos too short for one clip are left out: %d, such as %s.", len(short), short[0])
+    if not training:
+        raise RvitError(
+            f"Nothing is left to train on. A clip needs {to_train.frames} frames at {recipe.fps:g} a second: "
+            "give more or longer videos, a higher --fps or a lower --train-interleave."
+        )
+    if captions is not None and not _has_two_captions(training, store):
+        raise RvitError("The training videos share one caption, and --loss ce needs two or more.")
+    return Corpus(training=Clips(training), held_out=Clips(held_out), unreadable=unreadable)
+
+
+def _count_held_out(videos: int, recipe: Recipe) -> int:
+    usual = min(max(1, round(videos * _HELD_OUT_SHARE)), _MOST_HELD_OUT)
+    return usual if recipe.hold_out is None else recipe.hold_out
+
+
+def _has_two_captions(videos: Sequence[Video], store: Store) -> bool:
+    first = store.caption_features(videos[0])[0]
+    return any((store.caption_features(video) != first).any() for video in videos)

@@ -1,0 +1,50 @@
+"""The settings of a training run. The defaults are the paper's."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias, get_args
+
+from rvit_deploy.errors import OptionError
+from rvit_deploy.reductions import ReductionOptions
+from rvit_deploy.validation import check_choice, check_count
+from rvit_deploy.video import Fit, VideoOptions
+
+Loss: TypeAlias = Literal["mse", "ce"]
+Sampling: TypeAlias = Literal["constant", "random"]
+LOSSES: tuple[Loss, ...] = get_args(Loss)
+SAMPLINGS: tuple[Sampling, ...] = get_args(Sampling)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """A clip is an I-frame and `train_interleave` P-frames. `batch_size` counts clips."""
+
+    loss: Loss = "mse"
+    reduction: ReductionOptions = field(default_factory=ReductionOptions)
+    drop: float | None = None
+    fps: float = 1.0
+    fit: Fit = "crop"
+    train_interleave: int = 3
+    sampling: Sampling = "constant"
+    clips_per_video: int | None = None
+    hold_out: int | None = None
+    epochs: int = 5
+    batch_size: int = 512
+    learning_rate: float = 5e-4
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_choice("--loss", self.loss, LOSSES)
+        check_choice("--sampling", self.sampling, SAMPLINGS)
+        VideoOptions(fps=self.fps, fit=self.fit)
+        check_count("--train-interleave", self.train_interleave)
+        check_count("--epochs", self.epochs)
+        check_count("--seed", self.seed, minimum=0)
+        # A softmax over one caption is always 1, and teaches nothing.
+        check_count("--batch-size", self.batch_size, minimum=2 if self.loss == "ce" else 1)
+        if self.clips_per_video is not None:
+            check_count("--clips-per-video", self.clips_per_video)
+        if self.hold_out is not None:
+            check_count("--hold-out", self.hold_out, minimum=0)
+        if not 0 < self.learning_rate < math.inf:
+            raise OptionError(f"--learning-rate cannot be {self.learning_rate!r}. Give a number above 0.")

@@ -1,0 +1,101 @@
+"""One run, from videos to the tokenizer's file."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from rvit_deploy.distillation.batches import Batches
+from rvit_deploy.distillation.comparison import compare, training_cosine
+from rvit_deploy.distillation.corpus import gather
+from rvit_deploy.distillation.device import training_on
+from rvit_deploy.distillation.progress import Progress
+from rvit_deploy.distillation.recipe import Recipe
+from rvit_deploy.distillation.report import Report
+from rvit_deploy.distillation.store import Store
+from rvit_deploy.distillation.trainer import Trainer, check_same_run, read_state
+from rvit_deploy.errors import ExportError, OptionError, OutputError
+from rvit_deploy.folders import Found
+from rvit_deploy.model import distilled
+from rvit_deploy.model.backbone import Backbone
+from rvit_deploy.model.tensors import read_content
+from rvit_deploy.output import check_writable
+
+
+def check_output(path: Path) -> None:
+    """Only an earlier tokenizer may be replaced: `-o` could name a video or the backbone's weights."""
+    check_writable(path.parent)
+    try:
+        if not path.exists() or (path.is_file() and not path.stat().st_size):
+            return
+        if path.is_file() and distilled.is_distilled(read_content(path)):
+            return
+    except OSError as error:
+        raise OutputError(f"Cannot write {path}: {error.strerror}.") from error
+    except ExportError:
+        pass
+    raise OutputError(f"{path} exists, and is not a file that distill wrote. Give another name with -o.")
+
+
+def distill(
+    teacher: Backbone,
+    videos: Sequence[Found],
+    output: Path,
+    recipe: Recipe,
+    *,
+    captions: Mapping[Found, list[str]] | None = None,
+    work_folder: Path | None = None,
+    restart: bool = False,
+    device: torch.device | None = None,
+    threads: int,
+    progress: Progress = lambda phase, done, total: None,
+) -> Report:
+    """`teacher` has no tokenizer, and is moved to `device`. A named `work_folder` keeps its features."""
+    config, device = teacher.vision.config, device or torch.device("cpu")
+    reduction = recipe.reduction.settle(grid=config.grid, patch_size=config.patch_size)
+    drop = reduction.settle_drop(recipe.drop)
+    if recipe.loss == "ce" and not teacher.text:
+        raise OptionError(f"--loss ce needs a text tower, and {teacher.source} has none. Use --loss mse.")
+    settings = asdict(recipe) | asdict(reduction) | {"reduction": reduction.kind, "drop": drop}
+    del settings["kind"]
+    folder = work_folder or output.with_name(f"{output.name}.work")
+    state_path = folder / f"{output.name}.state"
+    state = None if restart else read_state(state_path)
+    run = {"backbone": teacher.fingerprint} | settings
+    check_same_run(state, run, state_path)
+
+    student = distilled.with_tokenizer(
+        teacher, reduction, distilled.untrained_weights(teacher, reduction, recipe.seed)
+    )
+    with training_on(device, threads):
+        for tower in (teacher.vision, student.vision, *([teacher.text] if captions and teacher.text else [])):
+            tower.to(device)
+        store = Store(folder, teacher, threads)
+        corpus = gather(videos, captions, store, recipe, progress)
+        run["videos"] = corpus.training.digest()
+        check_same_run(state, run, state_path)
+
+        batches = Batches(corpus.training, store, recipe, student.vision, config.kept_patches(drop))
+        untrained = training_cosine(student.vision, batches)
+        trainer = Trainer(student, batches, recipe, state_path, run)
+        if state:
+            trainer.resume(state)
+        trainer.train(progress)
+        held_out = None
+        if corpus.held_out:
+            held_out = compare(student.vision, teacher.vision, drop, corpus.held_out, store, progress)
+        report = Report(
+            training_videos=len(corpus.training.videos),
+            training_clips=len(corpus.training),
+            steps=trainer.steps,
+            untrained=untrained,
+            trained=training_cosine(student.vision, batches),
+            held_out=held_out,
+            unreadable=corpus.unreadable,
+        )
+    distilled.save_distilled(output, student, drop, {"settings": settings, "report": asdict(report)})
+    state_path.unlink(missing_ok=True)
+    if work_folder is None:
+        store.remove()
+    return report

@@ -1,0 +1,163 @@
+"""Keeps each video's frames and the teacher's features on disk, so that they are computed once."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from rvit_deploy.arrays import Array, Floats
+from rvit_deploy.errors import RvitError
+from rvit_deploy.model.backbone import Backbone
+from rvit_deploy.output import check_writable, staged_file
+from rvit_deploy.pipeline import log_warnings
+from rvit_deploy.provenance import describe_source_file
+from rvit_deploy.text.sentences import SentenceTokenizer
+from rvit_deploy.text.vocabulary import tokenizer_json
+from rvit_deploy.video import Fit, Sample, VideoOptions, open_video
+
+_LAYOUT_VERSION = 1
+_TEACHER_BATCH = 16
+_VOCABULARY = "vocabulary.rvit"
+
+
+def digest(*facts: Any) -> str:
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cut:
+    """How a video becomes clips, which follow each other from its start."""
+
+    fps: float
+    fit: Fit
+    frames: int  # in a clip
+    most_clips: int | None
+    motion: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Video:
+    name: str
+    file: str
+    frames_per_clip: int
+    clips: int
+    captions: str | None = None  # the file of their features
+
+
+class Store:
+    """A file's name is a hash of all that its content depends on, so a stale one is never read."""
+
+    def __init__(self, folder: Path, teacher: Backbone, threads: int) -> None:
+        check_writable(folder)
+        self.folder, self._teacher, self._threads = folder, teacher, threads
+        config = self._config = teacher.vision.config
+        self._device = teacher.vision.class_token.device
+        self._frame = np.dtype(
+            [
+                ("feature", "<f4", config.feature_size),
+                ("motion", "<f4", (config.grid, config.grid)),  # NaN if there is none
+                ("pixels", "u1", (config.image_size, config.image_size, 3)),
+            ]
+        )
+
+    def add_video(self, source: str, cut: Cut, captions: Sequence[str] = ()) -> Video:
+        identity = describe_source_file(source) or source
+        path = (
+            self.folder / f"{digest(_LAYOUT_VERSION, self._teacher.fingerprint, identity, asdict(cut))}.rvit"
+        )
+        if not path.exists() or path.stat().st_size % self._frame.itemsize:
+            with staged_file(path) as stream:
+                for frames in self._encode(source, cut):
+                    stream.write(frames.tobytes())
+        clips = path.stat().st_size // self._frame.itemsize // cut.frames
+        return Video(
+            name=source,
+            file=path.name,
+            frames_per_clip=cut.frames,
+            clips=clips,
+            captions=self._add_captions(captions) if captions and clips else None,
+        )
+
+    def clip(self, video: Video, index: int) -> Array:
+        """One record for each frame, with the fields `feature`, `motion` and `pixels`."""
+        count = video.frames_per_clip
+        return self._read(video.file, self._frame, count, index * count)
+
+    def caption_features(self, video: Video) -> Floats:
+        assert video.captions
+        return self._read(video.captions, np.dtype(("<f4", self._config.feature_size)))
+
+    def remove(self) -> None:
+        """Delete our own files, with those that a killed run was writing, and the folder if that is all."""
+        for pattern in ("*.rvit", ".rvit-*.partial"):
+            for path in self.folder.glob(pattern):
+                path.unlink(missing_ok=True)
+        with suppress(OSError):
+            self.folder.rmdir()
+
+    def _read(self, name: str, dtype: np.dtype[Any], count: int = -1, first: int = 0) -> Array:
+        with suppress(OSError):
+            rows = np.fromfile(self.folder / name, dtype, count, offset=first * dtype.itemsize)
+            if len(rows) >= max(count, 1):
+                return rows
+        raise RvitError(f"Cannot read {self.folder / name}. Delete it if it is there, and run this again.")
+
+    def _encode(self, source: str, cut: Cut) -> Iterator[Array]:
+        end = None if cut.most_clips is None else (cut.most_clips * cut.frames - 0.5) / cut.fps
+        with open_video(
+            source,
+            VideoOptions(fps=cut.fps, fit=cut.fit, end=end),
+            size=self._config.image_size,
+            motion_grid=self._config.grid if cut.motion else None,
+            threads=self._threads,
+        ) as video:
+            samples = _whole_clips(iter(video), cut.frames)
+            while batch := list(islice(samples, _TEACHER_BATCH)):
+                frames = np.empty(len(batch), self._frame)
+                frames["pixels"] = pixels = np.stack([sample.pixels for sample in batch])
+                for row, sample in enumerate(batch):
+                    frames["motion"][row] = np.nan if sample.motion is None else sample.motion
+                with torch.inference_mode():
+                    features = self._teacher.vision(torch.from_numpy(pixels).to(self._device))
+                frames["feature"] = features.cpu().numpy()
+                yield frames
+        log_warnings(video.name, video.warnings)
+
+    def _add_captions(self, captions: Sequence[str]) -> str:
+        assert self._teacher.text
+        path = self.folder / f"{digest(_LAYOUT_VERSION, self._text_digest, list(captions))}.rvit"
+        if not path.exists():
+            ids = torch.from_numpy(np.stack([self._tokenizer.token_ids(text) for text in captions]))
+            with staged_file(path) as stream, torch.inference_mode():
+                for batch in ids.to(self._device).split(_TEACHER_BATCH):
+                    stream.write(self._teacher.text(batch).cpu().numpy().astype("<f4").tobytes())
+        return path.name
+
+    @cached_property
+    def _text_digest(self) -> str:
+        """The fingerprint covers the image tower alone, and two models may share that."""
+        assert self._teacher.text
+        total = hashlib.sha256(self._teacher.fingerprint.encode())
+        for tensor in self._teacher.text.state_dict().values():
+            total.update(tensor.cpu().numpy().data)
+        return total.hexdigest()
+
+    @cached_property
+    def _tokenizer(self) -> SentenceTokenizer:
+        assert self._teacher.text
+        with staged_file(self.folder / _VOCABULARY) as stream:
+            stream.write(tokenizer_json().encode())
+        return SentenceTokenizer(self.folder / _VOCABULARY, self._teacher.text.config.context_length)
+
+
+def _whole_clips(samples: Iterator[Sample], frames: int) -> Iterator[Sample]:
+    while len(clip := list(islice(samples, frames))) == frames:
+        yield from clip

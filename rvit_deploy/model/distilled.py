@@ -1,0 +1,138 @@
+"""What `distill` trains, its file, and how it joins the backbone that it was trained on."""
+
+import zipfile
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from rvit_deploy.errors import ExportError, OptionError
+from rvit_deploy.manifest import convert
+from rvit_deploy.model import resizing
+from rvit_deploy.model.backbone import Backbone, Weights, fill
+from rvit_deploy.model.tensors import tensors_of
+from rvit_deploy.model.vit import ViT
+from rvit_deploy.output import staged_file
+from rvit_deploy.reductions import Reduction, ReductionOptions
+
+FORMAT, FORMAT_VERSION = "rvit-deploy residual tokenizer", 1
+TRAINED = ("residual_tokenizer.", "resizer.lora.")
+
+
+def untrained_weights(backbone: Backbone, reduction: Reduction, seed: int) -> Weights:
+    """As `nn.Linear` starts, with LoRA adding nothing. NumPy draws them, since torch's seed is global."""
+    config, generator = backbone.blueprint.vision, np.random.default_rng(seed)
+
+    def draw(inputs: int, *shape: int) -> torch.Tensor:
+        return torch.from_numpy(generator.uniform(-1, 1, shape) / inputs**0.5).float()
+
+    weights = {
+        "residual_tokenizer.0.weight": draw(config.feature_size, config.width, config.feature_size),
+        "residual_tokenizer.0.bias": draw(config.feature_size, config.width),
+    }
+    if rank := reduction.lora_rank:
+        weights["resizer.lora.0.weight"] = draw(config.patch_values, rank, config.patch_values)
+        weights["resizer.lora.1.weight"] = torch.zeros(config.width, rank)
+    return weights
+
+
+def with_tokenizer(backbone: Backbone, reduction: Reduction, trained: Weights) -> Backbone:
+    """A `residual` backbone that shares the frozen weights of a plain one, and so its fingerprint."""
+    plain = backbone.blueprint.vision
+    config = replace(plain, residual_widths=(plain.width,), reduction=reduction)
+    weights = dict(backbone.vision.state_dict()) | trained
+    if reduction.kind == "resize":
+        fixed = resizing.fixed_weights(config, weights["patch_positions"])
+        weights |= {f"resizer.{name}": tensor for name, tensor in fixed.items()}
+    with torch.device("meta"):
+        vision = ViT(config)
+    return replace(
+        backbone, blueprint=replace(backbone.blueprint, vision=config), vision=fill(vision, weights)
+    )
+
+
+def trained_weights(vision: ViT) -> Weights:
+    weights = vision.state_dict().items()
+    return {name: tensor.cpu().clone() for name, tensor in weights if name.startswith(TRAINED)}
+
+
+def save_distilled(path: Path, student: Backbone, drop: float, record: Mapping[str, Any]) -> None:
+    """`record` tells people how it was made. Nothing reads it back."""
+    content = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "backbone": student.source,
+        "fingerprint": student.fingerprint,
+        "reduction": asdict(student.blueprint.vision.reduction),
+        "drop": drop,
+        "state_dict": trained_weights(student.vision),
+    }
+    save_content(path, content | dict(record))
+
+
+def save_content(path: Path, content: Mapping[str, Any]) -> None:
+    buffer = BytesIO()  # torch would hide a full disk's OSError behind an error of its own
+    torch.save(content, buffer)
+    with staged_file(path) as stream:
+        stream.write(buffer.getbuffer())
+
+
+def check_intact(path: Path) -> None:
+    """`torch.load` does not compare the checksums of its archive."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            intact = archive.testzip() is None
+    except (OSError, zipfile.BadZipFile):
+        intact = False
+    if not intact:
+        raise ExportError(f"{path} is damaged: it does not match its checksums.")
+
+
+def is_distilled(content: object) -> bool:
+    return isinstance(content, Mapping) and content.get("format") == FORMAT
+
+
+def read_reduction(path: Path, content: Any, options: ReductionOptions) -> Reduction:
+    """Every check that needs no backbone, so that none is fetched in vain."""
+    check_intact(path)
+    if (version := content.get("format_version")) != FORMAT_VERSION:
+        raise ExportError(
+            f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. "
+            "Upgrade rvit-deploy."
+        )
+    try:
+        reduction: Reduction = convert(content.get("reduction"), Reduction, "reduction")
+        reduction.settle_drop(convert(content.get("drop"), float, "drop") or None)
+    except ValueError as error:
+        raise ExportError(f"{path} is damaged: {error}.") from error
+    if not options.allows(reduction):
+        raise OptionError(
+            f"{path} was distilled for {reduction}, and fits no other reduction. "
+            "Leave out the reduction's flags, or run distill with them."
+        )
+    return reduction
+
+
+def attach(backbone: Backbone, reduction: Reduction, path: Path, content: Any) -> Backbone:
+    if content.get("fingerprint") != backbone.fingerprint:
+        raise ExportError(
+            f"{path} was distilled for {content.get('backbone')} ({content.get('fingerprint')}), not for "
+            f"{backbone.source} ({backbone.fingerprint}). Name that --backbone, or run distill on this one."
+        )
+    trained = {name: tensor.float() for name, tensor in tensors_of(content, path).items()}
+    expected = untrained_weights(backbone, reduction, 0)
+    if _shapes(trained) != _shapes(expected) or not all(each.isfinite().all() for each in trained.values()):
+        raise ExportError(f"{path} is damaged: its tensors are not those of a tokenizer for this backbone.")
+    return replace(
+        with_tokenizer(backbone, reduction, trained),
+        source=f"{backbone.source}, with the tokenizer {path.name}",
+        distilled_drop=float(content["drop"]),
+    )
+
+
+def _shapes(weights: Weights) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in weights.items()}
