@@ -18,6 +18,7 @@ from rvit_deploy.validation import check_count
 _LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _STUB_LIBRARY, _NO_DEVICE = 34, 100
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_CAPTURE_THREAD_LOCAL = 1
 _REMEDIES = {
     2: "Free some of the GPU's memory: nvidia-smi shows what holds it.",
     3: "A process that forks after using CUDA cannot use it again: start workers with `spawn`.",
@@ -73,11 +74,18 @@ def find_gpu(device: int = 0) -> Gpu:
 
 @contextmanager
 def use_gpu(gpu: Gpu) -> Iterator[None]:
-    """Make the GPU's primary context current in this thread, and afterwards whichever was before."""
+    """Make the GPU's primary context current in this thread, and afterwards whichever was before.
+
+    Meanwhile the thread ignores the captures of other threads. By default, while ONNX Runtime or the host's
+    torch captures a CUDA graph, our allocations and waits would fail, and would break that capture too.
+    """
+    mode = ctypes.byref(ctypes.c_int(_CAPTURE_THREAD_LOCAL))
     _call("cuCtxPushCurrent_v2", _primary_context(gpu.index))
+    _driver().cuThreadExchangeStreamCaptureMode(mode)  # if it fails, both swaps do nothing
     try:
         yield
     finally:
+        _driver().cuThreadExchangeStreamCaptureMode(mode)
         _driver().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 
 

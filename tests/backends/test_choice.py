@@ -35,7 +35,7 @@ def no_gpu(monkeypatch):
 @pytest.fixture
 def usable(monkeypatch):
     """A machine with a GPU. The backends put in this set have libraries that start."""
-    names = set()
+    names, device = set(), SimulatedDevice()
 
     def check(name, gpu):
         if name not in names:
@@ -43,7 +43,7 @@ def usable(monkeypatch):
 
     for module in (choice, doctor):
         monkeypatch.setattr(module, "find_gpu", lambda index: GPU)
-        monkeypatch.setattr(module, "open_device", lambda gpu, driver: SimulatedDevice())
+        monkeypatch.setattr(module, "open_device", lambda gpu, driver: device)
     monkeypatch.setattr(choice, "check_library", check)
     for module in (choice, library):
         monkeypatch.setattr(module, "load_tensorrt", lambda: TENSORRT)

@@ -46,6 +46,7 @@ class FakeDriver:
 
     def __init__(self, device):
         self.device, self.init_status, self.called = device, 0, set()
+        self.host_is_capturing = False  # in another thread, in the default mode
         self._owners, self._kernels, self._graphs, self._thread = {}, {}, {}, threading.local()
         names = ", ".join(f"a{index}" for index in range(_ARGUMENTS))
         parameters = ", ".join(f"u64 a{index}" for index in range(_ARGUMENTS))
@@ -73,6 +74,9 @@ class FakeDriver:
         except Exception:
             self.device.misuse.append(traceback.format_exc())
             return INVALID_VALUE
+
+    def _check_unsafe_call(self):
+        assert self.capture_mode or not self.host_is_capturing, "it would break the host's capture"
 
     def _create(self, pointer, make):
         owner = ExitStack()
@@ -126,10 +130,19 @@ class FakeDriver:
         self._thread.stack.pop().__exit__(None, None, None)
         _put(context, _CONTEXT)
 
+    @property
+    def capture_mode(self):
+        return getattr(self._thread, "capture_mode", 0)  # CU_STREAM_CAPTURE_MODE_GLOBAL
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        before, self._thread.capture_mode = self.capture_mode, c_int.from_address(mode).value
+        _put(mode, before, c_int)
+
     def cuCtxDetach(self):
         """pycuda calls it as the process ends."""
 
     def cuMemAlloc(self, address, size):
+        self._check_unsafe_call()
         self._create(address, lambda owner: self.device.allocate(size, owner))
 
     def cuMemHostAlloc(self, address, size, flags):
@@ -211,6 +224,7 @@ class FakeDriver:
         self.device.wait(stream, event)
 
     def cuEventSynchronize(self, event):
+        self._check_unsafe_call()
         self.device.synchronize_event(event)
 
     def cuStreamSynchronize(self, stream):

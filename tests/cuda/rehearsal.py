@@ -27,11 +27,11 @@ def start_driver():
 def bare_machine():
     """`make test-gpu` and `make bench-gpu`, but for their full-size model."""
     sys.modules.update(dict.fromkeys(ABSENT))
+    device = start_driver().device  # before torch, which may load a real one
     from benchmarks import gpu_speed
     from tests import tiny
     from tests.cuda.stand_ins import torch_on
 
-    device = start_driver().device
     with torch_on(device):
         tests = unittest.defaultTestLoader.discover("tests/gpu", top_level_dir=".")
         assert not unittest.defaultTestLoader.errors, unittest.defaultTestLoader.errors
@@ -62,6 +62,7 @@ def every_call(cuda_driver, path):
 
     driver, bundle = start_driver(), Bundle(path)
     device, calls = driver.device, random_calls(bundle.manifest, 5, 20, 0)
+    driver.host_is_capturing = cuda_driver == "cuda-bindings"
 
     def run(name, **options):
         with closing(
@@ -71,6 +72,7 @@ def every_call(cuda_driver, path):
 
     with tensorrt_on(device), mock.patch.object(choice, "load_tensorrt"):
         np.testing.assert_allclose(run("tensorrt", cuda_driver=cuda_driver), run("cpu"), atol=2e-5)
+        assert driver.capture_mode == 0
         device.check_clean()
         if cuda_driver == "cuda-bindings":
             used = set(re.findall(r"_cuda\.(cu\w+)", Path(over_bindings.__file__).read_text()))

@@ -8,7 +8,6 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from importlib.resources import files
-from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -30,8 +29,9 @@ def python(*arguments, **environment):
 
 
 def rehearse(*arguments):
-    if not shutil.which("g++") or not find_spec("cuda.bindings"):
-        pytest.skip("needs g++ and cuda-bindings")
+    pytest.importorskip("cuda.bindings")
+    if sys.platform != "linux" or not shutil.which("g++"):
+        pytest.skip("needs Linux and g++")
     done = python("tests.cuda.rehearsal", *arguments)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
@@ -66,6 +66,7 @@ def test_the_probes_numbers_are_the_drivers():
         *("STUB_LIBRARY", "NO_DEVICE", "OUT_OF_MEMORY"),
         *("NOT_INITIALIZED", "DEVICE_UNAVAILABLE", "SYSTEM_DRIVER_MISMATCH"),
     ]
+    assert driver.CUstreamCaptureMode(probe._CAPTURE_THREAD_LOCAL).name.endswith("THREAD_LOCAL")
 
 
 def test_the_probe_names_each_function_as_cuda_h_does():
@@ -90,6 +91,8 @@ def test_the_ptx_was_made_from_the_source_that_the_simulator_runs():
 def test_the_ptx_assembles(architecture, tmp_path):
     if not shutil.which("ptxas"):
         pytest.skip("needs ptxas")
+    if architecture not in subprocess.run(["ptxas", "--help"], capture_output=True, text=True).stdout:
+        pytest.skip(f"needs a ptxas that knows {architecture}")
     command = ["ptxas", "--warning-as-error", "-arch", architecture, "-o", tmp_path / "cubin"]
     subprocess.run([*command, ASSETS / "copy_state.ptx"], check=True)
     assert b"copy_state" in (tmp_path / "cubin").read_bytes()
