@@ -92,6 +92,8 @@ class OnnxExecutor:
             "enable_cuda_graph": str(int(captures)),
             "arena_extend_strategy": "kSameAsRequested",
             "use_tf32": "0",  # fp32 means FP32
+            # It fuses each Add with the next LayerNorm, into a kernel that may otherwise sum in FP16.
+            "enable_skip_layer_norm_strict_mode": "1",
         }
 
 

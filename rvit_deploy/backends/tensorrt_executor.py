@@ -39,7 +39,9 @@ class _Program:
         self._captures = device.has_graphs
 
     def bind(self, rows: int, addresses: Mapping[str, int]) -> Launch:
-        launch = partial(self._engine.context(self._scratch).enqueue, rows, addresses, self._stream)
+        context = self._engine.context(self._scratch)
+        context.bind(rows, addresses)
+        launch = partial(context.enqueue, self._stream)
         launch()  # a context's first run sets it up, which a capture does not allow
         self._device.synchronize_stream(self._stream)
         if self._captures:

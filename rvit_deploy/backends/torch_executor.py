@@ -1,6 +1,7 @@
 """Runs our torch module for the scheduler. It needs a build of torch with CUDA."""
 
 import logging
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
@@ -20,6 +21,9 @@ from rvit_deploy.manifest import Manifest
 from rvit_deploy.model.steps import StepModule
 
 logger = logging.getLogger(__name__)
+
+# torch allows one capture at a time in a process, and cannot empty its cache during one.
+_capturing = threading.RLock()
 
 
 def check_torch(gpu: Gpu) -> None:
@@ -56,6 +60,10 @@ class TorchExecutor:
     def load(self, role: Role, stream: int, owner: ExitStack) -> Program:
         manifest, place = self._manifest, torch_device(self._device.gpu)
         precision = graph_precision(manifest, role, self._precision)
+        # cuBLAS keeps a workspace for each stream, which other code can make torch free. That of a stream
+        # that only ever captures lies in the graphs' own pool, where it stays.
+        capture_stream = self._device.create_stream(owner)
+        # Before that stream goes: with expandable segments, torch waits for a stream to free its memory.
         owner.callback(_return_memory)
         if (key := (role == "text", precision)) not in self._towers:
             with _explained():
@@ -68,6 +76,7 @@ class TorchExecutor:
             input_ports(manifest, role, precision),
             output_ports(manifest, role, precision),
             stream,
+            capture_stream,
             owner,
         )
 
@@ -82,14 +91,12 @@ class _Program:
         inputs: list[Port],
         outputs: list[Port],
         stream: int,
+        capture_stream: int,
         owner: ExitStack,
     ) -> None:
         self._module, self._inputs, self._outputs = module, inputs, outputs
         self._place, self._captures = torch_device(device.gpu), device.has_graphs
-        self._stream = self._borrow_stream(stream)
-        # cuBLAS keeps a workspace for each stream, which other code can make torch free. That of a stream
-        # that only ever captures lies in the graphs' own pool, where it stays.
-        self._capture_stream = self._borrow_stream(device.create_stream(owner))
+        self._stream, self._capture_stream = self._borrow_stream(stream), self._borrow_stream(capture_stream)
         self._graphs: dict[int, Any] = {}
         self._pool: Any = None
         owner.callback(self._close)
@@ -113,7 +120,7 @@ class _Program:
         launch()  # libraries load and choose their kernels, which a capture does not allow
         if self._captures:
             try:
-                with _explained():
+                with _capturing, _explained():
                     self._stream.synchronize()
                     self._graphs[rows] = self._capture(compute)
             except BackendError as error:
@@ -155,7 +162,7 @@ class _Program:
 
 
 def _return_memory() -> None:
-    with suppress(RuntimeError):  # after a fault, every CUDA call fails
+    with _capturing, suppress(RuntimeError):  # after a fault, every CUDA call fails
         torch.cuda.empty_cache()
 
 

@@ -25,11 +25,12 @@ class Context:
         self._library, self._context = library, context
         self._inputs, self._ports = inputs, inputs + outputs
 
-    def enqueue(self, batch_size: int, addresses: Mapping[str, int], stream: int) -> None:
-        """`addresses` has every input and output of the graph, each aligned to 256 bytes."""
-        context = self._context
-        if context is None:
-            raise BackendError("The engine is closed.")
+    def bind(self, batch_size: int, addresses: Mapping[str, int]) -> None:
+        """`addresses` has every input and output of the graph, each aligned to 256 bytes.
+
+        It is apart from `enqueue`, because the first run after a change of shape cannot be captured.
+        """
+        context = self._open()
         with self._library.listening() as transcript:
             for port in self._inputs:
                 if not context.set_input_shape(port.name, (batch_size, *port.shape)):
@@ -37,11 +38,19 @@ class Context:
             for port in self._ports:
                 if not context.set_tensor_address(port.name, addresses[port.name]):
                     raise _failure(f"take the address of {port.name}", transcript)
-            if not context.execute_async_v3(stream):
-                raise _failure(f"run a batch of {batch_size}", transcript)
+
+    def enqueue(self, stream: int) -> None:
+        with self._library.listening() as transcript:
+            if not self._open().execute_async_v3(stream):
+                raise _failure("run a batch", transcript)
 
     def close(self) -> None:
         self._context = None
+
+    def _open(self) -> Any:
+        if self._context is None:
+            raise BackendError("The engine is closed.")
+        return self._context
 
 
 class Engine:

@@ -1,6 +1,8 @@
 """Each real executor on the simulated device, and the checks that come before any result."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -39,6 +41,33 @@ def test_executor_gives_the_cpu_features(bundle, name, has_graphs):
 @pytest.mark.parametrize("name", ["tensorrt", "cuda", "torch"])
 def test_fp16_is_the_default_and_keeps_fp16_state(cached_bundle, name):
     assert 0 < compare_with_cpu(cached_bundle, name, None, True) < 5e-3
+
+
+def test_two_torch_backends_in_one_process_take_turns_to_capture(cached_bundle):
+    device, calls = SimulatedDevice(), random_calls(Bundle(cached_bundle).manifest, 4, 10, 0)
+    with (
+        machine_with(device, "torch"),
+        opened(cached_bundle, "torch") as one,
+        opened(cached_bundle, "torch") as other,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        found = list(pool.map(lambda backend: collect(submit_all(backend, calls)), (one, other)))
+    device.check_clean()
+    np.testing.assert_allclose(*found, atol=2e-5)
+
+
+def test_onnx_runtime_knows_every_option_of_ours(cached_bundle):
+    """An unknown one stops the provider from starting, and with no GPU it never parses them."""
+    import onnxruntime
+
+    libraries = list(Path(onnxruntime.__file__).parent.glob("capi/*onnxruntime_providers_cuda.*"))
+    if not libraries:
+        pytest.skip("needs onnxruntime-gpu")
+    with machine_with(SimulatedDevice(), "cuda") as providers, opened(cached_bundle, "cuda") as backend:
+        submit_all(backend, random_calls(Bundle(cached_bundle).manifest, 1, 1, 0))
+    options, library = providers[0][1], libraries[0].read_bytes()
+    assert [name for name in options if f"{name}\0".encode() not in library] == []
+    assert options["enable_skip_layer_norm_strict_mode"] == "1"
 
 
 def test_text_alone_loads_no_image_graph(residual_bundle):

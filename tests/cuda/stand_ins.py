@@ -38,7 +38,10 @@ class Engine:
 
     def context(self, scratch_address):
         self._device.view(scratch_address, self.scratch_bytes)
-        return SimpleNamespace(enqueue=self._enqueue)
+        bound = []
+        return SimpleNamespace(
+            bind=lambda *arguments: bound.extend(arguments), enqueue=lambda on: self._enqueue(*bound, on)
+        )
 
     def close(self):
         self.closed = True
@@ -101,6 +104,12 @@ def torch_on(device):
     from rvit_deploy.backends import torch_executor
 
     current, real_graph = threading.local(), torch.cuda.CUDAGraph
+    streams, capturing = [], threading.Lock()
+
+    def empty_cache():
+        """With expandable segments, it waits for the streams on which freed graphs were captured."""
+        device._require(all(stream in device.live for stream in streams), "torch waits for a freed stream")
+        streams.clear()
 
     class Stream:
         def __init__(self, stream_ptr, device=None):
@@ -130,7 +139,8 @@ def torch_on(device):
     class Graph(TorchDispatchMode):
         def capture_begin(self, **options):
             inspect.signature(real_graph.capture_begin).bind(self, **options)
-            self.operations = []
+            device._require(capturing.acquire(blocking=False), "two captures at once")
+            self.operations, self.stream = [], current.stream.handle
             device.made["graph"] += 1
             self.__enter__()
 
@@ -142,6 +152,10 @@ def torch_on(device):
 
         def capture_end(self):
             self.__exit__(None, None, None)
+            capturing.release()
+
+        def __del__(self):
+            streams.append(self.stream)
 
         def replay(self):
             device.enqueue(current.stream.handle, self._run)
@@ -160,7 +174,7 @@ def torch_on(device):
             stream=on_stream,
             CUDAGraph=Graph,
             graph_pool_handle=lambda: (0, 1),
-            empty_cache=lambda: None,
+            empty_cache=empty_cache,
             current_stream=lambda place: SimpleNamespace(synchronize=lambda: None),
         ),
         mock.patch.object(torch.version, "cuda", "13.0"),

@@ -109,13 +109,15 @@ def test_a_plan_is_built_loaded_and_run(trt, build, load):
     assert engine.max_batch_size == 8
     context, _ = engine.context(2048), engine.context(2048)
     assert trt.arguments("set_device_memory") == [(2048, engine.scratch_bytes)] * 2
-    context.enqueue(3, ADDRESSES, 77)
+    context.bind(3, ADDRESSES)
+    context.enqueue(77)
+    context.enqueue(77)
     shapes = {"patches": (3, 10, 192), "positions": (3, 10), "i_features": (3, 24)}
     assert dict(trt.arguments("set_input_shape")) == shapes
     assert dict(trt.arguments("set_tensor_address")) == ADDRESSES
-    assert trt.calls[-1] == ("execute_async_v3", (77,))
+    assert trt.calls[-2:] == [("execute_async_v3", (77,))] * 2
     engine.close()
-    for use in (lambda: context.enqueue(3, ADDRESSES, 77), lambda: engine.context(2048)):
+    for use in (lambda: context.enqueue(77), lambda: engine.context(2048)):
         with pytest.raises(BackendError, match="closed"):
             use()
 
@@ -170,6 +172,11 @@ def test_a_failed_build_gives_its_cause_and_no_plan(trt, build, tmp_path, method
     ],
 )
 def test_no_failure_at_run_time_goes_unseen(trt, build, load, method):
+    def run():
+        context = load().context(2048)
+        context.bind(3, ADDRESSES)
+        context.enqueue(77)
+
     build()
     for logged, error, message in [
         ("Error Code 3: broken", BackendError, "Error Code 3: broken"),
@@ -177,7 +184,7 @@ def test_no_failure_at_run_time_goes_unseen(trt, build, load, method):
     ]:
         trt.failing[method] = logged
         with pytest.raises(error, match=message):
-            load().context(2048).enqueue(3, ADDRESSES, 77)
+            run()
 
 
 def test_a_missing_or_cut_plan_never_reaches_tensorrt(trt, build, load, residual_bundle, tmp_path):
