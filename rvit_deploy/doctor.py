@@ -11,7 +11,7 @@ from rvit_deploy.bundle import Bundle, default_bundle
 from rvit_deploy.cuda.device import CUDA_DRIVERS, open_device
 from rvit_deploy.cuda.probe import Gpu, NoGpuError, find_gpu
 from rvit_deploy.engines import library
-from rvit_deploy.engines.plans import EngineCache, plan_states
+from rvit_deploy.engines.plans import EngineCache, gpu_precision, plan_states
 from rvit_deploy.errors import BackendError, BundleError, OptionError, RvitError
 
 # A note is something absent that is not needed to run.
@@ -50,7 +50,7 @@ def examine(
     gpu, on_gpu = _find_gpu(device)
     opened, on_bundle = _open_bundle(bundle)
     findings = [*on_gpu, *_packages(), _onnx_runtime_wheels(), _tensorrt(), on_bundle]
-    precision = choice.gpu_precision(opened, precision) if opened else "fp16"
+    precision = gpu_precision(opened, precision) if opened else "fp16"
     if opened:
         findings += _plans(opened, precision, gpu, engine_cache)
     if gpu is None:

@@ -17,7 +17,7 @@ from rvit_deploy.cuda.device import CUDA_DRIVERS, Device, open_device
 from rvit_deploy.cuda.executor import Executor
 from rvit_deploy.cuda.probe import Gpu, NoGpuError, find_gpu
 from rvit_deploy.engines.library import load_tensorrt
-from rvit_deploy.engines.plans import EngineCache, default_precision, plan_states
+from rvit_deploy.engines.plans import EngineCache, check_precision, gpu_precision, plan_states
 from rvit_deploy.errors import BackendError, OptionError
 from rvit_deploy.validation import check_choice, check_count
 
@@ -25,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 GPU_BACKENDS = ("tensorrt", "cuda", "torch")  # in the order that `auto` prefers
 BACKENDS = ("auto", "cpu", *GPU_BACKENDS)
-_GPU_PRECISIONS = ("fp32", "fp16")
 _CPU_BATCH_SIZE = 24
 _USE_CPU = "To use the CPU, pass --backend cpu."
 
@@ -50,9 +49,9 @@ def open_backend(
     check_choice("backend", name, BACKENDS)
     gpu_flags = _check_gpu_options(name, device, cuda_driver, engine_cache)
     if precision is not None:
-        _check_precision(bundle, precision)
+        check_precision(bundle, precision)
     if (gpu := _gpu_for(name, device or 0, gpu_flags)) is None:
-        precision = _check_precision(bundle, precision or "fp32")
+        precision = check_precision(bundle, precision or "fp32")
         return CpuBackend(
             bundle, precision=precision, batch_size=batch_size or _CPU_BATCH_SIZE, threads=threads
         )
@@ -110,13 +109,6 @@ def check_library(name: str, gpu: Gpu) -> None:
         check_torch(gpu)
 
 
-def gpu_precision(bundle: Bundle, precision: str | None) -> str:
-    precision = _check_precision(bundle, precision or default_precision(bundle))
-    if precision not in _GPU_PRECISIONS:
-        raise OptionError(f"A GPU runs {' or '.join(_GPU_PRECISIONS)}, not {precision}. {_USE_CPU}")
-    return precision
-
-
 def _check_gpu_options(
     name: str, device: int | None, cuda_driver: str | None, engine_cache: EngineCache
 ) -> list[str]:
@@ -147,14 +139,6 @@ def _gpu_for(name: str, device: int, gpu_flags: list[str]) -> Gpu | None:
         asked = f"The {name} backend" if name != "auto" else gpu_flags[0] if gpu_flags else None
         need = f"{asked} needs an NVIDIA GPU." if asked else "There is an NVIDIA driver, but it is unusable."
         raise BackendError(f"{need} {error}\n{_USE_CPU}") from error
-
-
-def _check_precision(bundle: Bundle, precision: str) -> str:
-    if precision not in bundle.manifest.graphs:
-        raise OptionError(
-            f"{bundle.path} has no {precision} graphs, only {', '.join(bundle.manifest.graphs)}."
-        )
-    return precision
 
 
 def _check_plans(bundle: Bundle, precision: str, gpu: Gpu, engine_cache: EngineCache) -> None:

@@ -60,11 +60,7 @@ def build_plans(
 ) -> list[Outcome]:
     """Build the plans that are not ready. Without `max_batch_size`, a ready plan of any size will do."""
     library, folder = load_tensorrt(), plans.plan_folder(bundle, engine_cache)
-    precision = precision or plans.default_precision(bundle)
-    if precision not in bundle.manifest.graphs:
-        raise OptionError(
-            f"{bundle.path} has no {precision} graphs, only {', '.join(bundle.manifest.graphs)}."
-        )
+    precision = plans.gpu_precision(bundle, precision)
     size = plans.MAX_BATCH_SIZE if max_batch_size is None else check_count("max_batch_size", max_batch_size)
     if size > LARGEST_BATCH_SIZE:
         raise OptionError(f"max_batch_size cannot be {size}. Give at most {LARGEST_BATCH_SIZE}.")

@@ -16,7 +16,7 @@ from rvit_deploy.architecture import Role
 from rvit_deploy.bundle import Bundle, describe_file
 from rvit_deploy.cuda.probe import Gpu
 from rvit_deploy.engines.library import Library
-from rvit_deploy.errors import BackendError
+from rvit_deploy.errors import BackendError, OptionError
 from rvit_deploy.graph_io import roles
 
 EngineCache: TypeAlias = str | os.PathLike[str] | None
@@ -144,6 +144,21 @@ def build_command(
 
 def default_precision(bundle: Bundle) -> str:
     return "fp16" if "fp16" in bundle.manifest.graphs else "fp32"
+
+
+def check_precision(bundle: Bundle, precision: str) -> str:
+    if precision not in bundle.manifest.graphs:
+        raise OptionError(
+            f"{bundle.path} has no {precision} graphs, only {', '.join(bundle.manifest.graphs)}."
+        )
+    return precision
+
+
+def gpu_precision(bundle: Bundle, precision: str | None) -> str:
+    precision = check_precision(bundle, precision or default_precision(bundle))
+    if precision not in ("fp32", "fp16"):
+        raise OptionError(f"A GPU runs fp32 or fp16. The {precision} graphs are for --backend cpu.")
+    return precision
 
 
 def plan_state(

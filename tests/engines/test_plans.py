@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.engines.library import Library
-from rvit_deploy.engines.plans import PlanName, plan_name, plan_state, plan_states
+from rvit_deploy.engines.plans import PlanName, gpu_precision, plan_name, plan_state, plan_states
+from rvit_deploy.errors import OptionError
 from tests.engines.gpus import gpu
 
 TENSORRT = Library(None, "TensorRT", "11.4.0.106")
@@ -93,3 +94,10 @@ def test_the_remedy_repeats_every_choice_and_can_be_pasted(opened, tmp_path):
 def test_names_read_back(opened, version, size):
     name = plan_name(opened, "p", "fp16", ADA, replace(RTX, version=version), size).holding(PLAN)
     assert PlanName.parse(str(name)) == name
+
+
+def test_int8_graphs_are_not_for_a_gpu():
+    bundle = SimpleNamespace(manifest=SimpleNamespace(graphs={"fp32": {}, "int8": {}}))
+    assert gpu_precision(bundle, None) == "fp32"
+    with pytest.raises(OptionError, match="int8 graphs are for --backend cpu"):
+        gpu_precision(bundle, "int8")
