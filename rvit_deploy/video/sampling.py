@@ -4,7 +4,6 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
@@ -40,6 +39,18 @@ class Schedule:
         return [self._start + k / self._fps for k in range(first, self.rows)]
 
 
+class _Once:
+    """Computes a map at its first use, and then lets go of the vectors."""
+
+    def __init__(self, compute: Callable[[], Floats]) -> None:
+        self._value: Callable[[], Floats] | Floats = compute
+
+    def __call__(self) -> Floats:
+        if callable(self._value):
+            self._value = self._value()
+        return self._value
+
+
 class MotionWindow:
     """Holds each sampled picture until the frames after it have given their motion.
 
@@ -60,7 +71,7 @@ class MotionWindow:
         """Call for every source frame, with None if it has no vectors."""
         self._frame += 1
         if motion is not None:
-            self._maps.append((self._frame, cache(motion)))
+            self._maps.append((self._frame, _Once(motion)))
         oldest = self._waiting[0][0] if self._waiting else self._frame
         while self._maps and self._maps[0][0] < oldest - MOTION_REACH:
             self._maps.popleft()

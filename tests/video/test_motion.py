@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -24,6 +26,26 @@ def test_blocks_become_pixels_moved_and_a_block_with_no_vector_moved_most():
     ]
     layout = plan_layout(Shape(32, 32), size=32, fit="crop")
     assert patch_motion(np.array(blocks, VECTOR), layout, 2).tolist() == [[3, 2], [0, 4]]
+
+
+@pytest.mark.parametrize(("width", "height"), [(96, 64), (85, 57), (89, 50)])
+def test_the_map_is_the_mean_of_a_picture_painted_block_by_block(width, height):
+    random, blocks = np.random.default_rng(width), []
+    for left, top in itertools.product(range(0, 112, 16), range(0, 80, 16)):
+        for w, h in random.choice([8, 16], (random.integers(3), 2)):  # none is intra, two is both sides
+            for x, y in itertools.product(range(left, left + 16, w), range(top, top + 16, h)):
+                blocks.append((w, h, x + w // 2, y + h // 2, *random.integers(-40, 40, 2), 4))
+    painted = np.full((80, 112), -1.0)
+    for w, h, x, y, dx, dy, scale in blocks:
+        block = painted[y - h // 2 : y + h // 2, x - w // 2 : x + w // 2]
+        np.maximum(block, (abs(dx) + abs(dy)) / scale, out=block)
+    painted = painted[:height, :width]
+    painted[painted < 0] = painted.max()
+    shape = Shape(width, height)
+    for x, y in ((0, 0), (21, 7), (width - 40, height - 40)):
+        layout = plan_layout(shape, size=40, fit="stretch", view=shape.view_of((x, y, 40, 40)))
+        expected = painted[y : y + 40, x : x + 40].reshape(4, 10, 4, 10).mean(axis=(1, 3))
+        np.testing.assert_allclose(patch_motion(np.array(blocks, VECTOR), layout, 4), expected, rtol=1e-5)
 
 
 def test_a_pan_measures_its_speed(tmp_path):
