@@ -38,6 +38,8 @@ def default_bundle() -> Path:
 
 class Bundle:
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+            raise OptionError(f"The bundle cannot be {path!r}. Give the path of its folder.")
         self.path = Path(path)
         self.folder = self.path.absolute()  # files are opened later, perhaps after a chdir
         self._verified: set[str] = set()

@@ -87,6 +87,8 @@ class Encoder:
         self, source: Source, *, progress: Progress | None = None, **options: Unpack[SourceOptions]
     ) -> Features:
         """Encode a video, given as a path, a URL or a binary file object. A camera needs `end`."""
+        if progress is not None and not callable(progress):
+            raise OptionError(f"progress cannot be {progress!r}. Give a function of (seconds, total).")
         return self._encode(source, Settings.resolve(options, SourceOptions, self.p_encoder), progress)
 
     def encode_many(
@@ -134,7 +136,7 @@ class Encoder:
 
     def encode_text(self, texts: str | Iterable[str]) -> list[Query]:
         """One query for each sentence or, with a classifier backbone, for each label."""
-        texts = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str) else [texts]
+        texts = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str | bytes) else [texts]
         for text in texts:
             if not isinstance(text, str):
                 raise OptionError(f"A text query must be a string, not {type(text).__name__}.")
@@ -200,5 +202,6 @@ def _check_several(call: str, items: object) -> None:
         isinstance(items, str | bytes | os.PathLike)
         or hasattr(items, "read")
         or not isinstance(items, Iterable)
+        or (isinstance(items, np.ndarray) and items.dtype == np.uint8 and items.ndim == 3)
     ):
         raise OptionError(f"{call} takes several items, not one {type(items).__name__}. Put it in a list.")
