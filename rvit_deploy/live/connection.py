@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, cast
 from rvit_deploy.errors import VideoError
 from rvit_deploy.live.feed import JOIN_SECONDS, POLL_SECONDS
 from rvit_deploy.video import Source, VideoOptions, ffmpeg_log, hardware, streams
+from rvit_deploy.video.packets import ends_the_file
 from rvit_deploy.video.sources import Input
 
 if TYPE_CHECKING:
@@ -127,7 +128,7 @@ class Connection:
         for packet in source.container.demux():
             arrived = time.monotonic()
             self._log.clear()
-            if self._closed.is_set():
+            if self._closed.is_set() or ends_the_file(packet):
                 return
             if packet.stream_index != index or not packet.size:
                 if source.is_remote and arrived - heard > self._timeout:  # only its sound goes on

@@ -15,6 +15,8 @@ class Damage:
     # Not damage in itself, since a variable frame rate has gaps too.
     gap_seconds: float = 0.0
     first_error: str | None = None
+    # Sentences that say why the video may go on past what was read.
+    doubts: tuple[str, ...] = ()
 
     def add_bad_packet(self, cause: str) -> None:
         self.bad_packets += 1

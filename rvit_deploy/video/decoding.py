@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 # FFmpeg advises against more.
 _MAX_THREADS = 16
+# FFmpeg's AV_PICTURE_TYPE_B.
+_B_PICTURE = 3
 # These decoders mark a frame whose errors they painted over. The others must be told to fail instead.
 _MARKS_ERRORS = {
     "h264",
@@ -54,6 +57,7 @@ class Decoder:
         self._damage, self._wants_vectors = damage, vectors
         self.worker_log = WorkerLog()
         self._tick = float(stream.time_base or 0)
+        self._is_mpeg4 = context.name == "mpeg4"
         self._orientation = Orientation()
         self._vector_type: np.dtype[Any] | None = None
         # An aspect that the container states overrides the codec's, which may change along the stream.
@@ -72,9 +76,11 @@ class Decoder:
             options["err_detect"] = "explode"
         context.options = options
 
-    def decode(self, packets: Iterable[Packet[VideoStream]]) -> Iterator[Stamped[Decoded]]:
+    def decode(
+        self, packets: Iterable[Packet[VideoStream]], *, after_seek: bool = False
+    ) -> Iterator[Stamped[Decoded]]:
         self._open()
-        tally = _Tally(self._context.name in _ONE_FRAME_A_PACKET)
+        tally = _Tally(self._context.name in _ONE_FRAME_A_PACKET, after_seek)
         for packet in packets:
             tally.add_packet(packet)
             for frame in self._frames(packet):
@@ -112,8 +118,6 @@ class Decoder:
         return frames
 
     def _describe(self, frame: VideoFrame) -> Stamped[Decoded]:
-        from av.video.frame import PictureType
-
         self._damage.corrupt_frames += frame.is_corrupt
         side_data = frame.side_data
         # A matrix that the bitstream sends with one frame holds for those after it.
@@ -121,7 +125,7 @@ class Decoder:
             self._orientation = Orientation.from_matrix(struct.unpack_from("9i", bytes(matrix)))
         vectors = None
         # FFmpeg does not keep the vectors of MPEG-4 part 2's B-frames, and exports zeros for them.
-        if self._wants_vectors and not (frame.pict_type == PictureType.B and self._context.name == "mpeg4"):
+        if self._wants_vectors and not (self._is_mpeg4 and frame.pict_type == _B_PICTURE):
             exported = cast("MotionVectors | None", side_data.get("MOTION_VECTORS"))
             if exported:
                 # Copied, or the vectors would keep their picture alive for as long as they wait.
@@ -136,12 +140,12 @@ class Decoder:
         )
 
     def _shape_of(self, frame: VideoFrame) -> Shape:
-        context = self._context
-        check_picture_size(frame.width, frame.height)
+        context, size = self._context, (frame.width, frame.height)
+        check_picture_size(*size)
         # PyAV's frames have no aspect of their own, and the context runs a few frames ahead of them.
-        if self._follows_codec_aspect and (frame.width, frame.height) == (context.width, context.height):
+        if self._follows_codec_aspect and size == (context.width, context.height):
             self._aspect = context.sample_aspect_ratio
-        return Shape(frame.width, frame.height, float(self._aspect or 1), self._orientation)
+        return Shape(*size, float(self._aspect or 1), self._orientation)
 
 
 class _Tally:
@@ -150,17 +154,21 @@ class _Tally:
     # A stream may open on pictures that refer back to before its start. They are dropped, and are no damage.
     _OPENING_PACKETS = 64
 
-    def __init__(self, one_frame_a_packet: bool) -> None:
-        self._applies = one_frame_a_packet
+    def __init__(self, one_frame_a_packet: bool, after_seek: bool) -> None:
+        self._applies, self._after_seek = one_frame_a_packet, after_seek
         self._owed = 0
-        self._opening: list[int | None] = []
+        self._opening: list[float | None] = []
         self._first_frame_pts: int | None = None
 
     def add_packet(self, packet: Packet[VideoStream]) -> None:
         if not packet.is_discard:
             self._owed += 1
-            if len(self._opening) < self._OPENING_PACKETS:
-                self._opening.append(packet.pts)
+            # With intra refresh, a decoder shows nothing after a seek until the whole picture is renewed.
+            recovering = self._after_seek and self._first_frame_pts is None
+            if recovering or len(self._opening) < self._OPENING_PACKETS:
+                # Matroska gives no timestamps to pictures from before its time zero.
+                unstamped = packet.pts is None and packet.dts is None
+                self._opening.append(-math.inf if unstamped else packet.pts)
 
     def add_frame(self, frame: VideoFrame) -> None:
         self._owed -= 1
@@ -173,4 +181,4 @@ class _Tally:
         first = self._first_frame_pts
         opened_on_first = bool(self._opening) and first is not None and self._opening[0] == first
         leading = sum(pts < first for pts in self._opening if pts is not None and first is not None)
-        return max(0, self._owed - leading * opened_on_first) if self._applies else 0
+        return max(0, self._owed - leading * (opened_on_first or self._after_seek)) if self._applies else 0

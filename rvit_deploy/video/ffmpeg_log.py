@@ -5,6 +5,7 @@ whoever owns the thread that wrote it.
 """
 
 import logging
+import re
 import threading
 from collections import deque
 from collections.abc import Collection, Iterator
@@ -16,8 +17,8 @@ from weakref import WeakValueDictionary
 _ERROR, _INFO = 16, 32
 # Lets through the same lines as _INFO, and tells our setting from a host's.
 _OUR_LEVEL = _INFO + 1
-# The one line below the level of an error that tells of damage.
-_CONCEALING = "concealing"
+# The lines below the level of an error that tell of damage: painted-over blocks, and HLS's lost segments.
+_LOSSES = re.compile(r"concealing|Segment \d+ of playlist \d+ failed too many times|skipping \d+ segments")
 # Logged as errors, but about metadata that good files often get wrong.
 _HARMLESS = ("timescale not set", "chapter track", "UDTA parsing", "APP fields", "EXIF", "buffering period")
 
@@ -42,7 +43,7 @@ def listening() -> Iterator[list[Line]]:
 
 def count_errors(lines: list[Line], writers: Collection[str]) -> int:
     return sum(
-        (level <= _ERROR or text.startswith(_CONCEALING)) and not any(words in text for words in _HARMLESS)
+        (level <= _ERROR or bool(_LOSSES.match(text))) and not any(words in text for words in _HARMLESS)
         for level, writer, text in lines
         if writer in writers
     )

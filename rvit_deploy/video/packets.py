@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
@@ -10,14 +11,27 @@ from rvit_deploy.errors import VideoError
 from rvit_deploy.video.damage import Damage
 from rvit_deploy.video.limits import MAX_READ_ERRORS_IN_A_ROW
 from rvit_deploy.video.sources import Input, cause_of
-from rvit_deploy.video.streams import format_of, frame_seconds, stated_file_end, stated_stream_end
+from rvit_deploy.video.streams import (
+    BROADCAST_FORMATS,
+    format_of,
+    frame_seconds,
+    has_unlisted_video,
+    is_fragmented,
+    stated_file_end,
+    stated_stream_end,
+)
 
 if TYPE_CHECKING:
-    from av import Packet, VideoStream
+    from av import FFmpegError, Packet, VideoStream
 
 # These demuxers skip to the next good block without an error. Their packets lie end to end, a header apart.
 _SILENT_SKIPPERS = {"matroska", "flv"}
 _HEADER_BYTES = 128
+# A demuxer and its parser hold back a stream's last packets until the end of the file.
+_HELD_PACKETS = 3
+_HUNG_UP = "the server closed the connection"
+_MAYBE_CUT = f"The download may be incomplete: {_HUNG_UP}, and neither it nor the video states a length."
+_ANOTHER_STREAM = "Another video stream begins partway through, as after a splice, and was not read."
 
 
 class PacketReader:
@@ -31,7 +45,10 @@ class PacketReader:
         self._reached = self._video_reached = -math.inf
         self._last: Packet[Any] | None = None
         self._next_byte = 0
-        self._stopped = False
+        self._stopped = self._hung_up = False
+        self._is_broadcast = format_of(container) in BROADCAST_FORMATS
+        self._yet_to_begin = {each.index for each in container.streams.video} - {stream.index}
+        self._packets_since_another_began = math.inf
         self._stated_end = stated_stream_end(container, stream)
         if self._stated_end is None:
             # The sound may outlast the picture, so the file's duration is compared with all of its streams.
@@ -44,14 +61,14 @@ class PacketReader:
     def __iter__(self) -> Iterator[Packet[VideoStream]]:
         """From where the container stands to its end."""
         from av import FFmpegError
-        from av.error import ExitError, InvalidDataError
+        from av.error import InvalidDataError
 
         self._last = None
         index, errors = self._stream.index, 0
         while errors < MAX_READ_ERRORS_IN_A_ROW:
             try:
                 for packet in self._input.container.demux():
-                    if _ends_the_file(packet):
+                    if ends_the_file(packet):
                         break
                     errors = 0
                     self._follow(packet)
@@ -63,8 +80,13 @@ class PacketReader:
                 break
             except FFmpegError as error:
                 if self._input.is_remote and not isinstance(error, InvalidDataError):
-                    cause = "the server stopped sending" if isinstance(error, ExitError) else cause_of(error)
-                    raise VideoError(f"The download failed: {cause}.") from None
+                    # A reply that states no length may end by hanging up, which FFmpeg takes for a failure.
+                    self._hung_up = error.errno == errno.EIO and self._input.container.size is None
+                    # Without ranges, an MP4 whose index came last fails at once. The caller explains that.
+                    stranded = format_of(self._input.container) == "mov" and self._reached == -math.inf
+                    if self._hung_up or (stranded and error.errno == errno.EIO):
+                        break
+                    raise VideoError(f"The download failed: {_why_download_failed(error)}.") from None
                 if not errors:
                     self._damage.add_bad_packet(cause_of(error))
                 errors += 1
@@ -78,12 +100,24 @@ class PacketReader:
         """Call at the end of the file, with the end of the last picture on the stream's own clock."""
         if self._damage.bad_packets:
             self._damage.gap_seconds += max(0.0, self._video_reached - decoded_end)
-        if self._stated_end is not None:
-            short = self._stated_end - max(self._reached, decoded_end)
-            if short > max(0.1, 2.5 * frame_seconds(self._stream)):
-                self._damage.cut_short_seconds = short
+        margin = max(0.1, 2.5 * frame_seconds(self._stream))
+        short = -math.inf if self._stated_end is None else self._stated_end - max(self._reached, decoded_end)
+        if short > margin:
+            if self._hung_up:
+                raise VideoError(f"The download failed: {_HUNG_UP}, {short:,.2f} s before the video's end.")
+            self._damage.cut_short_seconds = short
+        elif self._hung_up and (short < -margin or is_fragmented(self._input.container, self._stream)):
+            self._damage.doubts += (_MAYBE_CUT,)
+        superseded = self._packets_since_another_began <= _HELD_PACKETS
+        if self._is_broadcast and (superseded or has_unlisted_video(self._input.container)):
+            self._damage.doubts += (_ANOTHER_STREAM,)
 
     def _follow(self, packet: Packet[Any]) -> None:
+        if packet.stream_index == self._stream.index:
+            self._packets_since_another_began += 1
+        elif packet.stream_index in self._yet_to_begin:
+            self._yet_to_begin.remove(packet.stream_index)
+            self._packets_since_another_began = 0
         stamp = packet.dts if packet.pts is None else packet.pts
         if stamp is not None:
             end = (stamp + (packet.duration or 0)) * self._ticks[packet.stream_index]
@@ -102,5 +136,14 @@ class PacketReader:
         self._last = packet
 
 
-def _ends_the_file(packet: Packet[Any]) -> bool:
+def _why_download_failed(error: FFmpegError) -> str:
+    from av.error import ExitError
+
+    if isinstance(error, ExitError):
+        return "the server stopped sending"
+    return f"{_HUNG_UP} early" if error.errno == errno.EIO else cause_of(error)
+
+
+def ends_the_file(packet: Packet[Any]) -> bool:
+    """Stop at this one: after it, PyAV may raise IndexError for a stream that began late."""
     return packet.size == 0 and packet.pts is None and packet.dts is None and packet.pos is None

@@ -18,10 +18,10 @@ from rvit_deploy.video.options import Source, VideoOptions
 from rvit_deploy.video.sampling import MotionWindow, Sample, Schedule
 from rvit_deploy.video.scaling import Scaler, colour_warning
 from rvit_deploy.video.sources import naming_errors, source_name
+from rvit_deploy.video.streams import BROADCAST_FORMATS
 from rvit_deploy.video.track import Track
 
 # A longer gap in a broadcast format is a splice or an outage, not a variable frame rate.
-_BROADCAST_FORMATS = {"mpegts", "mpeg"}
 _BROADCAST_GAP_SECONDS = 10
 
 
@@ -143,6 +143,8 @@ class VideoReader:
     def _enforce_strict(self, track: Track) -> None:
         if self._options.strict and (faults := track.damage.describe()):
             raise VideoError(f"It is damaged ({faults}). Without strict, what is left of it is read.")
+        if self._options.strict and (doubts := track.damage.doubts):
+            raise VideoError(f"{doubts[0]} Without strict, this is only a warning.")
 
     def _report(self, track: Track) -> None:
         damage = track.damage
@@ -151,9 +153,9 @@ class VideoReader:
             about = f" About {missing:,.2f} s is missing." if missing else ""
             self._warn(f"The video is damaged: {faults}.{about}")
         gap = track.timeline.longest_gap_seconds
-        if gap > (_BROADCAST_GAP_SECONDS if track.format in _BROADCAST_FORMATS else LONG_GAP_SECONDS):
+        if gap > (_BROADCAST_GAP_SECONDS if track.format in BROADCAST_FORMATS else LONG_GAP_SECONDS):
             self._warn(f"Its timestamps jump by {gap:,.0f} s. The last picture is held through the gap.")
-        self.warnings += track.warnings
+        self.warnings += [*damage.doubts, *track.warnings]
         width, height = track.first_shape.displayed
         self.details |= {
             "displayed_width": width,

@@ -74,6 +74,12 @@ def cause_of(error: BaseException) -> str:
     return str(getattr(error, "strerror", None) or error)
 
 
+def _sent_no_video(url: Source, error: Exception) -> bool:
+    from av.error import InvalidDataError
+
+    return isinstance(error, InvalidDataError) and not is_camera(url)
+
+
 def as_sentence(cause: str) -> str:
     return cause if cause.endswith(".") else f"{cause}."
 
@@ -106,7 +112,7 @@ class HostFile:
 
     def read(self, count: int) -> bytes:
         try:
-            data = self._read(count)
+            data = "" if isinstance(self._file, io.TextIOBase) else self._read(count)
             if not isinstance(data, bytes | bytearray | memoryview):
                 raise TypeError(
                     f"read() gave {type(data).__name__}, not bytes; it must be binary and blocking"
@@ -170,6 +176,8 @@ class Input:
         try:
             if self.is_remote:
                 self.container = self._open_url(str(source))
+            elif source == "":
+                raise VideoError("The path is empty.")
             elif isinstance(source, str | os.PathLike):
                 self.container = self._open_path(Path(os.fsdecode(source)))
             else:
@@ -186,7 +194,7 @@ class Input:
                     "The TLS connection failed. If the server signs its own certificate, name the "
                     "certificate's file in SSL_CERT_FILE."
                 ) from None
-            if hardware is not None or self.is_remote:
+            if hardware is not None or (self.is_remote and not _sent_no_video(source, error)):
                 raise
             raise VideoError(
                 f"It is not a video or picture that FFmpeg can read, or its header is damaged "
@@ -221,7 +229,12 @@ class Input:
             )
         if "\0" in url:
             raise VideoError("A URL cannot hold a null character.")
+        if re.match(r"(:\d*)?([/?#]|$)", rest):
+            raise VideoError("The URL names no host.")
         options = {"tls_verify": "1"}
+        if scheme.startswith("http"):
+            # Once a server agrees to close, FFmpeg takes a chunked reply that is cut short for a whole one.
+            options["headers"] = "Connection: keep-alive\r\n"
         if scheme in _CAMERA_PROTOCOLS:
             options["fpsprobesize"] = "0"  # frames that are probed arrive late
         if scheme.startswith("rtsp"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING
 
 from rvit_deploy.errors import VideoError
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 _TEXT_CODECS = {"ansi", "bintext", "xbin", "idf"}
 # The frame count of an AVI file that was written to a pipe.
 _AVI_UNKNOWN_FRAMES = 1 << 30
+# Streams may begin and end anywhere in these.
+BROADCAST_FORMATS = {"mpegts", "mpeg"}
 # What FFmpeg too assumes of a stream with neither timestamps nor a rate.
 _DEFAULT_RATE = 25
 
@@ -52,6 +55,17 @@ def pick_stream(container: InputContainer, number: int | None) -> VideoStream:
 def format_of(container: InputContainer) -> str:
     """`mov` for the MP4 family, `matroska` for WebM too."""
     return container.format.name.split(",")[0]
+
+
+def is_fragmented(container: InputContainer, stream: VideoStream) -> bool:
+    """Such an MP4 states the duration of only those fragments that were read in order to open it."""
+    return format_of(container) == "mov" and not stream.frames
+
+
+def has_unlisted_video(container: InputContainer) -> bool:
+    """Whether a video stream has begun since the file was opened. PyAV neither lists nor delivers those."""
+    summary: str = container.dumps_format()  # type: ignore[attr-defined]  # missing from PyAV's stubs
+    return len(re.findall(r"Stream #0:\d+\S*: Video:", summary)) > len(container.streams.video)
 
 
 def frame_seconds(stream: VideoStream) -> float:

@@ -116,7 +116,7 @@ class Track:
         return self._extractor.warnings if self._extractor else []
 
     def _decode(self, heed_log_from: float | None = None) -> Iterator[Stamped[Decoded]]:
-        self._decoded = self._decoder.decode(self._packets)
+        self._decoded = self._decoder.decode(self._packets, after_seek=heed_log_from is not None)
         while True:
             with ffmpeg_log.listening() as lines:
                 frame = next(self._decoded, None)

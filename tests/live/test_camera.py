@@ -37,6 +37,14 @@ def test_a_file_played_live_gives_the_rows_of_encode_if_it_may_wait(encoder, cli
     assert set(live.metadata["live"].values()) == {0}
 
 
+@pytest.mark.usefixtures("patient")
+def test_a_stream_that_begins_late_does_not_break_the_end(encoder, broadcast, tmp_path):
+    late = clips.write(tmp_path / "late.ts", clips.numbered(5), muxer={"mpegts_start_pid": "768"})
+    pipe = io.BytesIO(broadcast + late.read_bytes())
+    pipe.seekable = lambda: False
+    assert len(Features.concatenate(encoder.stream(pipe, live=True)))
+
+
 @pytest.mark.parametrize("slow", ["caller", "backend"])
 def test_a_source_that_outruns_us_drops_frames_and_counts_them(residual_bundle, clip, monkeypatch, slow):
     monkeypatch.setattr("rvit_deploy.live.camera.PATIENCE_SECONDS", 1000)

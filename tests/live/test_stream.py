@@ -33,7 +33,9 @@ def test_a_file_gives_the_rows_and_metadata_of_encode(bundle, long_clip, options
         joined = Features.concatenate(encoder.stream(long_clip, max_delay_seconds=0, **options))
         whole = encoder.encode(long_clip, **options)
     assert_same_rows(joined, whole)
-    assert joined.metadata | {"duration_seconds": 0} == whole.metadata | {"duration_seconds": 0}
+    rounded = {"duration_seconds": 0, "cost": 0}
+    assert joined.metadata | rounded == whole.metadata | rounded
+    assert joined.metadata.get("cost", 0) == pytest.approx(whole.metadata.get("cost", 0))
 
 
 def test_damage_at_the_end_of_a_file_reaches_the_last_part(encoder, tmp_path):

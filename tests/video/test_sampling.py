@@ -215,3 +215,16 @@ def test_a_bad_option_is_named_with_its_value(name, value):
     with pytest.raises(OptionError) as caught:
         VideoOptions(**{name: value})
     assert str(caught.value).startswith(f"{name} cannot be {value!r}.")
+
+
+def test_a_seek_into_intra_refresh_is_no_damage(tmp_path):
+    path = write(tmp_path / "a.mp4", numbered(100), options={"x264-params": "intra-refresh=1", "g": "20"})
+    for frame in range(50, 100, 7):
+        assert read(path, start=frame / 25, strict=True).numbers[0] == frame
+
+
+def test_a_copy_that_begins_in_an_open_group_is_no_damage(tmp_path, ffmpeg):
+    options = {"x265-params": "log-level=none:keyint=20:bframes=3:b-adapt=0:scenecut=0"}
+    whole = write(tmp_path / "hevc.mp4", numbered(50), options=options)
+    ffmpeg("-ss", 1.1, "-i", whole, "-c", "copy", tmp_path / "cut.mkv")
+    assert read(tmp_path / "cut.mkv", fps=25, strict=True).numbers == list(range(20, 50))

@@ -167,6 +167,8 @@ def test_what_is_no_source_says_why(video, tmp_path):
     causes = [
         (Failing(), "the disk is gone"),
         (io.StringIO("text"), "must be binary"),
+        (io.TextIOWrapper(io.BytesIO(b"\xff")), "must be binary"),
+        ("", "path is empty"),
         (tmp_path, "Is a directory"),
         (tmp_path / "empty.mp4", "empty"),
         ("a\0b", "null character"),
