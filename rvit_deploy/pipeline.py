@@ -41,6 +41,8 @@ class Pipeline:
         self.manifest, self.threads = bundle.manifest, threads
         self.batcher = Batcher(backend, in_order=self.manifest.p_encoder == "cached")
         self.close = weakref.finalize(self, self.batcher.close)
+        self._reduction = self.manifest.vision.reduction
+        self._drops = self._reduction.kind == "drop"  # or else a P-frame is sent whole
         self._said: dict[str, object] = {}
 
     def encode_video(self, source: Source, settings: Settings, progress: Progress | None) -> Features:
@@ -85,7 +87,7 @@ class Pipeline:
 
     def open_video(self, source: Source, settings: Settings) -> VideoReader:
         vision = self.manifest.vision
-        grid = vision.grid if settings.needs_motion else None
+        grid = vision.grid if settings.needs_motion and self._drops else None
         return open_video(
             source, settings.video, size=vision.image_size, motion_grid=grid, threads=self.threads
         )
@@ -104,13 +106,20 @@ class Pipeline:
         on_row: Callable[[], object] | None = None,
     ) -> Iterator[Recording]:
         """Leaving the block gives up the unfinished rows. The ready ones can still be taken."""
-        manifest = self.manifest
+        vision = self.manifest.vision
+        if settings.schedule == "adaptive" and not self._drops:  # it plans by what the kept patches cover
+            raise OptionError(
+                f"The adaptive schedule is for bundles that drop patches, not for {self._reduction}. "
+                "Use --schedule fixed."
+            )
         with self.batcher.lane(lasting=lasting) as lane:
             recording = Recording(
                 partial(self._new_schedule, settings, live_delay_seconds),
                 lane,
                 fps=settings.video.fps,
-                p_cost=pass_cost("P", kept=manifest.kept_patches, patches=manifest.vision.patches),
+                p_cost=pass_cost(
+                    "P", kept=vision.p_tokens(self.manifest.kept_patches), patches=vision.patches
+                ),
                 live=live_delay_seconds is not None,
                 on_row=on_row,
             )
@@ -125,7 +134,7 @@ class Pipeline:
             grid=manifest.vision.grid,
             kept=manifest.kept_patches,
             p_encoder=manifest.p_encoder,
-            keep=settings.keep,
+            keep=settings.keep if self._drops else "uniform",  # of all the patches: each one, in order
         )
         if settings.interleave is not None:
             return FixedSchedule(planner, settings.interleave)
@@ -137,16 +146,23 @@ class Pipeline:
 
     def settle_keep(self, settings: Settings, without_motion: str | None) -> tuple[Settings, list[str]]:
         """`without_motion` names what gives no vectors, if anything. Each such warning is logged once."""
-        if without_motion is None or not settings.needs_motion:
+        if not self._drops and settings.keep_given:
+            warning = f"This bundle's `{self._reduction.kind}` reads every patch, so keep has no effect."
+        elif self._drops and without_motion is not None and settings.needs_motion:
+            warning = f"{without_motion} gives no motion vectors, so patches are kept by `change`."
+        else:
             return settings, []
-        warning = f"{without_motion} gives no motion vectors, so patches are kept by `change`."
         mine = object()
         if self._said.setdefault(warning, mine) is mine:  # atomic, so that only one thread says it
             logger.warning(warning)
         return replace(settings, keep="change"), [warning]
 
     def metadata(self, source: str, settings: Settings, warnings: list[str]) -> dict[str, Any]:
-        model = {"p_encoder": self.manifest.p_encoder, "drop": self.manifest.drop}
+        model: dict[str, Any] = {"p_encoder": self.manifest.p_encoder, "drop": self.manifest.drop}
+        model["reduction"] = self._reduction.kind
+        if not self._drops:
+            numbers = {name: value for name, value in vars(self._reduction).items() if name != "kind"}
+            model |= numbers | {"keep": None}
         backend = {"backend": self._backend.name, "precision": self._backend.precision}
         return {
             "fingerprint": self.manifest.fingerprint,

@@ -59,6 +59,7 @@ class Settings:
     budget: float | None  # under `adaptive`
     keep: Keep
     video: VideoOptions
+    keep_given: bool = False
 
     @classmethod
     def resolve(cls, options: FrameOptions, allowed: type, p_encoder: PEncoder) -> "Settings":
@@ -90,6 +91,7 @@ class Settings:
             interleave=interleave,
             budget=budget,
             keep=keep,
+            keep_given=given.get("keep") is not None,
             video=VideoOptions(**{f.name: given[f.name] for f in fields(VideoOptions) if f.name in given}),
         )
 
@@ -99,5 +101,6 @@ class Settings:
 
     def record(self) -> dict[str, Any]:
         record = asdict(self)
+        del record["keep_given"]
         video: dict[str, Any] = record.pop("video")
         return record | video

@@ -16,7 +16,7 @@ Kind: TypeAlias = Literal["I", "P", "S"]  # a full pass, a partial one, or none
 _P_OVERHEAD = 1.4
 
 
-def pass_cost(kind: str, *, kept: int, patches: int) -> float:
+def pass_cost(kind: str, *, kept: float, patches: int) -> float:
     """As a share of a full pass."""
     return min(1.0, _P_OVERHEAD * (kept + 1) / (patches + 1)) if kind == "P" else float(kind == "I")
 
