@@ -37,7 +37,6 @@ def compare(
         progress("comparing", index, len(clips))
         clip = store.clip(*clips[index])
         keep = "change" if np.isnan(clip["motion"]).any() else ENCODING.keep
-        assert keep
         full = clip["feature"]
         rivals = [
             _residual_features(student, clip, config.kept_patches(drop), keep),

@@ -137,7 +137,7 @@ class Store:
         if not path.exists():
             ids = torch.from_numpy(np.stack([self._tokenizer.token_ids(text) for text in captions]))
             with staged_file(path) as stream, torch.inference_mode():
-                for batch in ids.to(self._device).split(_TEACHER_BATCH):
+                for batch in torch.split(ids.to(self._device), _TEACHER_BATCH):
                     stream.write(self._teacher.text(batch).cpu().numpy().astype("<f4").tobytes())
         return path.name
 
