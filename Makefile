@@ -33,9 +33,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.export: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --no-compile -e ".[export]"
+	$(BIN)/python -m pip install -e ".[export]"
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --no-compile -e ".[export,parquet,ray,serve,dev]"
+	$(BIN)/python -m pip install -e ".[export,parquet,ray,serve,dev]"
 	touch $@ $(VENV)/.export

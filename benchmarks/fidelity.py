@@ -92,10 +92,7 @@ def main(
                 result = results[option][video.stem] = Result(
                     errors[0], errors[1], seconds, full_seconds, ours.metadata["cost"]
                 )
-                print(
-                    f"{video.stem:12}{option:20}cost {result.cost:.2f}  time {seconds / full_seconds:.2f}  error {np.mean(errors[0]):.4f}  rival {np.mean(errors[1]):.4f}",
-                    flush=True,
-                )
+                print(f"{video.stem:12}{option:20}cost {result.cost:.2f}  {_cell([result])}", flush=True)
 
     columns = {"All": [video.stem for video in videos]}
     columns |= {name: stems.split(",") for name, _, stems in (group.partition("=") for group in groups)}

@@ -110,10 +110,8 @@ class Features:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        try:
-            metadata = json.dumps(self.metadata | {"format_version": FORMAT_VERSION})
-        except (TypeError, ValueError) as error:
-            raise FeaturesError(f"Cannot write {path}: its metadata is not JSON ({error}).") from error
+        """Write an `.npz` file, whatever its name."""
+        metadata = stored_metadata(self, path)
         with staged_file(Path(path)) as stream:
             np.savez(
                 stream,
@@ -130,6 +128,13 @@ class Features:
 
         (whole,) = read_pieces(path, rows=None)
         return whole
+
+
+def stored_metadata(features: Features, path: str | os.PathLike[str]) -> str:
+    try:
+        return json.dumps(features.metadata | {"format_version": FORMAT_VERSION})
+    except (TypeError, ValueError) as error:
+        raise FeaturesError(f"Cannot write {path}: its metadata is not JSON ({error}).") from error
 
 
 def _identity(part: Features) -> dict[str, Any]:

@@ -15,6 +15,8 @@ from hypothesis import settings
 import rvit_deploy
 from tests import tiny
 
+# These tests are of the CPU and of a simulated GPU. `make test-gpu` runs those of a real one.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Some tests import ONNX Runtime, or start programs that do, before the package can say so.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:

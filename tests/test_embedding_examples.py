@@ -1,4 +1,4 @@
-"""Runs the programs of docs/embedding.md and docs/library.md, and holds the reference to the code."""
+"""Runs the programs of docs/embedding.md and docs/python.md, and holds the reference to the code."""
 
 import asyncio
 import inspect
@@ -23,7 +23,7 @@ from rvit_deploy.clip import CLIP
 from rvit_deploy.settings import SourceOptions
 
 DOCS = Path(__file__).parents[1] / "docs"
-REFERENCE = (DOCS / "library.md").read_text()
+REFERENCE = (DOCS / "python.md").read_text()
 
 
 def programs(text):

@@ -1,13 +1,12 @@
 """Features as a Parquet table, with a row for each frame, which a vector database takes as it is."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from rvit_deploy.arrays import Array
 from rvit_deploy.extras import require_extra
-from rvit_deploy.features import Features
+from rvit_deploy.features import Features, stored_metadata
 from rvit_deploy.output import staged_file
 
 MAGIC = b"PAR1"
@@ -30,7 +29,7 @@ def write(features: Features, path: Path) -> None:
             "kind": pa.string(),
             "vector": pa.list_(pa.float32(), size),
         },
-        metadata={"fingerprint": features.fingerprint, "metadata": json.dumps(features.metadata)},
+        metadata={"fingerprint": features.fingerprint, "metadata": stored_metadata(features, path)},
     )
     with (
         staged_file(path) as stream,
