@@ -37,8 +37,8 @@ def captions(tmp_path):
 
 @pytest.fixture
 def distill(cli, model, videos, tmp_path):
-    def run(*flags, output="out.pt", source=videos):
+    def run(*flags, output="out.pt", source=videos, call=cli):
         usual = ["--backbone", model[1], "--backend", "cpu", "--threads", 1, "--batch-size", 3, "--epochs", 2]
-        return cli("distill", source, *usual, "-o", tmp_path / output, *flags)
+        return call("distill", source, *usual, "-o", tmp_path / output, *flags)
 
     return run

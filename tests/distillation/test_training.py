@@ -1,7 +1,8 @@
 import math
-import os
 import shutil
 import signal
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
@@ -19,6 +20,17 @@ from rvit_deploy.model.load import load_backbone
 from rvit_deploy.reductions import Reduction, ReductionOptions
 from tests import tiny
 from tests.model import originals
+
+# The program, saving after every step, and killed within its second epoch.
+DIES = """
+import signal
+from rvit_deploy.cli import main
+from rvit_deploy.distillation import batches, trainer
+
+at, trainer._SAVE_SECONDS = batches.Batches.at, -1
+batches.Batches.at = lambda self, step: signal.raise_signal(signal.SIGKILL) if step == 4 else at(self, step)
+main()
+"""
 
 
 def read(path):
@@ -98,18 +110,13 @@ def test_it_learns_and_only_the_tokenizer_and_lora_change(model, videos, tmp_pat
     assert loaded.vision.config.reduction == recipe.reduction.settle(grid=8, patch_size=8)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_killed_run_resumes_to_the_same_bits_with_no_teacher(distill, captions, tmp_path, monkeypatch):
     flags = ["--loss", "ce", "--captions", captions, "--sampling", "random"]
     whole = distill(*flags, output="whole.pt")
-    if not (child := os.fork()):
-        try:
-            monkeypatch.setattr(trainer, "_SAVE_SECONDS", -1)
-            stop_at(monkeypatch, 4, lambda: os.kill(os.getpid(), signal.SIGKILL))  # within the second epoch
-            distill(*flags)
-        finally:
-            os._exit(1)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    killed = distill(
+        *flags, call=lambda *words: subprocess.run([sys.executable, "-c", DIES, *map(str, words)])
+    )
+    assert killed.returncode == -signal.SIGKILL
     assert not (tmp_path / "out.pt").exists()
 
     monkeypatch.setattr(store.Store, "_encode", lambda *_: pytest.fail("the teacher ran again"))
