@@ -48,6 +48,8 @@ def export_once(request):
         *package.glob("export/*.py"),
         package / "manifest.py",
         package / "graph_io.py",
+        package / "architecture.py",
+        package / "reductions.py",
     ]
     code = b"".join(path.read_bytes() for path in [*sorted(sources), Path(tiny.__file__)])
     key = hashlib.sha256(code + version("torch").encode()).hexdigest()[:12]

@@ -19,6 +19,7 @@ from rvit_deploy.errors import BackendError
 from rvit_deploy.graph_io import Port, input_ports, output_ports
 from rvit_deploy.manifest import Manifest
 from rvit_deploy.model.steps import StepModule
+from rvit_deploy.model.transformer import Block
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ def borrow_bytes(address: int, size_bytes: int, device: torch.device) -> Tensor:
 
 
 class TorchExecutor:
-    """`build(role)` makes a module that is the executor's to move. The image graphs share theirs."""
+    """`build(role)` makes a module that is the executor's to change. The image graphs share theirs."""
 
     name = "torch"
 
@@ -67,7 +68,11 @@ class TorchExecutor:
         owner.callback(_return_memory)
         if (key := (role == "text", precision)) not in self._towers:
             with _explained():
-                self._towers[key] = self._build(role).to(place)
+                tower = self._build(role).to(place)
+                for block in tower.modules():
+                    if isinstance(block, Block):
+                        block.fold_activation()
+                self._towers[key] = tower
                 owner.callback(self._towers.pop, key)
                 torch.cuda.current_stream(place).synchronize()  # our streams do not wait for that one
         return _Program(

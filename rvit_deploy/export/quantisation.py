@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from rvit_deploy.arrays import Pixels
 from rvit_deploy.model.vit import ViT
+from rvit_deploy.planning.keep import keep_uniform, to_patches
 
 # Without VNNI, x86 sums two products in 16 bits, which 255 x 127 x 2 would overflow.
 _WEIGHT_LIMIT = 64
@@ -90,13 +91,13 @@ def quantise(original: ViT, pictures: Pixels, kept: int) -> Quantised:
 
 def _features(vit: ViT, pixels: Tensor, kept: int) -> Tensor:
     """The I-feature and, since a residual token is unlike any patch, a P-feature too."""
-    tokens = vit.embed_pixels(pixels).requires_grad_()
-    features = vit.transform(tokens)[0]
+    features = vit.transform(vit.embed_pixels(pixels).requires_grad_())[0]
     if not vit.config.residual_widths:
         return features
-    some = tokens[:, :: tokens.shape[1] // kept][:, :kept]
-    partial_pass = vit.transform(torch.cat([vit.residual_token(features.detach()), some], 1))[0]
-    return torch.cat([features, partial_pass])
+    patches = torch.from_numpy(to_patches(pixels[0].numpy(), vit.config.grid))
+    positions = torch.from_numpy(keep_uniform(vit.config.grid, kept))[None]
+    i_features = features.detach().requires_grad_()
+    return torch.cat([features, vit.p_residual(patches[positions], positions, i_features)])
 
 
 @contextmanager

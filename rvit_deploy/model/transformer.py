@@ -1,6 +1,7 @@
 """The pre-norm transformer that both towers are made of."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from rvit_deploy.architecture import Activation, TransformerConfig
 
 # Hides a key from attention. Finite, so that it survives FP16.
 HIDDEN = -30000.0
+_QUICK_GELU = 1.702
 
 
 class Linear(nn.Linear):
@@ -22,7 +24,9 @@ class Linear(nn.Linear):
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
     if activation == "quick_gelu":
-        return x * torch.sigmoid(1.702 * x)
+        return x * torch.sigmoid(_QUICK_GELU * x)
+    if activation == "gelu" and torch.compiler.is_exporting():
+        return x * (torch.erf(x / 2**0.5) + 1) * 0.5  # in the order that ONNX Runtime fuses
     return functional.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
 
 
@@ -57,6 +61,19 @@ class Block(nn.Module):
         self.norm2 = nn.LayerNorm(width, config.norm_eps)
         self.up = Linear(width, config.mlp_width)
         self.down = Linear(config.mlp_width, width)
+        self.activate: Callable[[Tensor], Tensor] = partial(activate, activation=config.activation)
+
+    def fold_activation(self) -> None:
+        """For inference: QuickGELU is SiLU between two scalings, which go into the weights, once.
+
+        It is then one kernel and not three, and reads and writes the widest tensor twice and not 7 times.
+        """
+        if self.config.activation == "quick_gelu":
+            # New tensors, since another module may share the old ones.
+            self.up.weight = nn.Parameter(self.up.weight * _QUICK_GELU, requires_grad=False)
+            self.up.bias = nn.Parameter(self.up.bias * _QUICK_GELU, requires_grad=False)
+            self.down.weight = nn.Parameter(self.down.weight / _QUICK_GELU, requires_grad=False)
+            self.activate = functional.silu
 
     def split_heads(self, x: Tensor) -> Tensor:
         return x.view(-1, x.shape[1], self.config.heads, self.config.head_width).transpose(1, 2)
@@ -83,5 +100,5 @@ class Block(nn.Module):
         x = x + self.out(mixed.transpose(1, 2).contiguous().view(-1, x.shape[1], self.config.width))
         if merge and not first_only:
             x = merge(x, keys)
-        x = x + self.down(activate(self.up(self.norm2(x)), self.config.activation))
+        x = x + self.down(self.activate(self.up(self.norm2(x))))
         return x, keys, values

@@ -103,7 +103,7 @@ class ViT(nn.Module):
         """The kept patches attend to the cache; returns the features, then the cache's new rows.
 
         The new rows belong at token 0 and at `positions + 1`. Here they are appended and the rows that
-        they replace are masked, which gives the same result as a scatter, and faster.
+        they replace are masked, which gives the same result as a scatter.
         """
         places = torch.arange(self.config.patches, device=positions.device)
         replaced = (positions[:, :, None] == places).to(self.class_token.dtype).sum(1)

@@ -127,7 +127,7 @@ def _warm_up(encoder: Encoder, settings: Settings, interleave: int) -> Features:
         fps=2,
         end=1,
         interleave=interleave,
-        keep=settings.keep,
+        keep=settings.keep if settings.keep_given else None,
         decoder=video.decoder,
         motion_reader=video.motion_reader,
     )
