@@ -40,9 +40,8 @@ def main(path: str, rounds: int) -> None:
             partial(core.compile_model(bundle.verified(graph.file), "CPU", options), feed)
         )
     timings = time_in_turns(calls, rounds=rounds)
-    print(
-        f"OpenVINO runs at {timings['OpenVINO'].speed_up_over(timings['ONNX Runtime']):.2f}x ONNX Runtime's speed."
-    )
+    ratio = timings["OpenVINO"].speed_up_over(timings["ONNX Runtime"])
+    print(f"OpenVINO runs at {ratio:.2f}x ONNX Runtime's speed.")
 
 
 if __name__ == "__main__":
