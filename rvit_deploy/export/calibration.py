@@ -15,9 +15,15 @@ _MOST_PICTURES, _FROM_THE_CLIP = 32, 8
 
 
 def calibration_pictures(source: Path | None, size: int) -> Pixels:
-    """`[N, size, size, 3]`, spread over a folder's videos and pictures, or else over the embedded clip."""
-    if source is None:
-        return np.stack(_from_video(str(CLIP), size, _FROM_THE_CLIP))
+    """`[N, size, size, 3]`, spread over a folder's videos and pictures, or else over the embedded clip.
+
+    A dark and a black one come last, since any video may fade out.
+    """
+    pictures = _from_video(str(CLIP), size, _FROM_THE_CLIP) if source is None else _from_folder(source, size)
+    return np.stack([*pictures, pictures[0] // 16, np.zeros_like(pictures[0])])
+
+
+def _from_folder(source: Path, size: int) -> list[Pixels]:
     files = find_files([str(source)], VIDEO_SUFFIXES | _PICTURE_SUFFIXES)
     files = files[:: -(-len(files) // _MOST_PICTURES)]
     pictures = []
@@ -26,7 +32,7 @@ def calibration_pictures(source: Path | None, size: int) -> Pixels:
             pictures.append(read_picture(file.source, size=size))
         else:
             pictures += _from_video(file.source, size, _MOST_PICTURES // len(files))
-    return np.stack(pictures)
+    return pictures
 
 
 def _from_video(source: str, size: int, count: int) -> list[Pixels]:

@@ -24,6 +24,9 @@ _WEIGHT_LIMIT = 64
 _ERROR_ALLOWED = 0.005
 # No GELU goes below this, so a row of activations needs few levels under its zero point.
 _LEAST_ACTIVATION = -0.17
+# In a nearly black frame the tokens hardly differ, and rounding here drowns the difference. Ordinary
+# pictures do not show it: with these rounded, dinov2-small falls to a cosine of 0.89 on title cards.
+_ALWAYS_FLOAT = ("blocks.0.up", "blocks.0.down")
 _READERS = {"norm1": ("query", "key", "value"), "norm2": ("up",)}
 
 Passes = Sequence[Callable[[], Tensor]]
@@ -81,6 +84,7 @@ def quantise(original: ViT, pictures: Pixels, kept: int) -> Quantised:
             _even_out(block.get_submodule(norm), [linears[name] for name in names], centre, reach)
             mean |= dict.fromkeys(names, torch.zeros_like(centre))
 
+    linears = {name: linear for name, linear in linears.items() if name not in _ALWAYS_FLOAT}
     layers = {name: _round(linear, mean[name], name.endswith(".down")) for name, linear in linears.items()}
     errors, sensitive = _expected_errors(linears, layers, passes), []
     while sum(errors.values()) > _ERROR_ALLOWED:

@@ -35,7 +35,7 @@ def test_int8_is_near_fp32_and_is_not_fp32(int8_bundle):
     assert 0.995 < tiny.cosines(rounded.features, exact.features).min() < 0.999999
     assert rounded.metadata["settings"]["precision"] == "int8"
     sizes = {name: entry.size_bytes for name, entry in Bundle(int8_bundle).manifest.files.items()}
-    assert sizes["image.int8.safetensors"] < 0.7 * sizes["image.fp32.safetensors"]
+    assert sizes["image.int8.safetensors"] < 0.8 * sizes["image.fp32.safetensors"]
 
 
 def test_a_frame_does_not_depend_on_its_batch(int8_bundle):
@@ -55,7 +55,9 @@ def test_evening_out_the_channels_changes_nothing_in_float():
 
 def test_a_layer_that_rounding_would_spoil_stays_in_float():
     vit, pictures = tiny.backbone("cached", text=False).vision, calibration_pictures(None, SIDE)
-    assert quantise(vit, pictures, 10).sensitive == ()
+    sound = quantise(vit, pictures, 10)
+    assert sound.sensitive == ()
+    assert not {"blocks.0.up", "blocks.0.down"} & set(sound.layers)
     vit.blocks[1].up.bias[0] = 3000  # one huge activation, which nothing reads
     vit.blocks[1].down.weight[:, 0] = 0
     assert quantise(vit, pictures, 10).sensitive == ("blocks.1.down",)
@@ -65,9 +67,9 @@ def test_calibration_takes_a_folder_of_videos_and_pictures(tmp_path):
     (tmp_path / "clip.mp4").symlink_to(CLIP)
     Image.new("RGB", (90, 70), (0, 200, 0)).save(tmp_path / "green.PNG")
     pictures = calibration_pictures(tmp_path, SIDE)
-    assert pictures.shape == (17, SIDE, SIDE, 3)
-    assert len(np.unique(pictures, axis=0)) == 17
-    assert abs(pictures[-1].mean((0, 1)) - (0, 200, 0)).max() < 2
+    assert pictures.shape == (19, SIDE, SIDE, 3)
+    assert len(np.unique(pictures, axis=0)) == 19
+    assert abs(pictures[-3].mean((0, 1)) - (0, 200, 0)).max() < 2
 
 
 @pytest.mark.parametrize(("precision", "error"), [("fp16", OptionError), ("int8", VideoError)])
