@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import errno
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from rvit_deploy.errors import VideoError
 from rvit_deploy.video.damage import Damage
-from rvit_deploy.video.limits import MAX_READ_ERRORS_IN_A_ROW
+from rvit_deploy.video.ffmpeg_log import Line
+from rvit_deploy.video.limits import MAX_LONG_GAPS_SECONDS, MAX_READ_ERRORS_IN_A_ROW
 from rvit_deploy.video.sources import Input, cause_of
 from rvit_deploy.video.streams import (
     BROADCAST_FORMATS,
@@ -20,6 +21,7 @@ from rvit_deploy.video.streams import (
     stated_file_end,
     stated_stream_end,
 )
+from rvit_deploy.video.unread import Unread
 
 if TYPE_CHECKING:
     from av import FFmpegError, Packet, VideoStream
@@ -35,7 +37,9 @@ _ANOTHER_STREAM = "Another video stream begins partway through, as after a splic
 
 
 class PacketReader:
-    def __init__(self, source: Input, stream: VideoStream, damage: Damage) -> None:
+    def __init__(
+        self, source: Input, stream: VideoStream, damage: Damage, opening_lines: Sequence[Line] = ()
+    ) -> None:
         from av.stream import Discard
 
         self._input, self._stream, self._damage = source, stream, damage
@@ -45,6 +49,7 @@ class PacketReader:
         self._reached = self._video_reached = -math.inf
         self._last: Packet[Any] | None = None
         self._next_byte = 0
+        self._unread = Unread(container, stream, opening_lines)
         self._stopped = self._hung_up = False
         self._is_broadcast = format_of(container) in BROADCAST_FORMATS
         self._yet_to_begin = {each.index for each in container.streams.video} - {stream.index}
@@ -98,8 +103,9 @@ class PacketReader:
 
     def check_length(self, decoded_end: float) -> None:
         """Call at the end of the file, with the end of the last picture on the stream's own clock."""
-        if self._damage.bad_packets:
-            self._damage.gap_seconds += max(0.0, self._video_reached - decoded_end)
+        undecoded = self._video_reached - decoded_end
+        if self._damage.bad_packets and 0 < undecoded <= MAX_LONG_GAPS_SECONDS:  # more is a garbled timestamp
+            self._damage.gap_seconds += undecoded
         margin = max(0.1, 2.5 * frame_seconds(self._stream))
         short = -math.inf if self._stated_end is None else self._stated_end - max(self._reached, decoded_end)
         if short > margin:
@@ -111,8 +117,11 @@ class PacketReader:
         superseded = self._packets_since_another_began <= _HELD_PACKETS
         if self._is_broadcast and (superseded or has_unlisted_video(self._input.container)):
             self._damage.doubts += (_ANOTHER_STREAM,)
+        if unread := self._unread.describe():
+            self._damage.doubts += (unread,)
 
     def _follow(self, packet: Packet[Any]) -> None:
+        self._unread.follow(packet)
         if packet.stream_index == self._stream.index:
             self._packets_since_another_began += 1
         elif packet.stream_index in self._yet_to_begin:

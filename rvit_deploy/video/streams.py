@@ -102,3 +102,8 @@ def stated_file_end(container: InputContainer) -> float | None:
         return None
     # Some formats count their duration from zero, and some from their first timestamp.
     return (container.duration + min(container.start_time or 0, 0)) / 1e6
+
+
+def slideshow_end(container: InputContainer, stream: VideoStream) -> float | None:
+    """The stated end of a WMV so slow that FFmpeg finds no rate. The format gives frames no duration."""
+    return stated_file_end(container) if format_of(container) == "asf" and not stream.average_rate else None

@@ -38,8 +38,9 @@ class Shown(Generic[T]):
 class Timeline:
     """A clock that starts at the first frame and never runs backward. It looks two frames ahead."""
 
-    def __init__(self, frame_seconds: float, damage: Damage) -> None:
-        self._frame_seconds, self._damage = frame_seconds, damage
+    def __init__(self, frame_seconds: float, damage: Damage, slideshow_end: float | None = None) -> None:
+        """`slideshow_end` is for frames whose durations are only guesses. It is on the stream's clock."""
+        self._frame_seconds, self._damage, self._slideshow_end = frame_seconds, damage, slideshow_end
         self._jump = max(_JUMP_SECONDS, _JUMP_FRAMES * frame_seconds)
         self._long_gaps_seconds = 0.0
         self.origin_seconds: float | None = None
@@ -48,7 +49,7 @@ class Timeline:
     def place(self, frames: Iterable[Stamped[T]]) -> Iterator[Shown[T]]:
         """Set `origin_seconds` first if `frames` begin after a seek."""
         held: Stamped[T] | None = None
-        start = 0.0
+        start, interval = 0.0, float(MAX_GAP_SECONDS)
         for current, following in pairwise(chain(frames, [None])):
             assert current is not None
             if held is None:
@@ -59,16 +60,23 @@ class Timeline:
                 end = self._next_time(start, step, current.stamp_seconds, next_stamp)
                 self._count_gap(start, end, step)
                 yield Shown(held.frame, start, end)
-                start = end
+                start, interval = end, end - start
             held = current
         if held is not None:
-            step = self._duration(held)
+            step = self._last_duration(held, start, interval)
             self._count_gap(start, start + step, step)
             yield Shown(held.frame, start, start + step)
 
     def _duration(self, frame: Stamped[T]) -> float:
         seconds = frame.duration_seconds or 0
         return seconds if _SHORTEST_SECONDS <= seconds <= MAX_GAP_SECONDS else self._frame_seconds
+
+    def _last_duration(self, frame: Stamped[T], start: float, interval: float) -> float:
+        """A slideshow's last picture stays until the stated end, but no longer than the one before it."""
+        step = self._duration(frame)
+        if self._slideshow_end is None:
+            return step
+        return max(step, min(interval, self._slideshow_end - (self.origin_seconds or 0) - start))
 
     def _first_time(self, stamp: float | None) -> float:
         if stamp is None:

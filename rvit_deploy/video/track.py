@@ -61,13 +61,13 @@ class Track:
         # Parsers and plain reads sign with no name.
         self._log_writers = {container.format.name, context.name, "NULL", ""}
         self._decoded: Iterator[Stamped[Decoded]] = iter(())
-        self.timeline = Timeline(self.frame_seconds, self.damage)
+        self.timeline = Timeline(self.frame_seconds, self.damage, streams.slideshow_end(container, stream))
 
         self._extractor = None
         if self.has_motion and options.motion_reader == "mvextractor":
             self._extractor = MvExtractor(self._input.path, self.codec, self.stream_count)
             cleanup.callback(self._extractor.close)
-        self._packets = PacketReader(self._input, stream, self.damage)
+        self._packets = PacketReader(self._input, stream, self.damage, opening_lines)
         vectors = self.has_motion and self._extractor is None
         self._decoder = Decoder(stream, self.damage, threads=1 if on_gpu else threads, vectors=vectors)
 
