@@ -5,11 +5,14 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import TypeAlias
+from unicodedata import normalize
 from urllib.parse import unquote
 
 from rvit_deploy.errors import OptionError, VideoError
+from rvit_deploy.output import ignores_case
 from rvit_deploy.video.sources import is_url, source_name
 
 logger = logging.getLogger(__name__)
@@ -32,7 +35,7 @@ VIDEO_SUFFIXES = frozenset(
 _OnError: TypeAlias = Callable[[VideoError], object]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Found:
     source: str
     name: PurePosixPath  # below the folder that was named, or the file's own name
@@ -65,42 +68,60 @@ def find_files(
 def output_paths(videos: Iterable[Found], folder: Path, suffix: str = FEATURES_SUFFIX) -> dict[Path, str]:
     """The source of each file to write. Two sources may not share one; the same source twice counts once."""
     sources: dict[Path, str] = {}
+    real_folder, folds = cache(os.path.realpath), cache(lambda: ignores_case(folder))
+    places: dict[str, str] = {}  # the source of each file on the disk, however its path is spelled
+    spellings: dict[str, str] = {}
     for video in videos:
         # The programs that read plain arrays ask for `talk.npy`, by the video's name in their annotations.
         name = video.name.parent / video.name.stem if suffix == ARRAY_SUFFIX else video.name
         path = folder / f"{name}{suffix}"
-        earlier = sources.setdefault(path, video.source)
-        if earlier != video.source and os.path.realpath(earlier) != os.path.realpath(video.source):
-            remedy = "Rename one" if suffix == ARRAY_SUFFIX else "Name the folder that holds both"
+        place = f"{real_folder(path.parent)}/{path.name}"
+        alike = spellings.setdefault(normalize("NFC", place).casefold(), place)
+        if alike != place and folds():
+            place = alike
+        if (earlier := places.get(place)) is None:
+            places[place] = sources[path] = video.source
+        elif earlier != video.source and os.path.realpath(earlier) != os.path.realpath(video.source):
+            apart = suffix != ARRAY_SUFFIX and sources.get(path) == earlier and not is_url(video.source)
             raise OptionError(
                 f"{source_name(earlier)} and {source_name(video.source)} would both be written to {path}. "
-                f"{remedy}, or encode them into different folders."
+                f"{'Name the folder that holds both' if apart else 'Rename one'}, "
+                "or encode them into different folders."
             )
     return sources
 
 
 def _in_folder(folder: Path, suffixes: Collection[str], unlisted: _OnError | None) -> list[Found]:
-    found, others = [], []
+    found, hidden, others = list[Found](), list[str](), list[str]()
     for path in _walk(folder, set(), unlisted):
-        if path.suffix.lower() in suffixes:
+        wanted = path.suffix.lower() in suffixes
+        if path.name.startswith("."):
+            if wanted and not path.name.startswith("._"):  # macOS keeps a file's attributes under that name
+                hidden.append(str(path))
+        elif wanted:
             found.append(Found(str(path), PurePosixPath(path.relative_to(folder).as_posix())))
         elif path.suffix not in SEARCHABLE_SUFFIXES:
-            others.append(path)
+            others.append(str(path))
     if not found:
-        raise VideoError(f"{folder} holds no file with a suffix such as .mp4. Name each file itself.")
+        examples = ".mp4, .npz or .parquet" if FEATURES_SUFFIX in suffixes else ".mp4"
+        raise VideoError(f"{folder} holds no file with a suffix such as {examples}. Name each file itself.")
     if others:
         logger.info("Passed over %d files without a video's suffix, such as %s.", len(others), others[0])
+    if hidden:
+        logger.info(
+            "Passed over %d hidden files, such as %s. To read one, name it itself.", len(hidden), hidden[0]
+        )
     return found
 
 
 def _walk(folder: Path, above: set[Path], unlisted: _OnError | None) -> Iterator[Path]:
-    """In order of name, through links but not round a loop of them, and without hidden files."""
+    """In order of name, through links but not round a loop of them, and without hidden folders."""
     real = folder.resolve()
     if real in above:
         return
     try:
         with os.scandir(folder) as listing:
-            entries = sorted((entry.name, _kind(entry)) for entry in listing if entry.name[0] != ".")
+            entries = sorted((entry.name, _kind(entry)) for entry in listing)
     except OSError as error:
         failure = VideoError(f"Cannot list {folder}: {error.strerror}.")
         if not (above and unlisted):
@@ -108,10 +129,12 @@ def _walk(folder: Path, above: set[Path], unlisted: _OnError | None) -> Iterator
         unlisted(failure)
         return
     for name, kind in entries:
-        if kind == "folder":
-            yield from _walk(folder / name, above | {real}, unlisted)
-        elif kind == "file":
+        if kind == "file":
             yield folder / name
+        elif name.startswith("."):
+            continue
+        elif kind == "folder":
+            yield from _walk(folder / name, above | {real}, unlisted)
         else:
             logger.warning("Passed over %s, a pipe or a device. To read it, name it itself.", folder / name)
 

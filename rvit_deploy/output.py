@@ -76,6 +76,15 @@ def is_disk_fault(error: OutputError) -> bool:
     return getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
 
 
+def ignores_case(folder: Path) -> bool:
+    """Whether `A` and `a` would be one file in `folder`, as by default on macOS, Windows and their shares."""
+    folder = folder.absolute()
+    with _writing(folder):
+        nearest = next(each for each in (folder, *folder.parents) if each.is_dir())
+        with held_file(nearest / "probe") as (probe, _):
+            return os.path.lexists(probe.with_name(probe.name.upper()))
+
+
 def check_writable(folder: Path) -> None:
     """Make `folder` and try a write in it, to fail before long work and not after."""
     with _writing(folder):

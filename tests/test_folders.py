@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from rvit_deploy import OptionError, VideoError
-from rvit_deploy.folders import find_files, output_paths
+from rvit_deploy.folders import SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES, find_files, output_paths
 
 
 def make(root, *names):
@@ -66,3 +66,42 @@ def test_strange_entries_stop_nothing(tmp_path, monkeypatch):
     assert list(map(str, errors)) == [f"Cannot list {tmp_path / 'locked'}: Permission denied."]
     with pytest.raises(VideoError, match="Cannot list"):
         find_files([str(tmp_path)])
+
+
+@pytest.mark.parametrize(
+    "names", [("Talk.mp4", "talk.MP4"), ("A/x.mp4", "a/x.mp4"), ("\xe9.mp4", "e\u0301.mp4")]
+)
+def test_names_that_the_output_folder_does_not_tell_apart_are_refused(tmp_path, monkeypatch, names):
+    def exists_as_on_macos(path):
+        return path.name.lower() in {each.name.lower() for each in path.parent.iterdir()}
+
+    monkeypatch.chdir(tmp_path)
+    make(tmp_path / "videos", *names)
+    assert len(outputs("videos")) == 2
+    monkeypatch.setattr(os.path, "lexists", exists_as_on_macos)
+    with pytest.raises(OptionError, match="would both be written"):
+        outputs("videos")
+    assert list(Path().iterdir()) == [Path("videos")]
+
+
+def test_output_folders_that_are_linked_do_not_hide_a_shared_output(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make(tmp_path, "videos/a/x.mp4", "videos/b/x.mp4", "out/a/old.npz")
+    Path("out/b").symlink_to("a")
+    with pytest.raises(OptionError, match="would both be written"):
+        outputs("videos")
+
+
+def test_a_hidden_video_is_not_passed_over_in_silence(tmp_path, caplog):
+    make(tmp_path, "...and then.mp4", "a.mp4", "._a.mp4", ".DS_Store")
+    with caplog.at_level(logging.INFO):
+        assert outputs(tmp_path) == ["out/a.mp4.npz"]
+    assert caplog.messages == [
+        f"Passed over 1 hidden files, such as {tmp_path / '...and then.mp4'}. To read one, name it itself."
+    ]
+
+
+def test_a_folder_without_features_says_what_was_looked_for(tmp_path):
+    make(tmp_path, "talk.npy")
+    with pytest.raises(VideoError, match=r"\.mp4, \.npz or \.parquet"):
+        find_files([str(tmp_path)], VIDEO_SUFFIXES | SEARCHABLE_SUFFIXES)
