@@ -1,10 +1,13 @@
 """What it takes to find a local source again, and to tell that it has not changed."""
 
+import filecmp
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rvit_deploy.video import Source
+from rvit_deploy.video.sources import is_url, source_name
 
 
 def describe_source_file(source: Source) -> dict[str, Any] | None:
@@ -19,10 +22,44 @@ def describe_source_file(source: Source) -> dict[str, Any] | None:
     return {"path": str(path), "size_bytes": status.st_size, "modified_ns": status.st_mtime_ns}
 
 
-def is_same_file(recorded: object, source: Source) -> bool:
+def recorded_path(recorded: object) -> str | None:
+    """The path in an earlier `describe_source_file`, which comes from a file and so may be anything."""
+    path = recorded.get("path") if isinstance(recorded, dict) else None
+    return path if isinstance(path, str) and "\0" not in path else None
+
+
+def is_same_file(recorded: Any, source: Source) -> bool:
     """Whether an earlier `describe_source_file` was of this file as it is now, by whichever path."""
-    now = describe_source_file(source)
-    if not (now and isinstance(recorded, dict) and isinstance(path := recorded.get("path"), str)):
+    now, path = describe_source_file(source), recorded_path(recorded)
+    if not (now and path):
         return False
     same_place = path == now["path"] or os.path.realpath(path) == os.path.realpath(now["path"])
-    return same_place and recorded | {"path": now["path"]} == now
+    return same_place and bool(recorded | {"path": now["path"]} == now)
+
+
+def has_changed(recorded: Any, *, beside: str) -> bool:
+    """Whether the video is at hand, at `beside` or where it was encoded, and is not as it was then."""
+    if not (path := recorded_path(recorded)):
+        return False
+    if copy := describe_source_file(beside):  # copying need not keep the time
+        if copy["size_bytes"] != recorded.get("size_bytes"):
+            return True
+        if os.path.realpath(beside) != os.path.realpath(path):
+            return False
+    return describe_source_file(path) not in (None, recorded)
+
+
+def other_video(metadata: dict[str, Any], source: Source) -> str | None:
+    """The video that features are of, if they still hold for it, and `source` is not it or a copy of it."""
+    ours, recorded = describe_source_file(source), metadata.get("source_file")
+    if not (ours or is_url(source)):
+        return None
+    if not (path := recorded_path(recorded)):
+        name = metadata.get("source", "")
+        return name if is_url(name) and name != source_name(source) else None
+    if not is_same_file(recorded, path):
+        return None
+    with suppress(OSError):
+        if ours and (Path(path).samefile(ours["path"]) or filecmp.cmp(path, ours["path"], shallow=False)):
+            return None
+    return source_name(path)

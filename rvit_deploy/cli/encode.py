@@ -142,7 +142,7 @@ def command(
             with results_apart() as results, RunProgress(len(jobs)) as progress:
                 code = _follow(outcomes, len(jobs), progress, results, add_seconds=True)
         finally:
-            _clear(jobs)  # after workers that died
+            _clear(output, jobs)  # after workers that died
     else:
         with Worker(encoder_arguments(flags), options, streaming=streaming, overwrite=overwrite) as worker:
             _prepare(output, jobs)
@@ -162,12 +162,12 @@ def _check_fit_for_ray(jobs: list[Job], live: bool | None, device: int | None) -
 
 
 def _prepare(output: Path, jobs: list[Job]) -> None:
-    _clear(jobs)  # first, since leftovers may be what fills the disk
+    _clear(output, jobs)  # first, since leftovers may be what fills the disk
     check_writable(output)
 
 
-def _clear(jobs: list[Job]) -> None:
-    for folder in {job.output.parent for job in jobs}:
+def _clear(output: Path, jobs: list[Job]) -> None:
+    for folder in {output} | {job.output.parent for job in jobs}:
         clear_leftovers(folder)
 
 

@@ -5,12 +5,12 @@ import os
 import pickle
 import platform
 import warnings
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from logging.handlers import QueueHandler
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeAlias
 
 from rvit_deploy.backends.choice import GPU_BACKENDS
 from rvit_deploy.bundle import Bundle, default_bundle
@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 _MOST_FILES_A_TASK = 32
 _MOST_DEFAULT_THREADS = 4
 _RETRIES = 3  # not for ever, since a file may crash every worker that opens it
+_Reply: TypeAlias = Outcome | RvitError | logging.LogRecord
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def run_on_ray(
         logger.info("Ray: %d workers of %d threads and %d GPUs each.", pool.workers, pool.threads, pool.gpus)
         setup = marker, encoder | {"threads": pool.threads}, options, overwrite
         waiting, said = {job.output.absolute(): job for job in jobs}, set[str]()
-        for reply in _replies(jobs, pool, setup):
+        for reply in _in_rounds(waiting.values(), pool, setup):
             if isinstance(reply, RvitError):
                 raise reply
             if isinstance(reply, Outcome):
@@ -116,19 +117,29 @@ def run_on_ray(
                 said.add(message)
                 logger.log(reply.levelno, "%s", message)
     for job in waiting.values():
-        reason = f"{job.name}: Its Ray worker failed or kept dying, perhaps of another file. Run again."
+        reason = f"{job.name}: Its Ray worker failed or kept dying. Try it without --ray."
         yield Outcome(name=job.name, output=job.output, state="failed", reason=reason)
 
 
-def _replies(
-    jobs: Sequence[Job], pool: Pool, setup: tuple[Any, ...]
-) -> Iterator[Outcome | RvitError | logging.LogRecord]:
+def _in_rounds(waiting: Collection[Job], pool: Pool, setup: tuple[Any, ...]) -> Iterator[_Reply]:
+    """The caller takes the jobs that come back out of `waiting`.
+
+    A file that kills its workers takes the rest of its task with it, and would on every rerun. So those that
+    do not come back are tried again, each in a task of its own.
+    """
+    size = min(max(len(waiting) // (4 * pool.workers), 1), _MOST_FILES_A_TASK)
+    yield from _replies(list(waiting), pool, setup, size)
+    if waiting and size > 1:
+        logger.warning("Workers kept dying. Trying %d files again, one at a time.", len(waiting))
+        yield from _replies(list(waiting), replace(pool, workers=min(pool.workers, len(waiting))), setup, 1)
+
+
+def _replies(jobs: Sequence[Job], pool: Pool, setup: tuple[Any, ...], size: int) -> Iterator[_Reply]:
     import ray.data
 
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     context.max_errored_blocks = -1  # the caller reports the jobs that never come back
-    size = min(max(len(jobs) // (4 * pool.workers), 1), _MOST_FILES_A_TASK)
     # Pickled, since Arrow's strings cannot hold a file name that is not UTF-8.
     tasks = [
         {"jobs": pickle.dumps([_anywhere(job) for job in jobs[first : first + size]])}
@@ -141,7 +152,8 @@ def _replies(
         fn_constructor_args=setup,
         batch_size=None,
         batch_format="pyarrow",
-        compute=ray.data.ActorPoolStrategy(size=pool.workers),
+        # A task that was queued behind another would use up its retries on that one's crashes.
+        compute=ray.data.ActorPoolStrategy(size=pool.workers, max_tasks_in_flight_per_actor=1),
         num_cpus=pool.threads,
         num_gpus=pool.gpus,
         max_task_retries=_RETRIES,

@@ -18,7 +18,7 @@ from rvit_deploy.live.stream import is_live
 from rvit_deploy.many import as_they_finish
 from rvit_deploy.output import is_disk_fault
 from rvit_deploy.pipeline import Progress
-from rvit_deploy.provenance import describe_source_file, is_same_file
+from rvit_deploy.provenance import describe_source_file, is_same_file, other_video
 from rvit_deploy.settings import Settings, SourceOptions
 from rvit_deploy.video import Source
 from rvit_deploy.video.sources import is_url
@@ -100,15 +100,16 @@ class Worker(Encoder):
         outcome = partial(Outcome, name=job.name, output=job.output)
         live = is_live(job.source, self._streaming.get("live"))
         try:
-            may_keep = not (self._overwrite or live) and os.path.isfile(job.output)  # noqa: PTH113
-            stale = self._why_stale(job) if may_keep else ""
-            if may_keep and not stale:
+            stale = self._why_stale(job, live)
+            if stale is None:
                 return outcome(state="skipped")
             if live:
                 features = Features.concatenate(self.stream(job.source, **self._options, **self._streaming))
             else:
                 features = self.encode(job.source, progress=progress, **self._options)
             features.metadata.update(source=job.name, recipe=None if live else self._recipe)
+            if not stale:
+                self._why_stale(job, live)  # another run may have taken the name meanwhile
             write_features(features, job.output)
         except VideoError as error:
             return outcome(state="failed", reason=str(error))
@@ -127,18 +128,25 @@ class Worker(Encoder):
         seconds = features.metadata["duration_seconds"]
         return outcome(state="encoded", reason=stale, frames=len(features), video_seconds=seconds)
 
-    def _why_stale(self, job: Job) -> str:
-        """Empty if the output that is there is finished."""
-        if describe_source_file(job.source) is None:
-            return "only a local file can be told to be unchanged"
+    def _why_stale(self, job: Job, live: bool) -> str | None:
+        """None if the output is finished, and empty if there is none to mind. Another video's is an error."""
+        if self._overwrite or not os.path.isfile(job.output):  # noqa: PTH113 (never raises)
+            return ""
         try:
             metadata = verified_metadata(job.output)
         except FeaturesError:
             return "it could not be verified"
+        if other := other_video(metadata, job.source):
+            raise OutputError(
+                f"{job.output} holds the features of {other}. "
+                "Encode into another folder, or replace them with --overwrite."
+            )
+        if live or describe_source_file(job.source) is None:
+            return "only a local file can be told to be unchanged"
         recipe = metadata.get("recipe")
         if not isinstance(recipe, dict):
             return "it does not record how it was made"
         if not is_same_file(metadata.get("source_file"), job.source):
             return "its video has changed or moved"
         others = [name for name, value in self._recipe.items() if recipe.get(name) != value]
-        return f"it was made with another {', '.join(others)}" if others else ""
+        return f"it was made with another {', '.join(others)}" if others else None

@@ -5,9 +5,10 @@ import pickle
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pyarrow as pa
@@ -15,6 +16,7 @@ import pytest
 
 from rvit_deploy import BackendError, OptionError, OutputError
 from rvit_deploy.library.on_ray import Pool, _RayWorker, plan_pool
+from rvit_deploy.library.worker import Outcome
 from tests.library.support import PATIENCE_SECONDS, assert_same_results, make_library, stamps, wait_for
 from tests.video import clips
 
@@ -104,6 +106,25 @@ def test_two_workers_of_which_one_is_killed_give_the_results_without_ray(encode,
     assert not any("dashboard.py" in title for title in watch.titles.values())
     addresses = [ipaddress.ip_address(host.removeprefix("::ffff:")) for host in watch.hosts]
     assert all(address.is_loopback for address in addresses), addresses
+
+
+def test_a_file_that_kills_its_workers_takes_no_other_with_it(encode, tmp_path, monkeypatch):
+    def without_the_task_that_dies(jobs, pool, setup, size):
+        for first in range(0, len(jobs), size):
+            if not any("004" in job.name for job in jobs[first : first + size]):
+                for job in jobs[first : first + size]:
+                    yield Outcome(name=job.name, output=job.output.absolute(), state="encoded")
+
+    make_library(tmp_path / "videos", 24)
+    nodes = SimpleNamespace(nodes=lambda: [{"Alive": True, "Resources": {"CPU": 1}}])
+    monkeypatch.setitem(sys.modules, "ray", nodes)
+    monkeypatch.setattr("rvit_deploy.cli.encode.require_extra", lambda *_: None)
+    monkeypatch.setattr("rvit_deploy.cli.encode.results_apart", lambda: nullcontext(sys.stdout))
+    monkeypatch.setattr("rvit_deploy.library.on_ray.ray_session", lambda *_, **__: nullcontext())
+    monkeypatch.setattr("rvit_deploy.library.on_ray._replies", without_the_task_that_dies)
+    result = encode("--ray")
+    assert "23 encoded, 0 skipped, 1 failed" in result.out
+    assert "Error: videos/day1/004.mp4: " in result.err
 
 
 @pytest.mark.parametrize(

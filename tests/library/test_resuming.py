@@ -16,6 +16,7 @@ from rvit_deploy.bundle import describe_file
 from rvit_deploy.library import worker
 from rvit_deploy.library.formats import FORMATS
 from tests.library.support import PATIENCE_SECONDS, assert_same_results, make_library, stamps, wait_for
+from tests.live import servers
 from tests.video import clips
 
 OUT = Path("out")
@@ -187,3 +188,57 @@ def test_a_slow_video_holds_up_no_other(encode, tmp_path, monkeypatch):
 
     monkeypatch.setattr(worker, "write_features", first_comes_last)
     assert "9 encoded" in encode().out
+
+
+@pytest.mark.parametrize("file_format", FORMATS)
+def test_the_features_of_another_video_that_is_still_there_are_kept(encode, videos, file_format):
+    encode("--format", file_format, source="videos/day0")
+    before = stamps(OUT)
+    shutil.copy(videos[1], "videos/day1/000.mp4")
+    result = encode("--format", file_format, source="videos/day1")
+    assert "1 encoded, 0 skipped, 1 failed" in result.out
+    assert f"holds the features of {videos[0]}" in result.err
+    assert stamps(OUT).items() > before.items()
+    assert "2 encoded" in encode("--format", file_format, "--overwrite", source="videos/day1").out
+    shutil.rmtree("videos/day1")
+    assert "1 encoded" in encode("--format", file_format, source="videos/day0").out
+
+
+def test_what_another_run_wrote_meanwhile_is_kept(encode, videos, monkeypatch):
+    encode("-o", "other", source=videos[0])
+    shutil.copy(videos[1], "000.mp4")
+
+    def overtaken(self, source, encode=worker.Worker.encode, **options):
+        shutil.copy("other/000.mp4.npz", OUT)
+        return encode(self, source, **options)
+
+    monkeypatch.setattr(worker.Worker, "encode", overtaken)
+    assert "0 encoded, 0 skipped, 1 failed" in encode(source="000.mp4").out
+    assert Features.load(OUT / "000.mp4.npz").source == str(videos[0])
+
+
+def test_the_features_of_another_url_are_kept(encode, tmp_path):
+    video = clips.write(tmp_path / "a.ts", clips.numbered(10), "h264.ts")
+
+    def from_url(path):
+        return encode(source=f"http://{server.address}/{path}")
+
+    with servers.serving(servers.send(video.read_bytes())) as server:
+        assert "1 encoded" in from_url("monday/a.ts").out
+        assert "1 encoded" in from_url("monday/a.ts").out
+        assert "holds the features of http" in from_url("tuesday/a.ts").err
+        assert "holds the features of http" in encode(source="a.ts").err
+
+
+def test_replacing_a_live_recording_is_said(encode, videos):
+    arguments = ("--live", "--end", 0.3, "--max-delay-seconds", 100)
+    assert "Replaced" not in encode(*arguments, source=videos[0]).err
+    assert "Replaced out/000.mp4.npz" in encode(*arguments, source=videos[0]).err
+
+
+def test_leftovers_are_cleared_where_no_output_lies(encode, videos):
+    OUT.mkdir()
+    marker = OUT / ".rvit-0123456789ab.partial"  # a run on Ray holds one here
+    marker.touch()
+    encode()
+    assert not marker.exists()
