@@ -15,7 +15,6 @@ from numpy.typing import DTypeLike, NDArray
 
 from rvit_deploy.arrays import Array, Floats
 from rvit_deploy.errors import FeaturesError, OptionError
-from rvit_deploy.output import staged_file
 
 FORMAT_VERSION = 1
 # Rows that lie more than this many sampling steps apart have a gap between them.
@@ -110,20 +109,14 @@ class Features:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write an `.npz` file, whatever its name."""
-        metadata = stored_metadata(self, path)
-        with staged_file(Path(path)) as stream:
-            np.savez(
-                stream,
-                features=self.features,
-                times_seconds=self.times_seconds,
-                kinds=self.kinds,
-                metadata=metadata,
-            )
+        """Write a `.parquet` file under that suffix, and otherwise an `.npz` file."""
+        from rvit_deploy.library.formats import save
+
+        save(self, Path(path))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Features":
-        """Read an `.npz` file, or a `.parquet` one that `encode` wrote."""
+        """Read an `.npz` or `.parquet` file that `save` or `encode` wrote."""
         from rvit_deploy.library.reading import read_pieces
 
         (whole,) = read_pieces(path, rows=None)

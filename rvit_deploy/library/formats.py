@@ -4,20 +4,49 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from rvit_deploy.features import Features
+import numpy as np
+
+from rvit_deploy.errors import OptionError
+from rvit_deploy.features import Features, stored_metadata
+from rvit_deploy.folders import ARRAY_SUFFIX, VIDEO_SUFFIXES
 from rvit_deploy.library import parquet, plain_array
 from rvit_deploy.library.reading import read_pieces
+from rvit_deploy.output import staged_file
 
-_WRITERS = {"npz": Features.save, "npy": plain_array.write, "parquet": parquet.write}
+
+def _write_npz(features: Features, path: Path) -> None:
+    metadata = stored_metadata(features, path)
+    with staged_file(path) as stream:
+        np.savez(
+            stream,
+            features=features.features,
+            times_seconds=features.times_seconds,
+            kinds=features.kinds,
+            metadata=metadata,
+        )
+
+
+_WRITERS = {"npz": _write_npz, "npy": plain_array.write, "parquet": parquet.write}
 FORMATS = tuple(_WRITERS)
 
 
 def write_features(features: Features, path: Path) -> None:
-    _WRITERS[path.suffix[1:]](features, path)
+    _WRITERS.get(path.suffix[1:].lower(), _write_npz)(features, path)
+
+
+def save(features: Features, path: Path) -> None:
+    """Only what `Features.load` reads back, and never in a video's place."""
+    if path.suffix.lower() == ARRAY_SUFFIX:
+        raise OptionError(
+            f"{path} would hold no times or fingerprint. Save as .npz, or use np.save on the features alone."
+        )
+    if path.suffix.lower() in VIDEO_SUFFIXES:
+        raise OptionError(f"{path} is the name of a video. Save its features as {path}.npz.")
+    write_features(features, path)
 
 
 def verified_metadata(path: Path) -> dict[str, Any]:
     """Raise a FeaturesError unless the whole file matches its checksums."""
-    if path.suffix == ".npy":
+    if path.suffix == ARRAY_SUFFIX:
         return plain_array.read_metadata(path)
     return deque(read_pieces(path), maxlen=1)[0].metadata

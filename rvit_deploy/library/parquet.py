@@ -18,6 +18,7 @@ def require_parquet() -> None:
 
 
 def write(features: Features, path: Path) -> None:
+    require_parquet()
     import pyarrow as pa
     import pyarrow.parquet as pq
 

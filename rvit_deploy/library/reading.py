@@ -25,7 +25,10 @@ def read_pieces(path: str | os.PathLike[str], *, rows: int | None = PIECE_ROWS) 
     """Each piece carries the whole file's metadata. Damage may show only once the last has been taken."""
     try:
         with Path(path).open("rb") as stream:
-            read = _read_parquet if stream.read(len(parquet.MAGIC)) == parquet.MAGIC else _read_npz
+            magic = stream.read(len(np.lib.format.MAGIC_PREFIX))
+            if magic == np.lib.format.MAGIC_PREFIX:
+                raise FeaturesError("A plain array has no times or fingerprint. Encode as npz or parquet.")
+            read = _read_parquet if magic.startswith(parquet.MAGIC) else _read_npz
             latest = -math.inf
             for metadata, arrays in read(stream, rows):
                 piece = Features(**dict(zip(_KEYS, arrays, strict=True)), metadata=metadata)

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rvit_deploy import Features, FeaturesError
+from rvit_deploy import Features, FeaturesError, OptionError
 from rvit_deploy.library.formats import write_features
 from rvit_deploy.library.reading import read_pieces
 from tests.library.support import make_library, random_features
@@ -121,3 +121,25 @@ def test_the_lancedb_recipe_finds_what_search_finds(cli, encode, residual_bundle
     text = names["query"].text
     found = json.loads(cli("search", "features", "--query", text, "--backend", "cpu", "--json").out)
     assert found == [pytest.approx({"query": text} | asdict(m), abs=1e-5) for m in names["moments"]]
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.PARQUET"])
+def test_save_writes_parquet_under_its_suffix(tmp_path, name):
+    features = random_features(5)
+    features.save(tmp_path / name)
+    assert pq.read_table(tmp_path / name)["vector"].to_pylist() == features.features.tolist()
+    assert Features.load(tmp_path / name).metadata == features.metadata
+
+
+@pytest.mark.parametrize(("name", "remedy"), [("a.npy", "np.save"), ("a.MP4", r"a\.MP4\.npz")])
+def test_save_refuses_a_name_that_promises_something_else(tmp_path, name, remedy):
+    (tmp_path / name).write_text("old")
+    with pytest.raises(OptionError, match=remedy):
+        random_features(5).save(tmp_path / name)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_load_says_what_a_plain_array_lacks(tmp_path):
+    write_features(random_features(5), tmp_path / "a.npy")
+    with pytest.raises(FeaturesError, match="no times or fingerprint"):
+        Features.load(tmp_path / "a.npy")
