@@ -30,12 +30,13 @@ from rvit_deploy.folders import (
     Found,
     find_files,
 )
-from rvit_deploy.grounding.moments import Answer, OtherModelError, Similarity, answer_compared
+from rvit_deploy.grounding.moments import Answer, OtherModelError, Similarity, answer_compared, preset_options
 from rvit_deploy.grounding.presets import PRESETS
 from rvit_deploy.library.reading import read_pieces
-from rvit_deploy.library.scan import Seen, compare_pieces, without_twins
+from rvit_deploy.library.scan import Seen, compare_pieces, named, without_twins
 from rvit_deploy.plots.figure import check_plot_path
 from rvit_deploy.settings import SourceOptions
+from rvit_deploy.video.sources import is_url, source_name
 
 logger = logging.getLogger(__name__)
 
@@ -71,10 +72,7 @@ def command(
         logger.error("%s", error)
     options, failed = source_options(flags), list[Found]()
     with open_encoder(flags) as encoder:
-        if preset:
-            options.setdefault("fps", PRESETS[preset].fps)
-            if encoder.p_encoder == "residual":
-                options.setdefault("keep", PRESETS[preset].keep)
+        options = preset_options(preset, encoder.p_encoder) | options
         queries = encoder.encode_text(texts) + encoder.encode_image(images, fit=options.get("fit", "crop"))
         videos = _compare(found, queries, encoder, options, failed)
         answers = answer_compared(videos, queries, preset=preset, top=top, curves=plot is not None)
@@ -111,18 +109,21 @@ def _compare(
     for each in file_progress(found):
         try:
             similarities = compare_pieces(_read(each, encoder, options), queries)
-        except OtherModelError:
-            raise
+        except OtherModelError as error:
+            raise OtherModelError(f"{source_name(each.source)}: {error}") from error
         except (FeaturesError, VideoError) as error:
             logger.error("%s", error)
             failed.append(each)
         else:
             if seen.is_new(each, similarities[0]):
-                yield similarities
+                yield named(each, similarities)
+    seen.report()
 
 
 def _read(found: Found, encoder: Encoder, options: SourceOptions) -> Iterable[Features]:
     suffix = found.name.suffix.lower()
+    if suffix in SEARCHABLE_SUFFIXES | {ARRAY_SUFFIX} and is_url(found.source):
+        raise FeaturesError(f"{source_name(found.source)} holds features, and is no local file. Download it.")
     if suffix == ARRAY_SUFFIX:
         raise FeaturesError(f"{found.source} has no times or fingerprint. To search, encode as npz.")
     if suffix in SEARCHABLE_SUFFIXES:

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from rvit_deploy.architecture import PEncoder
 from rvit_deploy.arrays import Array, Floats, Indices
 from rvit_deploy.errors import FeaturesError, OptionError
 from rvit_deploy.features import GAP_STEPS, Features, Query
 from rvit_deploy.grounding import watershed
 from rvit_deploy.grounding.presets import PRESETS, Preset, choose_preset
+from rvit_deploy.settings import SourceOptions
 from rvit_deploy.validation import check_choice, check_count
 
 logger = logging.getLogger(__name__)
@@ -129,6 +131,13 @@ def answer_compared(
             ranking.add(similarities)
     if preset:
         _warn_of_rates(PRESETS[preset], rates)
+    elif len(rates) > 1:
+        logger.warning(
+            "The videos have from %g to %g frames a second. Smoothing covers another time in each, "
+            "so their scores compare less well.",
+            min(rates),
+            max(rates),
+        )
     return rankings[0].answers(queries)
 
 
@@ -191,11 +200,23 @@ def compare(features: Features, query: Query) -> Similarity:
     return Similarity(
         video=features.source,
         times_seconds=features.times_seconds,
-        cosines=features.features @ (vector / np.linalg.norm(vector)).astype(np.float32),
+        # Not `@`: BLAS's threads would spin on every core between the pieces of a file.
+        cosines=np.einsum("td,d->t", features.features, (vector / np.linalg.norm(vector)).astype(np.float32)),
         fps=features.fps,
         end_seconds=features.end_seconds,
         metadata=features.metadata,
     )
+
+
+def preset_options(preset: str | None, p_encoder: PEncoder) -> SourceOptions:
+    """How a search encodes a video under a named preset, unless it is told otherwise."""
+    if preset is None:
+        return {}
+    check_choice("preset", preset, PRESETS)
+    options: SourceOptions = {"fps": PRESETS[preset].fps}
+    if p_encoder == "residual":
+        options["keep"] = PRESETS[preset].keep
+    return options
 
 
 def settle_preset(name: str | None, similarities: list[Similarity]) -> Preset:

@@ -15,7 +15,7 @@ from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import OptionError, RvitError, VideoError
 from rvit_deploy.features import Features, Query
 from rvit_deploy.grounding import ground
-from rvit_deploy.grounding.presets import PRESETS
+from rvit_deploy.grounding.moments import preset_options
 from rvit_deploy.service import schemas
 from rvit_deploy.service.metrics import Metrics
 from rvit_deploy.service.notices import Notices
@@ -24,7 +24,6 @@ from rvit_deploy.service.refusals import Refusal, server_failed
 from rvit_deploy.service.self_check import self_check
 from rvit_deploy.service.uploads import Upload
 from rvit_deploy.text.sentences import SentenceTokenizer
-from rvit_deploy.validation import check_choice
 from rvit_deploy.video import VideoOptions
 
 logger = logging.getLogger(__name__)
@@ -56,13 +55,9 @@ class Tasks:
             return self._encode(form, form.options(), checkpoint)
 
     def search_video(self, form: schemas.SearchForm, checkpoint: Checkpoint) -> schemas.Moments:
-        options, warnings = form.options(), list[str]()
+        warnings = list[str]()
         with self._answering_errors():
-            if form.preset is not None:
-                check_choice("preset", form.preset, PRESETS)
-                options.setdefault("fps", PRESETS[form.preset].fps)
-                if self._encoder.p_encoder == "residual":
-                    options.setdefault("keep", PRESETS[form.preset].keep)
+            options = {**preset_options(form.preset, self._encoder.p_encoder), **form.options()}
             with self.notices.collect(warnings):
                 (query,) = self._queries([form.query])
             features = self._encode(form, options, checkpoint)
