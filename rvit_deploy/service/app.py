@@ -83,10 +83,13 @@ def create_app(
         """Texts as unit vectors in the space of the video features, in the form of OpenAI's API."""
         return await texts.run(request, lambda _: tasks.embed_texts(body))
 
+    # Load balancers send HEAD.
+    @app.head("/health/live", include_in_schema=False)
     @app.get("/health/live")
     async def live() -> schemas.Live:
         return schemas.Live()
 
+    @app.head("/health/ready", include_in_schema=False)
     @app.get("/health/ready", responses=_errors(503))
     async def ready() -> schemas.Ready:
         """Succeeds once the graphs are loaded, warm and checked."""

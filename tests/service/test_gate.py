@@ -45,6 +45,12 @@ def test_probes_and_the_schema_need_no_key(server):
     assert server.request("GET", "/metrics", {"Authorization": f"bearer {KEY}"}).ok
 
 
+@pytest.mark.parametrize("route", ["/health/live", "/health/ready"])
+def test_probes_answer_head(server, route):
+    reply = server.request("HEAD", route, {"Authorization": None})
+    assert (reply.status_code, reply.content) == (200, b"")
+
+
 def test_an_empty_key_is_no_key(narrow):
     assert narrow.request("GET", "/metrics").ok
     assert "RVIT_API_KEY is empty" in narrow.log
