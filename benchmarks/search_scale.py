@@ -2,12 +2,14 @@
 
 python benchmarks/search_scale.py --bundle BUNDLE [--hours 100,1000] [--video-minutes 30] [--format parquet]
 
-The features take the bundle's size: 512 for B/32, whose weights may be random.
+The features take the bundle's size: 512 for B/32, whose weights may be random. The scratch folder must be on
+a disk, and not on a tmpfs. A first size of one file (--hours 0.5,100,1000) shows what starting costs.
 """
 
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -20,7 +22,7 @@ import numpy as np
 from rvit_deploy import Encoder, Features, Query
 from rvit_deploy.cli._options import PATH, bundle_flag
 from rvit_deploy.cli._program import run
-from rvit_deploy.library.formats import write_features
+from rvit_deploy.provenance import describe_source_file
 
 FPS = 3
 TEXT = "a person reads a book"
@@ -40,13 +42,18 @@ def write_video(path: Path, pool: np.ndarray, rows: int, query: Query, *, plante
     if planted:
         vectors[rows // 2 : rows // 2 + PLANTED_ROWS] = query.vector
     metadata = {"format_version": 1, "fingerprint": query.fingerprint, "source": path.stem}
+    # Search looks for each video, to warn if it has changed. Hidden, these stand-ins are not searched.
+    video = path.parent / ".videos" / path.stem
+    video.parent.mkdir(exist_ok=True)
+    video.touch()
+    metadata["source_file"] = describe_source_file(video)
     features = Features(
         features=vectors,
         times_seconds=np.arange(rows) / FPS,
         kinds=np.resize(["I", "P", "P"], rows),
         metadata=metadata | {"settings": {"fps": FPS}},
     )
-    write_features(features, path)
+    features.save(path)
 
 
 def leave_cache(paths: list[Path]) -> None:
@@ -66,18 +73,25 @@ def time_reading(paths: list[Path]) -> float:
     return time.perf_counter() - began
 
 
-def time_search(paths: list[Path], bundle: Path | None) -> tuple[float, float]:
+def time_search(paths: list[Path], planted: set[str], bundle: Path | None) -> tuple[float, float]:
     """Seconds and megabytes of the whole command, with its start and its text tower."""
     leave_cache(paths)
     search = ["search", str(paths[0].parent), "--query", TEXT, "--backend", "cpu", "--json"]
-    search += ["--bundle", str(bundle)] if bundle else []
+    search += ["--top", str(len(planted)), *(["--bundle", str(bundle)] if bundle else [])]
     began = time.perf_counter()
     command = [sys.executable, "-c", MEASURE, sys.executable, "-m", "rvit_deploy", *search]
-    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as process:
+        try:
+            output = process.communicate()[0]
+        except BaseException:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
     seconds = time.perf_counter() - began
+    if process.returncode:
+        raise click.ClickException(f"The search ended with exit code {process.returncode}.")
     moments, _, kilobytes = output.strip().rpartition("\n")
-    if (found := json.loads(moments)[0]["video"]) != paths[0].stem:
-        raise click.ClickException(f"The best moment is in {found}, and not where it was planted.")
+    if (found := {moment["video"] for moment in json.loads(moments)}) != planted:
+        raise click.ClickException(f"The best moments are in {found}, and were planted in {planted}.")
     return seconds, int(kilobytes) * 1024 / 1e6
 
 
@@ -106,12 +120,16 @@ def main(
             "| Hours | Files | Size | Just reading | Search | Peak memory |\n|---|---|---|---|---|---|"
         )
         paths: list[Path] = []
+        planted: set[str] = set()
         for count in counts:
             while len(paths) < count:
                 paths.append(Path(folder, f"{len(paths):07}.mp4.{file_format}"))
-                write_video(paths[-1], pool, rows, query, planted=len(paths) == 1)
+                # In the first file and the last, so that a search which stops early is found out.
+                if len(paths) in (1, count):
+                    planted.add(paths[-1].stem)
+                write_video(paths[-1], pool, rows, query, planted=paths[-1].stem in planted)
             gigabytes = sum(path.stat().st_size for path in paths) / 1e9
-            reading, (searching, megabytes) = time_reading(paths), time_search(paths, bundle)
+            reading, (searching, megabytes) = time_reading(paths), time_search(paths, planted, bundle)
             click.echo(
                 f"| {count * video_minutes / 60:,g} | {count:,} | {gigabytes:.1f} GB | {reading:.1f} s "
                 f"| {searching:.1f} s | {megabytes:.0f} MB |"
@@ -119,4 +137,5 @@ def main(
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds, so the features go
     run(main)

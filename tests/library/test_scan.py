@@ -15,7 +15,7 @@ from rvit_deploy.library.formats import write_features
 from rvit_deploy.library.reading import read_pieces
 from rvit_deploy.library.scan import compare_pieces
 from rvit_deploy.plots.moments import _best_videos
-from tests.library.support import make_library, random_features
+from tests.library.support import make_library, random_features, wait_for
 
 QUERIES = [Query(vector=vector, fingerprint="v1:test") for vector in random_features(2, seed=99).features]
 
@@ -107,4 +107,8 @@ def test_the_benchmark_runs_and_leaves_nothing(residual_bundle, tmp_path):
     command = [sys.executable, script, "--bundle", residual_bundle, "--hours", "1", "--scratch", tmp_path]
     output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert output.splitlines()[-1].startswith("| 1 | 2 | ")
+    assert not list(tmp_path.iterdir())
+    with subprocess.Popen([*command, "--hours", "1,200"], stdout=subprocess.DEVNULL) as run:
+        wait_for(lambda: any(tmp_path.glob("*/*.npz")), run)
+        run.terminate()
     assert not list(tmp_path.iterdir())
