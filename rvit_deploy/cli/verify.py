@@ -95,7 +95,7 @@ def _check_repeatable(source: str) -> None:
         is_pipe = False
     if is_pipe or is_camera(source):
         raise OptionError(
-            f"{source_name(source)} can be read only once, and verify reads a video three times. "
+            f"{source_name(source)} can be read only once, and verify reads a video several times. "
             "Record some of it to a file, and verify that."
         )
 

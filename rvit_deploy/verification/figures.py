@@ -1,7 +1,7 @@
 """Sums trials up, for each video and pooled. The fields here are the keys of `verify --json`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -92,7 +92,12 @@ def agreement(query: str, found: list[Moment], expected: list[Moment]) -> Agreem
 
 
 def _top_moments(runs: list[Run], query: int, preset: Preset) -> list[Moment]:
-    moments = [each for run in runs for each in find_moments(run.similarities[query], preset, TOP).moments]
+    """A video goes by its place: URLs that differ only in their query have one name."""
+    moments = [
+        replace(moment, video=str(place))
+        for place, run in enumerate(runs)
+        for moment in find_moments(run.similarities[query], preset, TOP).moments
+    ]
     return sorted(moments, key=lambda moment: -moment.score)[:TOP]
 
 

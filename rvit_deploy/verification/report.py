@@ -9,6 +9,10 @@ from rvit_deploy.verification.figures import TIE, Summary, summarise
 from rvit_deploy.verification.trials import Trial
 
 _HEADER = f"{'':16}{'mean':>8}{'5th pct':>9}{'worst':>9}{'at':>11}{'cost':>7}{'speed-up':>10}"
+# The rival gets whole passes, and at least two, so on a few frames it may spend well over our cost.
+_EQUAL_COST = 1.05
+# Cost leaves out planning and motion vectors. A gap in time beyond this is more than the clock's noise.
+_EQUAL_TIME = 1.25
 
 
 class Report:
@@ -61,14 +65,17 @@ class Report:
         if len(self._videos) > 1:
             lines += _rows(f"All {len(self._videos)} videos", self._pooled)
         lines += ["", _verdict(self._pooled)]
+        if (slower := self._pooled.chosen.seconds / self._pooled.interpolation.seconds) > _EQUAL_TIME:
+            lines.append(
+                f"By the clock, the chosen settings took {slower:.1f} times as long as interpolation."
+            )
         if len(self._videos) > 1:
             wins = sum(summary.interpolation_wins for _, summary in self._videos)
             lines.append(f"Interpolation wins on {wins} of {len(self._videos)} videos.")
         if used["precision"] != self._reference_precision:
-            lines.append(
-                f"The chosen settings run in {used['precision']} and interpolation in "
-                f"{self._reference_precision}. Cost leaves precision out, so weigh the speed-ups too."
-            )
+            lines.append(f"The chosen settings and interpolation both run in {used['precision']}.")
+        if self._unreadable:
+            lines.append(f"Videos that could not be read, and are in no figure: {len(self._unreadable)}.")
         return "\n".join(lines)
 
 
@@ -90,14 +97,20 @@ def _rows(name: str, summary: Summary) -> list[str]:
 
 def _verdict(pooled: Summary) -> str:
     ours, rival = 1 - pooled.chosen.mean_cosine, 1 - pooled.interpolation.mean_cosine
+    cost = "at equal cost"
+    if pooled.interpolation.cost > _EQUAL_COST * pooled.chosen.cost:
+        cost = (
+            f"with interpolation at a higher cost ({pooled.interpolation.cost:.3f} against "
+            f"{pooled.chosen.cost:.3f}). Verify more frames for equal costs"
+        )
     if pooled.interpolation_wins:
         return (
             f"Interpolation wins: encoding fewer frames and interpolating has {1 - rival / ours:.0%} less "
-            "error (1 - mean cosine) than the chosen settings, at equal cost."
+            f"error (1 - mean cosine) than the chosen settings, {cost}."
         )
     if rival - ours <= TIE:
-        return "The chosen settings and interpolation are level, at equal cost."
+        return f"The chosen settings and interpolation are level, {cost}."
     return (
         f"The chosen settings win: they have {1 - ours / rival:.0%} less error (1 - mean cosine) than "
-        "interpolation, at equal cost."
+        f"interpolation, {cost}."
     )

@@ -7,6 +7,8 @@ import numpy as np
 from rvit_deploy.arrays import Floats
 from rvit_deploy.validation import check_count
 
+_ROWS_AT_ONCE = 1024
+
 
 def passes_for(cost: float, frames: int) -> int:
     """The full passes that `cost` buys, rounded in the rival's favour, and at least one for each end."""
@@ -21,6 +23,9 @@ def interpolate(full_features: Floats, passes: int) -> Floats:
     place = np.interp(np.arange(frames), known, np.arange(passes))
     before, after = known[np.floor(place).astype(np.intp)], known[np.ceil(place).astype(np.intp)]
     share = (place % 1).astype(np.float32)[:, None]
-    rows = (1 - share) * full_features[before] + share * full_features[after]
-    unit: Floats = rows / np.linalg.norm(rows, axis=1, keepdims=True)
+    unit: Floats = np.empty(full_features.shape, np.result_type(full_features, share))
+    for start in range(0, frames, _ROWS_AT_ONCE):  # so that a long video's features are copied only once
+        part = slice(start, start + _ROWS_AT_ONCE)
+        rows = (1 - share[part]) * full_features[before[part]] + share[part] * full_features[after[part]]
+        unit[part] = rows / np.linalg.norm(rows, axis=1, keepdims=True)
     return unit

@@ -20,6 +20,8 @@ from rvit_deploy.settings import Settings, SourceOptions
 from rvit_deploy.verification.rival import interpolate, passes_for
 
 _FULL_VIT: SourceOptions = {"schedule": "fixed", "interleave": 0, "budget": None}
+# By precision: a full pass that is further than this from the full ViT's row was of another picture.
+_SAME_PICTURE = {"fp32": 0.9999, "fp16": 0.99, "int8": 0.9}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,22 +69,28 @@ class Verifier:
     def try_video(self, source: str, progress: Progress | None = None) -> Trial:
         # The chosen settings go first, so that a cold disk can only count against them.
         chosen, chosen_seconds = _timed(self._encoder, source, self._options, progress)
-        full, full_seconds = _timed(self._reference, source, self._options | _FULL_VIT, progress)
-        if not np.array_equal(chosen.times_seconds, full.times_seconds) or (
-            chosen.metadata.get("source_file") != full.metadata.get("source_file")
-        ):
-            raise VideoError(f"{full.source}: It changed between two readings. Verify a finished copy.")
+        every_frame = self._options | _FULL_VIT
+        full, full_seconds = _timed(self._reference, source, every_frame, progress)
+        _check_unchanged(chosen, full)
 
-        passes, rival_seconds = passes_for(chosen.metadata["cost"], len(full)), full_seconds
+        # The rival runs in the chosen precision, or else a pass of its own would cost more than one of ours.
+        if self._encoder is self._reference:
+            dense, rival_seconds = full, full_seconds
+        elif chosen.metadata["settings"]["interleave"] == 0:
+            dense, rival_seconds = chosen, chosen_seconds
+        else:
+            dense, rival_seconds = _timed(self._encoder, source, every_frame, progress)
+            _check_unchanged(dense, full)
+        passes = passes_for(chosen.metadata["cost"], len(full))
         if passes < len(full):  # only for its time: sampling at a lower rate would miss the last frame
             sparse: SourceOptions = {"fps": passes * (1 - 1e-9) / full.metadata["duration_seconds"]}
             sparse["fps"] = min(sparse["fps"], full.fps)
-            _, rival_seconds = _timed(self._reference, source, self._options | _FULL_VIT | sparse, progress)
-        rival = replace(full, features=interpolate(full.features, passes))
+            _, rival_seconds = _timed(self._encoder, source, every_frame | sparse, progress)
+        rival = replace(dense, features=interpolate(dense.features, passes))
 
         def run(features: Features, encoder: Encoder, cost: float, seconds: float) -> Run:
             return Run(
-                cosines=np.einsum("td,td->t", features.features, full.features, dtype=np.float64).clip(-1, 1),
+                cosines=_cosines(features, full),
                 cost=cost,
                 seconds=seconds,
                 similarities=[compare(features, query) for query in self._queries[encoder]],
@@ -95,7 +103,7 @@ class Verifier:
             metadata=chosen.metadata,
             chosen=run(chosen, self._encoder, chosen.metadata["cost"], chosen_seconds),
             full=run(full, self._reference, 1.0, full_seconds),
-            rival=run(rival, self._reference, passes / len(full), rival_seconds),
+            rival=run(rival, self._encoder, passes / len(full), rival_seconds),
         )
 
 
@@ -108,6 +116,7 @@ def open_verifier(
         reference = encoder = cleanup.enter_context(Encoder(**arguments))
         settings = Settings.resolve(options, SourceOptions, encoder.p_encoder)
         used = _warm_up(encoder, settings, 0 if settings.interleave == 0 else 1).metadata["settings"]
+        _warm_up(encoder, settings, 0)
         graphs = Bundle(arguments.get("bundle") or default_bundle()).manifest.graphs
         precision = next(each for each in ("fp32", "fp16", used["precision"]) if each in graphs)
         if precision != used["precision"]:
@@ -115,8 +124,28 @@ def open_verifier(
             if used["backend"] != "tensorrt":
                 same_backend["engine_cache"] = None
             reference = cleanup.enter_context(Encoder(**arguments | same_backend))
-        _warm_up(reference, settings, 0)
+            _warm_up(reference, settings, 0)
         yield Verifier(encoder, reference, options, reference_precision=precision, texts=texts, images=images)
+
+
+def _cosines(features: Features, full: Features) -> Array:
+    cosines: Array = np.einsum("td,td->t", features.features, full.features, dtype=np.float64)
+    return cosines.clip(-1, 1)
+
+
+def _check_unchanged(features: Features, full: Features) -> None:
+    file = full.metadata.get("source_file")
+    same = np.array_equal(features.times_seconds, full.times_seconds) and (
+        features.metadata.get("source_file") == file
+    )
+    if same and file is None:  # a live URL, cut short by `end`, has the same times at every reading
+        least = _SAME_PICTURE[features.metadata["settings"]["precision"]]
+        same = _cosines(features, full)[features.kinds == "I"].min() >= least
+    if not same:
+        raise VideoError(
+            f"{full.source}: It changed between two readings, as a live stream or a growing file does. "
+            "Verify a finished copy."
+        )
 
 
 def _warm_up(encoder: Encoder, settings: Settings, interleave: int) -> Features:

@@ -1,12 +1,19 @@
 import json
 import os
 import shutil
+import threading
+from contextlib import contextmanager
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
 
 from rvit_deploy import Encoder, Features, VideoError
 from rvit_deploy.clip import CLIP
+from rvit_deploy.grounding.presets import PRESETS
+from rvit_deploy.verification.figures import summarise
+from rvit_deploy.verification.report import Report
 from rvit_deploy.verification.trials import open_verifier
 from tests import tiny
 from tests.verification.damage import with_damaged_p_encoder
@@ -119,11 +126,16 @@ def test_one_bad_video_cannot_hide_in_the_pool(cli, residual_bundle, videos):
     assert gated["below_min_cosine"] == [worse["video"]]
 
 
-def test_a_lower_precision_is_judged_against_fp32(cli, export_once, still):
+@pytest.fixture(scope="module")
+def narrow_bundle(export_once):
     def write(path):
-        tiny.export(tiny.backbone("residual", text=False), path, precisions=("fp32", "fp16"))
+        tiny.export(tiny.backbone("residual", text=False), path, precisions=("fp32", "fp16", "int8"))
 
-    bundle = export_once("verify-fp16", write)
+    return export_once("verify-narrow", write)
+
+
+def test_a_lower_precision_is_judged_against_fp32(cli, narrow_bundle, still):
+    bundle = narrow_bundle
     with open_verifier(
         {"bundle": bundle, "backend": "cpu", "precision": "fp16", "threads": 1},
         {"interleave": 0},
@@ -134,8 +146,110 @@ def test_a_lower_precision_is_judged_against_fp32(cli, export_once, still):
     assert (trial.metadata["settings"]["precision"], verifier.reference_precision) == ("fp16", "fp32")
     assert not np.array_equal(trial.chosen.cosines, trial.full.cosines)
     result = cli("verify", still, "--bundle", bundle, *CPU, "--precision", "fp16")
-    assert "run in fp16 and interpolation in fp32" in result.out
+    assert "both run in fp16" in result.out
     assert result.err.count("random weights") == 1
+
+
+def test_the_rival_runs_in_the_chosen_precision(cli, narrow_bundle, videos, tmp_path, monkeypatch):
+    video, int8 = videos / "a.mp4", ("--precision", "int8")
+    (ours,), (dense,), (full,) = (
+        encode(cli, narrow_bundle, video, tmp_path / str(index), *flags)
+        for index, flags in enumerate([int8, (*int8, "--interleave", 0), ("--interleave", 0)])
+    )
+    readings, plain_encode = [], Encoder.encode
+
+    def watched(*arguments, **options):
+        readings.append(plain_encode(*arguments, **options))
+        return readings[-1]
+
+    monkeypatch.setattr(Encoder, "encode", watched)
+    rival = verify(cli, narrow_bundle, video, *int8)["pooled"]["interpolation"]
+    assert_figures(rival, [interpolated(ours, dense)], [full])
+    timed = readings[-1]
+    assert (timed.metadata["settings"]["precision"], len(timed)) == ("int8", round(rival["cost"] * len(full)))
+    # With a pass on every frame there is nothing to interpolate, so nothing to lose to.
+    result = cli("verify", video, "--bundle", narrow_bundle, *CPU, *int8, "--interleave", 0)
+    assert "are level, at equal cost" in result.out
+
+
+def test_the_verdict_says_when_the_costs_are_not_equal_and_what_is_left_out(cli, cached_bundle, videos):
+    result = cli(
+        "verify", videos / "a.mp4", videos / "absent.mp4", "--end", 1, "--bundle", cached_bundle, *CPU
+    )
+    assert "higher cost (0.667 against 0.491)" in result.out
+    assert "are in no figure: 1." in result.out
+
+
+def test_the_verdict_says_when_equal_cost_was_not_equal_time(cached_bundle, still):
+    with open_verifier({"bundle": cached_bundle, "backend": "cpu"}, {}, texts=[], images=[]) as verifier:
+        trial = verifier.try_video(str(still))
+
+    def text(seconds):
+        timed = replace(
+            trial, chosen=replace(trial.chosen, seconds=seconds), rival=replace(trial.rival, seconds=2)
+        )
+        return Report(
+            [timed], queries=[], reference_precision="fp32", unreadable=[], min_cosine=None
+        ).as_text()
+
+    assert "took 1.5 times as long as interpolation" in text(3)
+    assert "as long as" not in text(2.2)
+
+
+@contextmanager
+def serving(choose):
+    """A local server that answers each request with the file `choose(path)`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            data = choose(self.path).read_bytes()
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(data)))
+            self.end_headers()
+            self.wfile.write(data)
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/video.mkv"
+        finally:
+            server.shutdown()
+
+
+def test_a_url_that_shows_other_pictures_at_each_reading_is_refused(
+    cli, cached_bundle, videos, still, ffmpeg, tmp_path, monkeypatch
+):
+    ffmpeg("-i", videos / "a.mp4", "-c", "copy", moving := tmp_path / "a.mkv")
+    now, plain_encode = [moving, still], Encoder.encode
+
+    def encode_and_move_on(*arguments, **options):
+        features = plain_encode(*arguments, **options)
+        now.reverse()
+        return features
+
+    with serving(lambda _: now[0]) as url:
+        assert verify(cli, cached_bundle, url, "--end", 2)["passed"]
+        monkeypatch.setattr(Encoder, "encode", encode_and_move_on)
+        report = verify(cli, cached_bundle, url, "--end", 2, code=1)
+    assert "changed between two readings" in report["unreadable"][0]["error"]
+
+
+def test_moments_in_two_videos_of_one_name_do_not_agree(residual_bundle, still):
+    with open_verifier({"bundle": residual_bundle, "backend": "cpu"}, {}, texts=["a"], images=[]) as verifier:
+        trial = verifier.try_video(str(still))
+
+    def scoring(run, score):
+        (similarity,) = run.similarities
+        return replace(run, similarities=[replace(similarity, cosines=np.full(12, score, np.float32))])
+
+    trials = [
+        replace(trial, chosen=scoring(trial.chosen, ours), full=scoring(trial.full, full))
+        for ours, full in ((0.5, 0.25), (0.25, 0.5))
+    ]
+    assert summarise(trials, ["a"], PRESETS["charades"]).chosen.queries[0].best_iou == 0
 
 
 def test_an_unreadable_video_is_reported_and_the_rest_are_verified(cli, cached_bundle, still, tmp_path):

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -36,3 +38,16 @@ def test_moments_agree_only_within_one_video():
     found = [Moment("a", 1, 5, 0.9), Moment("b", 10, 12, 0.8), Moment("b", 20, 21, 0.7)]
     result = agreement("q", found, expected)
     assert (result.best_iou, result.top_found, result.top_total) == (0.6, 1, 3)
+
+
+def test_a_long_video_is_copied_only_once():
+    features = np.random.default_rng(0).standard_normal((20_001, 256), np.float32)
+    tracemalloc.start()
+    try:
+        rows = interpolate(features, 10_001)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.5 * features.nbytes
+    sums = features[:-1:2] + features[2::2]
+    np.testing.assert_allclose(rows[1::2], sums / np.linalg.norm(sums, axis=1, keepdims=True), atol=1e-6)
