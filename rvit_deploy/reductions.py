@@ -94,5 +94,9 @@ class ReductionOptions:
                     f"--resize-pixels cannot be {pixels}. Give a multiple of this model's patch size, "
                     f"{patch_size}, up to {grid * patch_size}, such as {usual}."
                 )
+            if (self.lora_rank or 0) > (values := 3 * patch_size**2):
+                raise OptionError(
+                    f"--lora-rank cannot be {self.lora_rank}. Give at most {values}, the values in a patch."
+                )
             return Reduction(kind="resize", resize_pixels=pixels, lora_rank=self.lora_rank or 0)
         return Reduction()

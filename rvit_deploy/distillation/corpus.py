@@ -122,10 +122,16 @@ def gather(
     if short:
         logger.warning("Videos too short for one clip are left out: %d, such as %s.", len(short), short[0])
     if not training:
-        raise RvitError(
-            f"Nothing is left to train on. A clip needs {to_train.frames} frames at {recipe.fps:g} a second: "
-            "give more or longer videos, a higher --fps or a lower --train-interleave."
-        )
+        counts = {"held out": len(held_out), "unreadable": len(unreadable), "too short": len(short)}
+        counts["without a caption"] = len(videos) - sum(counts.values())
+        causes = ", ".join(f"{count} {cause}" for cause, count in counts.items() if count)
+        remedy = "Give more videos" + (", or a lower --hold-out." if held_out else ".")
+        if short:
+            remedy = (
+                f"A clip needs {to_train.frames} frames at {recipe.fps:g} a second: "
+                "give longer videos, a higher --fps or a lower --train-interleave."
+            )
+        raise RvitError(f"No video is left to train on: {causes}. {remedy}")
     if captions is not None and not _has_two_captions(training, store):
         raise RvitError("The training videos share one caption, and --loss ce needs two or more.")
     return Corpus(training=Clips(training), held_out=Clips(held_out), unreadable=unreadable)

@@ -1,6 +1,5 @@
 """The settings of a training run. The defaults are the paper's."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, get_args
 
@@ -46,5 +45,8 @@ class Recipe:
             check_count("--clips-per-video", self.clips_per_video)
         if self.hold_out is not None:
             check_count("--hold-out", self.hold_out, minimum=0)
-        if not 0 < self.learning_rate < math.inf:
-            raise OptionError(f"--learning-rate cannot be {self.learning_rate!r}. Give a number above 0.")
+        if not 0 < self.learning_rate <= 1:
+            raise OptionError(
+                f"--learning-rate cannot be {self.learning_rate!r}. Give a number above 0 and up to 1, "
+                f"such as {Recipe.learning_rate:g}."
+            )

@@ -1,5 +1,7 @@
 """One run, from videos to the tokenizer's file."""
 
+import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -15,7 +17,7 @@ from rvit_deploy.distillation.recipe import Recipe
 from rvit_deploy.distillation.report import Report
 from rvit_deploy.distillation.store import Store
 from rvit_deploy.distillation.trainer import Trainer, check_same_run, read_state
-from rvit_deploy.errors import ExportError, OptionError, OutputError
+from rvit_deploy.errors import ExportError, OptionError, OutputError, RvitError
 from rvit_deploy.folders import Found
 from rvit_deploy.model import distilled
 from rvit_deploy.model.backbone import Backbone
@@ -60,6 +62,8 @@ def distill(
     settings = asdict(recipe) | asdict(reduction) | {"reduction": reduction.kind, "drop": drop}
     del settings["kind"]
     folder = work_folder or output.with_name(f"{output.name}.work")
+    if Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(output)):
+        raise OptionError(f"--work-folder {folder} would take the place of -o {output}. Rename one.")
     state_path = folder / f"{output.name}.state"
     state = None if restart else read_state(state_path)
     run = {"backbone": teacher.fingerprint} | settings
@@ -82,6 +86,11 @@ def distill(
         if state:
             trainer.resume(state)
         trainer.train(progress)
+        trained = training_cosine(student.vision, batches)
+        if not math.isfinite(trained):  # no loss follows the last step
+            raise RvitError(
+                "The last step made the tokenizer give NaN. Lower --learning-rate, and pass --restart."
+            )
         held_out = None
         if corpus.held_out:
             held_out = compare(student.vision, teacher.vision, drop, corpus.held_out, store, progress)
@@ -90,7 +99,7 @@ def distill(
             training_clips=len(corpus.training),
             steps=trainer.steps,
             untrained=untrained,
-            trained=training_cosine(student.vision, batches),
+            trained=trained,
             held_out=held_out,
             unreadable=corpus.unreadable,
         )

@@ -3,7 +3,7 @@ import shutil
 import pytest
 import torch
 
-from rvit_deploy.distillation import corpus, run
+from rvit_deploy.distillation import corpus, run, trainer
 from rvit_deploy.distillation.recipe import Recipe
 from rvit_deploy.errors import OptionError
 from tests import tiny
@@ -20,6 +20,8 @@ from tests.model import originals
         ("--drop nan", "cannot be nan"),
         ("--train-interleave 0", "cannot be 0"),
         ("--learning-rate nan", "cannot be nan"),
+        ("--learning-rate 5e4", "such as 0.0005"),
+        ("--reduction resize --lora-rank 10000000000", "Give at most 192"),
         ("--fps 0", "fps cannot be 0"),
         ("--hold-out 5", "leaves none to train on"),
         ("--device 0", "--backend cpu uses none"),
@@ -53,6 +55,32 @@ def test_a_bad_video_is_reported_and_a_repeated_one_counts_once(distill, videos,
     assert (tmp_path / "out.pt").exists()
     assert "too short for one clip" in (result := distill("--train-interleave", 10, output="long.pt")).err
     assert (result.code, (tmp_path / "long.pt").exists()) == (1, False)
+
+
+def test_the_error_says_where_the_videos_went(distill, videos, captions, tmp_path):
+    (source := tmp_path / "videos").mkdir()
+    shutil.copy(videos / "a.mp4", source)
+    (source / "broken.mp4").write_bytes(b"no video")
+    assert "1 held out, 1 unreadable. Give more videos, or a lower --hold-out." in distill(source=source).err
+    captions.write_text("video,caption\nbroken,a cat\n")
+    result = distill("--loss", "ce", "--captions", captions, "--hold-out", 0, source=source)
+    assert "1 unreadable, 1 without a caption. Give more videos." in result.err
+
+
+@pytest.mark.parametrize("folder", ["out.pt", "out.pt/work"])
+def test_a_work_folder_in_the_files_place_is_refused_before_training(distill, tmp_path, folder):
+    assert distill("--work-folder", tmp_path / folder).code == 2
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_tokenizer_that_gives_nan_is_not_written(distill, tmp_path, monkeypatch):
+    def diverge(self, progress):
+        with torch.no_grad():
+            self._student.vision.residual_tokenizer[0].weight.mul_(1e38)
+
+    monkeypatch.setattr(trainer.Trainer, "train", diverge)
+    result = distill()
+    assert (result.code, "NaN" in result.err, (tmp_path / "out.pt").exists()) == (1, True, False)
 
 
 def test_another_file_is_not_overwritten(distill, model, tmp_path):
