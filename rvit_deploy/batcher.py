@@ -52,15 +52,17 @@ class Batcher:
         self._changed = threading.Condition()
         self._queue: deque[_Job | _Group] = deque()  # a bare group marks that group's end
         self._jobs = self._in_flight = 0
+        self._round = backend.batch_size  # how many jobs the worker takes next
         self._deadline = math.inf  # when to run what is queued, although it is less than a batch
         self._closed = False
         self._worker: threading.Thread | None = None
 
     @contextmanager
-    def lane(self, *, lasting: bool = False) -> Iterator["Lane"]:
+    def lane(self, *, lasting: bool = False, first_round: int | None = None) -> Iterator["Lane"]:
         """A way in for one video's frames. Leaving the block starts whatever still waits for a batch.
 
         When all lanes are taken this waits for one, unless all are `lasting`: those may never come free.
+        If no other lane is open, work starts once `first_round` frames are in, and each round then doubles.
         """
         with self._changed:
             self._changed.wait_for(
@@ -71,6 +73,8 @@ class Batcher:
                 raise BackendError(
                     f"This encoder has {MAX_LANES} streams open, the limit. Close one, or open another."
                 )
+            if not self._lanes:
+                self._round = min(first_round or self._backend.batch_size, self._backend.batch_size)
             self._lanes += 1
             self._lasting_lanes += lasting
             self._changed.notify_all()
@@ -111,7 +115,7 @@ class Batcher:
                 self._worker = worker
             self._queue.append(job)
             self._jobs += 1
-            if self._jobs >= self._backend.batch_size:
+            if self._jobs >= self._round:
                 self._changed.notify_all()
         return job.result
 
@@ -147,12 +151,16 @@ class Batcher:
 
     def _take(self) -> list[_Job | _Group]:
         """Wait for a batch of frames, or for the deadline. Gives nothing once closed."""
-        size = self._backend.batch_size
+        full = self._backend.batch_size
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or self._in_flight < _BATCHES_IN_FLIGHT * size)
-            while not self._closed and self._jobs < size and (wait := self._deadline - time.monotonic()) > 0:
+            self._changed.wait_for(lambda: self._closed or self._in_flight < _BATCHES_IN_FLIGHT * full)
+            while not self._closed and self._jobs < self._round:
+                if (wait := self._deadline - time.monotonic()) <= 0:
+                    break
                 self._changed.wait(min(wait, threading.TIMEOUT_MAX))
-            taken = []
+            taken, size = [], self._round
+            if self._jobs:
+                self._round = min(2 * size, full)
             while self._queue and not self._closed and (size or isinstance(self._queue[0], _Group)):
                 taken.append(self._queue.popleft())
                 if isinstance(taken[-1], _Job):

@@ -31,6 +31,8 @@ Progress: TypeAlias = Callable[[float, float | None], object]
 
 FRAMES = "<frames>"
 DECODED_FRAME = "A decoded frame"
+# On a CPU the model starts on this many frames, or cores would idle while a whole batch is decoded.
+_FIRST_ROUND = 3
 
 
 class Pipeline:
@@ -59,7 +61,8 @@ class Pipeline:
             settings, warnings = self.settle_keep(
                 settings, why_no_motion(video.has_motion, video.codec, settings)
             )
-            with self.recording(settings) as recording:
+            first_round = _FIRST_ROUND if self._backend.name == "cpu" else None
+            with self.recording(settings, first_round=first_round) as recording:
 
                 def report() -> None:
                     if progress:
@@ -102,6 +105,7 @@ class Pipeline:
         settings: Settings,
         *,
         lasting: bool = False,
+        first_round: int | None = None,
         live_delay_seconds: float | None = None,
         on_row: Callable[[], object] | None = None,
     ) -> Iterator[Recording]:
@@ -112,7 +116,7 @@ class Pipeline:
                 f"The adaptive schedule is for bundles that drop patches, not for {self._reduction}. "
                 "Use --schedule fixed."
             )
-        with self.batcher.lane(lasting=lasting) as lane:
+        with self.batcher.lane(lasting=lasting, first_round=first_round) as lane:
             recording = Recording(
                 partial(self._new_schedule, settings, live_delay_seconds),
                 lane,

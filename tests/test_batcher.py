@@ -179,3 +179,22 @@ def test_closing_fails_what_waits_and_refuses_more():
         with pytest.raises(BackendError, match="closed"):
             lane.put(frame("P"))
     assert (backend.calls, backend.closed) == ([], 1)
+
+
+def test_a_lane_alone_may_start_on_a_few_frames_and_the_rounds_then_double():
+    running, backend = start(10)
+    with running as batcher:
+        for _ in range(2):
+            with batcher.lane(first_round=3) as lane:
+                results = [lane.put(frame("I")) for _ in range(29)]
+                results[-1].result(PATIENCE)
+            eventually(lambda: not backend.held)
+    assert [rows for _, rows in backend.calls] == [3, 6, 10, 10] * 2
+
+
+def test_a_lane_that_joins_another_leaves_the_batches_full():
+    running, backend = start(10)
+    with running as batcher, batcher.lane(), batcher.lane(first_round=3) as lane:
+        results = [lane.put(frame("I")) for _ in range(10)]
+        results[-1].result(PATIENCE)
+    assert backend.calls == [("I", 10)]

@@ -1,5 +1,6 @@
-"""ONNX Runtime on the CPU. Each batch runs at once, in the calling thread."""
+"""ONNX Runtime on the CPU. `submit` returns once the batch has run."""
 
+import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -10,6 +11,7 @@ from rvit_deploy.architecture import Role
 from rvit_deploy.arrays import Array, Floats
 from rvit_deploy.backends.onnx_session import open_session
 from rvit_deploy.backends.protocol import MAX_LANES, Step
+from rvit_deploy.backends.side_by_side import run_parts, split_rows
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import BackendError
 from rvit_deploy.graph_io import state_ports
@@ -21,7 +23,6 @@ class CpuBackend:
     def __init__(self, bundle: Bundle, *, precision: str, batch_size: int, threads: int) -> None:
         self.precision, self.batch_size = precision, batch_size
         self._bundle, self._threads = bundle, threads
-        self._cached = bundle.manifest.p_encoder == "cached"
         self._sessions: dict[Role, Any] = {}
         self._pool: dict[str, Array] = {}
         self._written: set[int] = set()
@@ -29,14 +30,23 @@ class CpuBackend:
     def submit(
         self, step: Step, inputs: Mapping[str, Sequence[Array]], slots: Sequence[int]
     ) -> Future[Floats]:
-        batch = {name: np.stack(rows) for name, rows in inputs.items()}
-        done: Future[Floats] = Future()
+        role = self._role(step, slots)
+        if step == "P" and (empty := set(slots) - self._written):
+            raise BackendError(f"A P step named slots that no I step has written: {sorted(empty)}.")
+        parts = split_rows(len(next(iter(inputs.values()))), self._tokens(step), self._threads)
+        batches = [{name: np.stack(rows[part]) for name, rows in inputs.items()} for part in parts]
         if step == "P":
-            done.set_result(self._p_step(batch, slots))
-        elif slots:
-            done.set_result(self._i_step(batch, slots))
-        else:
-            done.set_result(self._run("text" if step == "text" else "i", batch)[0])
+            for part, batch in zip(parts, batches, strict=True):
+                batch.update((name, pool[_rows(slots[part])]) for name, pool in self._pool.items())
+
+        outputs = run_parts(self._session(role), batches, self._threads)
+        for part, batch, (features, *cache) in zip(parts, batches, outputs, strict=True):
+            if step == "P" and cache:
+                self._update(slots[part], batch["positions"], cache)
+            elif step == "I" and slots:
+                self._write(slots[part], cache or [features])
+        done: Future[Floats] = Future()
+        done.set_result(np.concatenate([features for features, *_ in outputs]))
         return done
 
     def release(self, slot: int) -> None:
@@ -46,35 +56,38 @@ class CpuBackend:
         self._sessions.clear()
         self._pool.clear()
 
-    def _i_step(self, batch: dict[str, Array], slots: Sequence[int]) -> Floats:
+    def _role(self, step: Step, slots: Sequence[int]) -> Role:
+        if step == "I":
+            return "i_cached" if slots and self._bundle.manifest.p_encoder == "cached" else "i"
+        return "p" if step == "P" else "text"
+
+    def _tokens(self, step: Step) -> int:
+        manifest = self._bundle.manifest
+        if step == "text":
+            assert manifest.text
+            return manifest.text.context_length
+        vision = manifest.vision
+        return 1 + (vision.patches if step == "I" else math.ceil(vision.p_tokens(manifest.kept_patches)))
+
+    def _session(self, role: Role) -> Any:
+        if role not in self._sessions:
+            graph = self._bundle.graph(role, self.precision)
+            self._sessions[role] = open_session(self._bundle, graph, self._threads)
+        return self._sessions[role]
+
+    def _write(self, slots: Sequence[int], state: list[Array]) -> None:
         if not self._pool:
             # The system gives these pages only when they are written, so an unused slot costs nothing.
             for port in state_ports(self._bundle.manifest, self.precision):
                 self._pool[port.name] = np.empty((self.batch_size + MAX_LANES, *port.shape), port.dtype)
-        features, *cache = self._run("i_cached" if self._cached else "i", batch)
-        for pool, state in zip(self._pool.values(), cache or [features], strict=True):
-            pool[_rows(slots)] = state
+        for pool, rows in zip(self._pool.values(), state, strict=True):
+            pool[_rows(slots)] = rows
         self._written.update(slots)
-        return features
 
-    def _p_step(self, batch: dict[str, Array], slots: Sequence[int]) -> Floats:
-        if empty := set(slots) - self._written:
-            raise BackendError(f"A P step named slots that no I step has written: {sorted(empty)}.")
-        features, *updates = self._run(
-            "p", batch | {name: pool[_rows(slots)] for name, pool in self._pool.items()}
-        )
-        if updates:
-            tokens = np.pad(batch["positions"] + 1, ((0, 0), (1, 0)))
-            for pool, new in zip(self._pool.values(), updates, strict=True):
-                pool[np.array(slots)[:, None], :, tokens] = new.swapaxes(1, 2)
-        return features
-
-    def _run(self, role: Role, inputs: dict[str, Array]) -> list[Array]:
-        if role not in self._sessions:
-            graph = self._bundle.graph(role, self.precision)
-            self._sessions[role] = open_session(self._bundle, graph, self._threads)
-        outputs: list[Array] = self._sessions[role].run(None, inputs)
-        return outputs
+    def _update(self, slots: Sequence[int], positions: Array, updates: list[Array]) -> None:
+        tokens = np.pad(positions + 1, ((0, 0), (1, 0)))
+        for pool, new in zip(self._pool.values(), updates, strict=True):
+            pool[np.array(slots)[:, None], :, tokens] = new.swapaxes(1, 2)
 
 
 def _rows(slots: Sequence[int]) -> slice | list[int]:

@@ -84,10 +84,20 @@ def coverages(frames: Sequence[Appearance], kept_share: float) -> Array:
 def _thumbnail(pixels: Pixels) -> Floats:
     """`[3, _SIDE, _SIDE]` means of blocks."""
     edges = np.arange(_SIDE + 1) * len(pixels) // _SIDE
-    sums = np.add.reduceat(np.add.reduceat(pixels, edges[:-1], 0, np.uint32), edges[:-1], 1)
     counts = np.maximum(np.diff(edges), 1)
-    means: Floats = (sums.transpose(2, 0, 1) / np.outer(counts, counts)).astype(np.float32)
+    columns = _sum_rows(pixels, edges[:-1], counts).swapaxes(0, 1)
+    sums = _sum_rows(np.ascontiguousarray(columns), edges[:-1], counts)
+    means: Floats = (sums.T / np.outer(counts, counts)).astype(np.float32, order="C")
     return means
+
+
+def _sum_rows(rows: Array, starts: Array, counts: Array) -> Array:
+    """As `np.add.reduceat`, which takes several times as long."""
+    sums = rows[starts].astype(np.int32)
+    for offset in range(1, counts.max()):
+        longer = slice(None) if offset < counts.min() else counts > offset
+        sums[longer] += rows[starts[longer] + offset]
+    return sums
 
 
 def _cells(plane: Array, grid: int) -> Floats:
