@@ -11,7 +11,7 @@ from rvit_deploy.architecture import Role
 from rvit_deploy.arrays import Array, Floats
 from rvit_deploy.backends.onnx_session import open_session
 from rvit_deploy.backends.protocol import MAX_LANES, Step
-from rvit_deploy.backends.side_by_side import run_parts, split_rows
+from rvit_deploy.backends.side_by_side import parts_at_once, run_parts, split_rows
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import BackendError
 from rvit_deploy.graph_io import state_ports
@@ -23,6 +23,7 @@ class CpuBackend:
     def __init__(self, bundle: Bundle, *, precision: str, batch_size: int, threads: int) -> None:
         self.precision, self.batch_size = precision, batch_size
         self._bundle, self._threads = bundle, threads
+        self._at_once = parts_at_once(threads)
         self._sessions: dict[Role, Any] = {}
         self._pool: dict[str, Array] = {}
         self._written: set[int] = set()
@@ -33,13 +34,14 @@ class CpuBackend:
         role = self._role(step, slots)
         if step == "P" and (empty := set(slots) - self._written):
             raise BackendError(f"A P step named slots that no I step has written: {sorted(empty)}.")
-        parts = split_rows(len(next(iter(inputs.values()))), self._tokens(step), self._threads)
+        count = len(next(iter(inputs.values())))
+        parts = split_rows(count, self._tokens(step), threads=self._threads, at_once=self._at_once)
         batches = [{name: np.stack(rows[part]) for name, rows in inputs.items()} for part in parts]
         if step == "P":
             for part, batch in zip(parts, batches, strict=True):
                 batch.update((name, pool[_rows(slots[part])]) for name, pool in self._pool.items())
 
-        outputs = run_parts(self._session(role), batches, self._threads)
+        outputs = run_parts(self._session(role), batches, self._at_once)
         for part, batch, (features, *cache) in zip(parts, batches, outputs, strict=True):
             if step == "P" and cache:
                 self._update(slots[part], batch["positions"], cache)

@@ -5,6 +5,8 @@ whenever a decoder takes the core of one. A thread with a part of its own waits 
 stays in the cache. One that has no part left helps the others with their operators, as it would anyway.
 """
 
+import math
+import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
@@ -17,17 +19,26 @@ from rvit_deploy.arrays import Array
 _LEAST_TOKENS = 192
 
 
-def split_rows(rows: int, tokens_a_row: int, threads: int) -> list[slice]:
-    """The batch stays whole unless there is a part for every thread."""
-    parts = rows // -(-_LEAST_TOKENS // tokens_a_row)
-    parts = parts if parts >= threads else 1
+def parts_at_once(threads: int) -> int:
+    """For sessions that the calling thread will own.
+
+    ONNX Runtime lets go of a session that `run_async` has used only when the main thread next runs Python.
+    In a host whose other threads open and close the encoders that may be never, and models would pile up.
+    """
+    return threads if threading.current_thread() is threading.main_thread() else 1
+
+
+def split_rows(rows: int, tokens_a_row: int, *, threads: int, at_once: int) -> list[slice]:
+    """The batch stays whole unless it has enough tokens for every thread."""
+    parts = rows // math.ceil(_LEAST_TOKENS * threads / at_once / tokens_a_row)
+    parts = parts if parts >= at_once else 1
     return [slice(*ends) for ends in pairwise(rows * part // parts for part in range(parts + 1))]
 
 
-def run_parts(session: Any, parts: Sequence[Mapping[str, Array]], threads: int) -> list[list[Array]]:
-    """Each part's outputs. The caller is one of the session's `threads`. No part outlasts the call."""
+def run_parts(session: Any, parts: Sequence[Mapping[str, Array]], at_once: int) -> list[list[Array]]:
+    """Each part's outputs. The caller runs some of them, and no part outlasts the call."""
     run = _Run(session, parts)
-    for _ in range(threads - 1):
+    for _ in range(at_once - 1):
         run.start_elsewhere()
     while (index := run.take()) is not None:
         run.here(index)

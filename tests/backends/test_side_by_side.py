@@ -27,12 +27,13 @@ def pixel_parts(count):
     return [{"pixels": frame[None]} for frame in tiny.changing_frames(count)]
 
 
-@given(rows=st.integers(1, 300), tokens=st.integers(1, 600), threads=st.integers(1, 64))
-def test_the_parts_hold_each_row_once_and_leave_no_thread_without_one(rows, tokens, threads):
-    parts = [range(rows)[part] for part in split_rows(rows, tokens, threads)]
+@given(rows=st.integers(1, 300), tokens=st.integers(1, 600), threads=st.integers(1, 64), alone=st.booleans())
+def test_the_parts_hold_each_row_once_and_give_every_thread_enough(rows, tokens, threads, alone):
+    at_once = 1 if alone else threads
+    parts = [range(rows)[part] for part in split_rows(rows, tokens, threads=threads, at_once=at_once)]
     assert [row for part in parts for row in part] == list(range(rows))
     assert max(map(len, parts)) - min(map(len, parts)) <= 1
-    assert len(parts) == 1 or (len(parts) >= threads and min(map(len, parts)) * tokens >= 192)
+    assert len(parts) == 1 or (len(parts) >= at_once and len(parts[0]) * tokens * at_once >= 192 * threads)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
@@ -98,3 +99,20 @@ for closes in [True] * 10 + [False]:
         [sys.executable, "-c", script, cached_bundle], capture_output=True, timeout=PATIENCE
     )
     assert ended.returncode == 0, ended.stderr
+
+
+def test_encoders_of_another_thread_are_freed_while_the_main_one_only_waits(cached_bundle):
+    script = """
+import sys, threading, numpy, psutil, rvit_deploy
+def work():
+    for _ in range(4):
+        with rvit_deploy.Encoder(sys.argv[1], backend="cpu", threads=4) as encoder:
+            encoder.encode_frames(numpy.zeros((24, 64, 64, 3), "uint8"), interleave=0)
+        print(psutil.Process().num_threads())
+thread = threading.Thread(target=work)
+thread.start()
+thread.join()
+"""
+    output = subprocess.check_output([sys.executable, "-c", script, cached_bundle], timeout=PATIENCE)
+    first, _, _, last = map(int, output.split())
+    assert last < first + 3  # each session that stayed would keep three threads
