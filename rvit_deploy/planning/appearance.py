@@ -69,16 +69,26 @@ class Appearance:
 
 def distances(frames: Sequence[Appearance]) -> Array:
     """`[n, n]`: the expected 1 - cosine of each pair's features."""
-    return _squared_distances(np.stack([frame.summary for frame in frames]).astype(np.float64)) ** _POWER
+    rows = np.stack([frame.summary for frame in frames]).astype(np.float64)
+    rows -= rows[0]  # so that equal rows give exactly 0
+    # A matrix product this large wakes BLAS's threads, which then spin on the model's cores.
+    products = np.vecdot(rows[:, None], rows)
+    norms = products.diagonal()
+    apart: Array = np.maximum(norms[:, None] + norms - 2 * products, 0) ** _POWER
+    return apart
 
 
 def coverages(frames: Sequence[Appearance], kept_share: float) -> Array:
     """`[n, n]`: the share of each pair's difference that the `kept_share` of the picture can cover."""
-    energy = _squared_distances(np.stack([frame.detail for frame in frames], 1)).transpose(1, 2, 0)
+    details = np.stack([frame.detail.T for frame in frames])
     dropped = min(round((1 - kept_share) * _FINE**2), _FINE**2 - 1)
-    kept = np.sort(energy)[..., dropped:].sum(-1)
-    shares: Array = kept / (energy.sum(-1) + 1e-3)
-    return shares
+    shares = np.zeros((len(frames), len(frames)), np.float32)
+    for index in range(1, len(frames)):
+        differences = details[:index] - details[index]
+        energy = np.einsum("fpc,fpc->fc", differences, differences)
+        energy.sort()
+        shares[index, :index] = energy[:, dropped:].sum(1) / (energy.sum(1) + 1e-3)
+    return shares + shares.T
 
 
 def _thumbnail(pixels: Pixels) -> Floats:
@@ -112,10 +122,3 @@ def _texture(cells: Floats) -> Array:
 def _standardised(values: Array, least_spread: float) -> Array:
     scaled: Array = (values - values.mean()) / np.sqrt(values.var() + least_spread**2)
     return scaled
-
-
-def _squared_distances(rows: Array) -> Array:
-    rows = rows - rows[..., :1, :]  # so that equal rows give exactly 0
-    norms = np.square(rows).sum(-1)
-    squares: Array = np.maximum(norms[..., None] + norms[..., None, :] - 2 * rows @ rows.swapaxes(-1, -2), 0)
-    return squares
