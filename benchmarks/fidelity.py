@@ -3,20 +3,22 @@
 python benchmarks/fidelity.py BUNDLE VIDEO... [--group "fixed cameras=cars,cups"]
 
 The frames are decoded first, so the time is planning and the model. The options take turns on each video,
-and on each the rival gets as many FP32 passes as fit in the option's own time.
+and on each the rival gets as many FP32 passes as fit in the option's own time, the median over the rounds.
 """
 
-import time
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
 
-from rvit_deploy import Encoder
+from rvit_deploy import Encoder, Features
+from rvit_deploy.arrays import Pixels
+from rvit_deploy.benchmark.timing import time_in_turns
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.cli import run
 from rvit_deploy.verification import interpolate, passes_for
@@ -56,17 +58,25 @@ def _parse(option: str) -> tuple[str, dict[str, Any]]:
 @click.option("--option", "options", multiple=True, default=OPTIONS)
 @click.option("--group", "groups", multiple=True, help="NAME=STEM,STEM: a column for these videos.")
 @click.option("--end", type=float, help="Use only this many seconds of each video.")
+@click.option("--rounds", default=3, type=click.IntRange(1))
 def main(
     bundle: str,
     videos: tuple[Path, ...],
     options: tuple[str, ...],
     groups: tuple[str, ...],
     end: float | None,
+    rounds: int,
 ) -> None:
     side, order = Bundle(bundle).manifest.vision.image_size, [FULL, *options]
     results: dict[str, dict[str, Result]] = defaultdict(dict)
+    encoders: dict[str, Encoder] = {}
+    runs: dict[str, Features] = {}
+
+    def encode(option: str, pictures: list[Pixels]) -> None:
+        precision, settings = _parse(option)
+        runs[option] = encoders[precision].encode_frames(pictures, **settings)
+
     with ExitStack() as cleanup:
-        encoders = {}
         for precision in {_parse(option)[0] for option in order}:
             encoders[precision] = cleanup.enter_context(Encoder(bundle, backend="cpu", precision=precision))
             for interleave in (0, 2):
@@ -76,17 +86,12 @@ def main(
         for video in videos:
             with open_video(video, VideoOptions(end=end), size=side, motion_grid=None, threads=1) as reader:
                 pictures = [sample.pixels for sample in reader]
-            runs = {}
-            for option in order:
-                (precision, settings), began = _parse(option), time.perf_counter()
-                runs[option] = (
-                    encoders[precision].encode_frames(pictures, **settings),
-                    time.perf_counter() - began,
-                )
+            contenders = {option: [partial(encode, option, pictures)] for option in order}
+            timings = time_in_turns(contenders, rounds=rounds, warm_up=0)
             order.reverse()
-            full, full_seconds = runs[FULL][0].features, runs[FULL][1]
+            full, full_seconds = runs[FULL].features, timings[FULL].round_seconds
             for option in options:
-                ours, seconds = runs[option]
+                ours, seconds = runs[option], full_seconds / timings[option].speed_up_over(timings[FULL])
                 rival = interpolate(full, passes_for(min(1, seconds / full_seconds), len(full)))
                 errors = [(1 - (rows * full).sum(1)).tolist() for rows in (ours.features, rival)]
                 result = results[option][video.stem] = Result(
