@@ -11,6 +11,7 @@ import click
 import numpy as np
 import torch
 
+from rvit_deploy.bundle.architecture import Fit
 from rvit_deploy.bundle.graph_io import token_rows
 from rvit_deploy.cli import run
 from rvit_deploy.export.true_fp16 import TrueFp16
@@ -25,9 +26,9 @@ GROUP = 3  # an I-frame and two P-frames
 DROP = 0.85
 
 
-def groups_of(path: Path, size: int, count: int) -> Iterator[list[Pixels]]:
+def groups_of(path: Path, size: int, fit: Fit, count: int) -> Iterator[list[Pixels]]:
     """Groups at 3 frames a second, spread evenly over the video."""
-    with open_video(path, VideoOptions(), size=size, motion_grid=None, threads=1) as video:
+    with open_video(path, VideoOptions(fit=fit), size=size, motion_grid=None, threads=1) as video:
         frames = [sample.pixels for sample in video]
     available = len(frames) // GROUP
     for index in sorted({(2 * part + 1) * available // (2 * count) for part in range(count)}):
@@ -44,9 +45,6 @@ def encode_group(vit: ViT, frames: list[Pixels], *, half: bool) -> Floats:
         for patches in (to_patches(frame, config.grid) for frame in frames[1:]):
             kept = keep_changed(patches, encoded, config.kept_patches(DROP))
             inputs = torch.tensor(patches[kept])[None], torch.tensor(kept)[None]
-            if config.residual_widths:
-                features.append(vit.p_residual(*inputs, first))
-                continue
             found, *rows = vit.p_cached(*inputs, *cache)
             features.append(found)
             encoded[kept] = patches[kept]
@@ -60,14 +58,15 @@ def encode_group(vit: ViT, frames: list[Pixels], *, half: bool) -> Floats:
 @click.option("--backbone", required=True)
 @click.option("--groups", type=click.IntRange(1), default=3, help="How many to take from each video.")
 def command(videos: tuple[Path, ...], backbone: str, groups: int) -> None:
-    full = load_backbone(backbone).vision
+    model = load_backbone(backbone, p_encoder="cached")
+    full, fit = model.vision, model.blueprint.default_fit
     half, size = to_precision(full, "fp16"), full.config.image_size
 
     def cosines(frames: list[Pixels]) -> list[float]:
         a, b = (encode_group(vit, frames, half=vit is half).astype(np.float64) for vit in (full, half))
         return list((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1))
 
-    real = [cosines(frames) for video in videos for frames in groups_of(video, size, groups)]
+    real = [cosines(frames) for video in videos for frames in groups_of(video, size, fit, groups)]
     black, white = (np.full((size, size, 3), level, np.uint8) for level in (0, 255))
     flat = [cosines(frames) for frames in ([black, black, white], [white, white, black])]
     results = {

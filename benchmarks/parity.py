@@ -34,10 +34,10 @@ from rvit_deploy.utils.arrays import Floats, Pixels
 from rvit_deploy.utils.sample_video import SAMPLE_VIDEO, SCENES
 
 MIN_COSINE = 0.9999
-SEEDED = {"b32": "B/32", "b16": "B/16", "l14": "L/14"}
+CLIPS = {"b32": "B/32", "b16": "B/16", "l14": "L/14"}
 REAL = {"dinov2-small": "facebook/dinov2-small", "vit-base": "google/vit-base-patch16-224"}
 SIGLIPS = {"siglip": "google/siglip-base-patch16-224", "siglip2": "google/siglip2-base-patch16-224"}
-MODELS = (*SEEDED, "hf-clip", *REAL, *SIGLIPS)
+MODELS = (*CLIPS, "hf-clip", *REAL, *SIGLIPS)
 SENTENCES = [SCENES[0].sentence, "Wow!!! A café &amp; a 🚀!", "a person opens the door, then " * 20]
 SIGLIP_SENTENCES = [
     *SENTENCES,
@@ -69,16 +69,13 @@ def perturb(model: nn.Module) -> None:
     model.eval()
 
 
-def open_clip_reference(size: str, frames: list[Pixels], scratch: Path) -> Reference:
-    model, _, transform = open_clip.create_model_and_transforms(f"ViT-{size.replace('/', '-')}-quickgelu")
-    perturb(model)
-    torch.save(model.state_dict(), scratch / "seeded.pt")
-    return Reference(
-        load_backbone(size, checkpoint=scratch / "seeded.pt", p_encoder="cached"),
-        "open_clip",
-        model.encode_image(torch.stack([transform(Image.fromarray(frame)) for frame in frames])),
-        model.encode_text(open_clip.tokenize(SENTENCES)),
-    )
+def open_clip_features(size: str, pictures: list[Any], sentences: list[str]) -> tuple[Tensor, Tensor]:
+    """open_clip's image and text features with OpenAI's weights, through its own preprocessing."""
+    name = f"ViT-{size.replace('/', '-')}-quickgelu"
+    model, _, transform = open_clip.create_model_and_transforms(name, pretrained="openai")
+    pixels = torch.stack([transform(Image.fromarray(picture)) for picture in pictures])
+    with torch.no_grad():
+        return model.eval().encode_image(pixels), model.encode_text(open_clip.tokenize(sentences))
 
 
 def transformers_reference(name: str, frames: list[Pixels], scratch: Path) -> Reference:
@@ -119,14 +116,15 @@ def compare(name: str, frames: list[Pixels], bundle: Path, threads: int | None) 
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as scratch:
         with torch.no_grad():
-            if name in SEEDED:
-                reference = open_clip_reference(SEEDED[name], frames, Path(scratch))
+            if name in CLIPS:
+                theirs = open_clip_features(CLIPS[name], frames, SENTENCES)
+                reference = Reference(load_backbone(CLIPS[name], p_encoder="cached"), "open_clip", *theirs)
             elif name in SIGLIPS:
                 theirs = siglip_features(SIGLIPS[name], frames, SIGLIP_SENTENCES)
                 reference = Reference(load_backbone(SIGLIPS[name]), "transformers", *theirs)
             else:
                 reference = transformers_reference(name, frames, Path(scratch))
-        backbone = replace(reference.backbone, random_weights=name not in REAL | SIGLIPS)
+        backbone = replace(reference.backbone, random_weights=name not in CLIPS | REAL | SIGLIPS)
         if not (bundle / MANIFEST).exists() or Bundle(bundle).manifest.fingerprint != backbone.fingerprint:
             write_bundle(backbone, bundle, precisions=("fp32",), threads=threads)
 
@@ -135,7 +133,7 @@ def compare(name: str, frames: list[Pixels], bundle: Path, threads: int | None) 
             "image": (encoder.encode_frames(frames, interleave=0).features, reference.image),
             # An I-frame that starts a group goes through the graph that also returns the cache.
             "image, with cache": (
-                np.stack([encoder.encode_frames([frame]).features[0] for frame in frames]),
+                np.stack([encoder.encode_frames([frame], interleave=2).features[0] for frame in frames]),
                 reference.image,
             ),
         }

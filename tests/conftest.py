@@ -20,6 +20,8 @@ from tests import tiny
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Some tests import ONNX Runtime, or start programs that do, before the package can say so.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# No test asks the authors' host for a checkpoint. Nothing listens on this port.
+os.environ["RVIT_CHECKPOINT_MIRROR"] = "http://127.0.0.1:9"
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the test processes already fill the cores
 # A shell's background job inherits an ignored SIGINT, and some tests press Ctrl-C.

@@ -4,7 +4,7 @@ import json
 import sys
 from dataclasses import MISSING, Field, asdict, dataclass, field, fields, is_dataclass
 from types import UnionType
-from typing import Any, Literal, cast, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, cast, get_args, get_origin, get_type_hints
 
 from rvit_deploy.bundle.architecture import (
     Fit,
@@ -37,6 +37,7 @@ class Preprocessing:
 
     resize: ResizeFilter
     fit: Fit = "crop"  # unless a call names another
+    trained_fit: Fit | None = None  # the model's own, which a preset uses; None if that is `fit`
     mean: tuple[float, ...]  # of pixels scaled to 0..1
     std: tuple[float, ...]
 
@@ -47,6 +48,7 @@ class Defaults:
 
     schedule: ScheduleName = "fixed"
     cpu_precision: str = "fp32"
+    restart_at_cuts: bool = False  # under `fixed`, a cut starts a new group
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,7 +128,7 @@ def _at_default(field: Field[Any], content: dict[str, Any]) -> bool:
 def convert(value: Any, kind: Any, where: str) -> Any:
     """Parsed JSON as the type `kind`, or a ValueError that names the field at fault."""
     origin, arguments = get_origin(kind), get_args(kind)
-    if origin is UnionType:
+    if origin in (Union, UnionType):
         return None if value is None else convert(value, arguments[0], where)
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
         hints = get_type_hints(kind)

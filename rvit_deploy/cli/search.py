@@ -82,7 +82,7 @@ def command(
     found = [] if library else find_sources(sources, report)
     most_errors = inf if library else len(errors) + len(found)
     with Encoder(**arguments) as encoder:
-        options = preset_options(preset, encoder.p_encoder, options)
+        options = preset_options(preset, pipeline_of(encoder).manifest, options)
         queries = encoder.encode_text(texts) + encoder.encode_image(images, fit=options.get("fit"))
         rule: dict[str, Any] = {"top": top, "preset": preset, "min_confidence": min_confidence}
         finder, threads = FootageFinder(), pipeline_of(encoder).threads

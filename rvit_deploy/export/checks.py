@@ -2,7 +2,6 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,12 +12,11 @@ from rvit_deploy.bundle.architecture import Role
 from rvit_deploy.bundle.graph_io import input_ports, state_ports
 from rvit_deploy.bundle.manifest import Manifest
 from rvit_deploy.bundle.reader import Bundle
-from rvit_deploy.encoder import Encoder
 from rvit_deploy.export.true_fp16 import TrueFp16
 from rvit_deploy.model.steps import StepModule
 from rvit_deploy.planning.keep import keep_changed, to_patches
 from rvit_deploy.text.sentences import SentenceTokenizer
-from rvit_deploy.utils.arrays import Array
+from rvit_deploy.utils.arrays import Array, Floats, Pixels
 from rvit_deploy.utils.sample_video import SAMPLE_VIDEO, SCENES
 from rvit_deploy.video import open_for
 
@@ -28,7 +26,7 @@ ROWS = 3  # not the batch size that graphs are traced at
 
 @dataclass(frozen=True, kw_only=True)
 class Fidelity:
-    """P-features against the full ViT's, on frames of the embedded clip that are away from its cuts."""
+    """P-features against the full ViT's, on one frame of each scene of the embedded clip."""
 
     frames: int
     in_own_scene: int  # how many are nearest to a full feature of their own scene
@@ -40,24 +38,29 @@ class Fidelity:
         return self.in_own_scene < self.frames / 2
 
 
-def reference_inputs(manifest: Manifest, tokenizer: SentenceTokenizer | None) -> dict[str, Array]:
-    """Inputs for the checks: frames of the embedded clip, their most changed patches, and sentences."""
-    vision = manifest.vision
-    with open_for(manifest, SAMPLE_VIDEO, fps=1, end=SCENES[ROWS - 1].end_seconds) as video:
-        seconds = [sample.pixels for sample in video]
-    pixels, patches, positions = [], [], []
-    for scene in SCENES[:ROWS]:
-        before, after = seconds[round(scene.start_seconds) + 1 :][:2]
-        changed = to_patches(after, vision.grid)
-        pixels.append(before)
-        positions.append(keep_changed(changed, to_patches(before, vision.grid), manifest.kept_patches))
-        patches.append(changed[positions[-1]])
+def sample_frames(manifest: Manifest) -> tuple[Pixels, Pixels]:
+    """The middle frame of each of the embedded clip's scenes, and the frame a second after it."""
+    with open_for(manifest, SAMPLE_VIDEO, fps=1) as video:
+        seconds = np.stack([sample.pixels for sample in video])
+    middles = np.array([round((scene.start_seconds + scene.end_seconds) / 2) for scene in SCENES])
+    return seconds[middles], seconds[middles + 1]
+
+
+def reference_inputs(
+    i_frames: Pixels, p_frames: Pixels, manifest: Manifest, tokenizer: SentenceTokenizer | None
+) -> dict[str, Array]:
+    """A row for each scene: its I-frame, its P-frame's most changed patches, and its sentence."""
+    patches, positions = [], []
+    for pair in zip(i_frames, p_frames, strict=True):
+        before, after = (to_patches(frame, manifest.vision.grid) for frame in pair)
+        positions.append(keep_changed(after, before, manifest.kept_patches))
+        patches.append(after[positions[-1]])
     inputs: dict[str, Array] = {
-        "pixels": np.stack(pixels),
+        "pixels": i_frames,
         "patches": np.stack(patches),
         "positions": np.stack(positions),
     }
-    return inputs | (tokenizer.batch(scene.sentence for scene in SCENES[:ROWS]) if tokenizer else {})
+    return inputs | (tokenizer.batch(scene.sentence for scene in SCENES) if tokenizer else {})
 
 
 def with_extremes(
@@ -108,24 +111,12 @@ def worst_cosine(outputs: list[Array], expected: list[Array]) -> float:
     return float(np.min(cosines))
 
 
-def measure_fidelity(bundle: Path, threads: int) -> Fidelity:
-    """Encode two seconds from the middle of each scene, with and without P-frames."""
-    spans = [(middle - 1, middle + 1) for middle in ((s.start_seconds + s.end_seconds) / 2 for s in SCENES)]
-    with Encoder(bundle, backend="cpu", precision="fp32", threads=threads) as encoder:
-        ours = [encoder.encode(SAMPLE_VIDEO, start=start, end=end, schedule="fixed") for start, end in spans]
-        full = np.concatenate(
-            [
-                encoder.encode(SAMPLE_VIDEO, start=start, end=end, interleave=0).features
-                for start, end in spans
-            ]
-        )
-    scene = np.concatenate([np.full(len(part), index) for index, part in enumerate(ours)])
-    is_p = np.concatenate([part.kinds == "P" for part in ours])
-    last_i = np.maximum.accumulate(np.where(is_p, 0, np.arange(len(is_p))))
-    cosines = np.concatenate([part.features for part in ours]) @ full.T
+def measure_fidelity(i_features: Floats, p_features: Floats, full: Floats) -> Fidelity:
+    """Each has a row for each scene. `full` is what the full ViT gives for the P-frames."""
+    cosines = p_features @ full.T
     return Fidelity(
-        frames=int(is_p.sum()),
-        in_own_scene=int((scene[cosines.argmax(1)] == scene)[is_p].sum()),
-        cosine=float(cosines.diagonal()[is_p].mean()),
-        repeat_cosine=float((full[last_i] * full).sum(1)[is_p].mean()),
+        frames=len(full),
+        in_own_scene=int((cosines.argmax(1) == np.arange(len(full))).sum()),
+        cosine=float(cosines.diagonal().mean()),
+        repeat_cosine=float(np.vecdot(i_features, full).mean()),
     )

@@ -27,10 +27,8 @@ class GraphSets:
         self._towers: dict[str, nn.Module] = {"image": backbone.vision}
         if backbone.text:
             self._towers["text"] = backbone.text
-        self.expected = self._run(self._towers, inputs)  # the FP32 module's outputs
-        self.inputs = inputs | checks.state_inputs(
-            manifest, self.expected["i_cached" if self._cached else "i"]
-        )
+        self._inputs = inputs
+        self.expected = self._run(self._towers)  # the FP32 module's outputs
         self.fp16_cosines: dict[Role, float] = {}
         self.float_layers: tuple[str, ...] | None = None  # those too sensitive for INT8
 
@@ -46,9 +44,8 @@ class GraphSets:
 
     def write_fp16(self) -> dict[str, GraphEntry]:
         """Write the FP16 graphs, after `write_fp32`. A role that FP16 makes inaccurate stays in FP32."""
-        logger.info("Checking the weights in true FP16.")
         towers = {kind: to_precision(tower, "fp16") for kind, tower in self._towers.items()}
-        for role, outputs in self._run(towers, self.inputs).items():
+        for role, outputs in self._run(towers).items():
             self.fp16_cosines[role] = checks.worst_cosine(outputs[:1], self.expected[role][:1])
         entries: dict[str, GraphEntry] = {}
         for role in roles(self._manifest):
@@ -62,7 +59,6 @@ class GraphSets:
 
     def write_int8(self, pictures: Pixels) -> dict[str, GraphEntry]:
         """Write the INT8 graphs, after `write_fp32`. Text stays in FP32, as a query is encoded once."""
-        logger.info("Calibrating INT8 on %d pictures.", len(pictures))
         quantised = quantise(self._vision, pictures, self._manifest.kept_patches)
         self.float_layers = quantised.sensitive
         graphs.write_weights(int8_weights(quantised), self._folder / _entry("i", "int8").weights)
@@ -89,12 +85,11 @@ class GraphSets:
                 )
         return None
 
-    def _run(self, towers: dict[str, nn.Module], inputs: dict[str, Array]) -> dict[Role, list[Array]]:
-        """Each graph's outputs. P reads the cache that these towers make, or the FP32 I-features."""
-        manifest = self._manifest
+    def _run(self, towers: dict[str, nn.Module]) -> dict[Role, list[Array]]:
+        """Each graph's outputs. P reads the state that these towers make."""
+        manifest, inputs = self._manifest, self._inputs
         first = checks.run_module(towers["image"], "i_cached" if self._cached else "i", manifest, inputs)
-        state = checks.state_inputs(manifest, first)
-        inputs = inputs | state if self._cached else state | inputs
+        inputs = inputs | checks.state_inputs(manifest, first)
         known: dict[Role, list[Array]] = {"i": first[:1], "i_cached": first}
         return {
             role: known.get(role) or checks.run_module(towers[_kind(role)], role, manifest, inputs)

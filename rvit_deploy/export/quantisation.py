@@ -13,15 +13,15 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from rvit_deploy.model.backbone import build_tower
 from rvit_deploy.model.transformer import AttentionPool
 from rvit_deploy.model.vit import ViT
 from rvit_deploy.planning.keep import keep_uniform, to_patches
 from rvit_deploy.utils.arrays import Pixels
 
 _WEIGHT_LIMIT = 127
-# The expected 1 - cosine to FP32 that all the rounded layers together may cause.
+# The mean 1 - cosine to FP32 that all the rounded layers together may cause.
 _ERROR_ALLOWED = 0.005
 # No GELU goes below this, so a row of activations needs few levels under its zero point.
 _LEAST_ACTIVATION = -0.17
@@ -34,12 +34,12 @@ _READERS = {"norm1": ("query", "key", "value"), "norm2": ("up",)}
 Passes = Sequence[Callable[[], Tensor]]
 
 
-@dataclass(frozen=True)
-class RoundedLayer:
-    weight: Tensor  # int8, [in, out]
-    scale: Tensor  # for each output
-    bias: Tensor
-    follows_activation: bool
+class RoundedLayer(nn.Module):
+    """`weight` is int8 `[in, out]`, and `scale` has a value for each output."""
+
+    def __init__(self, weight: Tensor, scale: Tensor, bias: Tensor, follows_activation: bool) -> None:
+        super().__init__()
+        self.weight, self.scale, self.bias, self.follows_activation = weight, scale, bias, follows_activation
 
     @property
     def zero_point(self) -> int:
@@ -49,7 +49,7 @@ class RoundedLayer:
     def least_step(self) -> float:
         return -_LEAST_ACTIVATION / self.zero_point if self.follows_activation else 1e-12
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         """The quantised layer in torch, computed as the ONNX graph computes it."""
         largest = (x if self.follows_activation else x.abs()).amax(-1, keepdim=True)
         step = (largest / (255 - self.zero_point)).clamp(min=self.least_step)
@@ -65,18 +65,18 @@ class Quantised:
 
 def quantise(original: ViT, pictures: Pixels, kept: int) -> Quantised:
     vit = copy.deepcopy(original)
-    passes = [partial(_features, vit, torch.tensor(picture)[None], kept) for picture in pictures]
+    frames = torch.tensor(pictures)[:, None]
     linears = {name: m for name, m in vit.blocks.named_modules(prefix="blocks") if isinstance(m, nn.Linear)}
     means: dict[str, list[Tensor]] = defaultdict(list)
     extremes: dict[str, list[Tensor]] = defaultdict(list)
 
     def see(name: str, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
         means[name].append(inputs[0].mean((0, 1)))
-        extremes[name].extend(inputs[0].flatten(0, 1).aminmax(dim=0))
+        if name.endswith((".value", ".up")):  # one reader of each LayerNorm
+            extremes[name] += inputs[0].amin((0, 1)), inputs[0].amax((0, 1))
 
     with _watching(linears, see), torch.no_grad():
-        for run in passes:
-            run()
+        exact = [_features(vit, frame, kept) for frame in frames]
     mean = {name: torch.stack(rows).mean(0) for name, rows in means.items()}
     for index, block in enumerate(vit.blocks):
         for norm, readers in _READERS.items():
@@ -89,10 +89,16 @@ def quantise(original: ViT, pictures: Pixels, kept: int) -> Quantised:
             mean |= dict.fromkeys(names, torch.zeros_like(centre))
 
     layers = {name: _round(linear, mean[name], name.endswith(".down")) for name, linear in linears.items()}
-    errors, sensitive = _expected_errors(linears, layers, passes), []
-    while sum(errors.values()) > _ERROR_ALLOWED:
-        sensitive.append(max(errors, key=lambda name: errors[name] / layers[name].weight.numel()))
-        del errors[sensitive[-1]], layers[sensitive[-1]]
+    sensitive: list[str] = []
+    with torch.no_grad():
+        rounded = _with_layers(vit, layers)
+        found = torch.cat([_features(rounded, frame, kept) for frame in frames[::2]])  # neighbours are alike
+        error = 1 - (found * torch.cat(exact[::2])).sum(1).mean()
+    if not error <= _ERROR_ALLOWED:  # finding the layers at fault takes several times as long
+        errors = _expected_errors(linears, layers, [partial(_features, vit, frame, kept) for frame in frames])
+        while sum(errors.values()) > _ERROR_ALLOWED:
+            sensitive.append(max(errors, key=lambda name: errors[name] / layers[name].weight.numel()))
+            del errors[sensitive[-1]], layers[sensitive[-1]]
     if not _error_in_the_dark(vit, layers, torch.tensor(pictures[0])) <= _MOST_ERROR_IN_THE_DARK:
         sensitive += _FIRST_MLP
         layers = {name: layer for name, layer in layers.items() if name not in _FIRST_MLP}
@@ -111,7 +117,7 @@ def _features(vit: ViT, pixels: Tensor, kept: int) -> Tensor:
 
 
 @contextmanager
-def _watching(linears: Mapping[str, nn.Module], hook: Callable[..., Tensor | None]) -> Iterator[None]:
+def _watching(linears: Mapping[str, nn.Module], hook: Callable[..., None]) -> Iterator[None]:
     """Register a forward hook on each layer. It gets the layer's name before torch's own arguments."""
     with ExitStack() as hooks:
         for name, linear in linears.items():
@@ -138,22 +144,28 @@ def _even_out(norm: nn.Module, readers: list[nn.Linear], centre: Tensor, reach: 
 def _round(linear: nn.Linear, mean_input: Tensor, follows_activation: bool) -> RoundedLayer:
     # Without VNNI, x86 sums the products of neighbouring pairs in 16 bits, which hold 255 x 128. So a pair's
     # sum is limited like a weight, and rounding adds 1 at most. Large weights are seldom neighbours.
-    pairs = functional.pad(linear.weight, (0, linear.in_features % 2)).view(linear.out_features, -1, 2).sum(2)
-    scale = torch.cat([linear.weight, pairs], 1).abs().amax(1).clamp(min=1e-20) / _WEIGHT_LIMIT
-    levels = (linear.weight.T / scale).round()
+    weight = linear.weight
+    pairs = weight[:, :-1:2] + weight[:, 1::2]
+    scale = torch.maximum(weight.abs().amax(1), pairs.abs_().amax(1)).clamp(min=1e-20) / _WEIGHT_LIMIT
+    levels = (weight / scale[:, None]).round_()
     # The mean error is the same for every token, so attention cannot average it away. The bias takes it out.
-    bias = linear.bias + mean_input @ (linear.weight.T - levels * scale)
-    return RoundedLayer(levels.to(torch.int8).contiguous(), scale, bias, follows_activation)
+    bias = linear.bias + weight @ mean_input - scale * (levels @ mean_input)
+    return RoundedLayer(levels.to(torch.int8).T.contiguous(), scale, bias, follows_activation)
 
 
 def _error_in_the_dark(vit: ViT, layers: dict[str, RoundedLayer], picture: Tensor) -> float:
     """The largest 1 - cosine that the rounded layers cause as a picture fades to black."""
     pixels = torch.stack([picture // 64, picture // 128, picture * 0])
-    rounded = {name: vit.get_submodule(name) for name in layers}
     with torch.no_grad():
-        exact = vit(pixels)
-        with _watching(rounded, lambda name, _, inputs, __: layers[name](inputs[0])):
-            return float(1 - (vit(pixels) * exact).sum(1).min())
+        return float(1 - (_with_layers(vit, layers)(pixels) * vit(pixels)).sum(1).min())
+
+
+def _with_layers(vit: ViT, layers: dict[str, RoundedLayer]) -> ViT:
+    """A tower that has these layers, and shares the other weights."""
+    rounded = build_tower(ViT, vit.config, vit.state_dict())
+    for name, layer in layers.items():
+        rounded.set_submodule(name, layer)
+    return rounded
 
 
 def _expected_errors(

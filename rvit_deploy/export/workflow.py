@@ -12,7 +12,7 @@ from rvit_deploy.backends.tensorrt.plans import build_command, default_precision
 from rvit_deploy.bundle.architecture import P_ENCODERS, PEncoder
 from rvit_deploy.bundle.reader import Bundle
 from rvit_deploy.bundle.reductions import ReductionKind, ReductionOptions
-from rvit_deploy.errors import BackendError, RvitError
+from rvit_deploy.errors import BackendError, ExportError, RvitError
 from rvit_deploy.export.destination import check_destination, default_destination
 from rvit_deploy.export.precisions import check_precisions
 from rvit_deploy.utils.extras import require_export
@@ -46,7 +46,8 @@ def export_bundle(
         output: The bundle's folder. By default, `engines/NAME`.
         checkpoint: A file from `distill`, or all of an open_clip model's weights.
         random_weights: Seeded weights, for timing and tests.
-        p_encoder: By default `residual` where there is a trained tokenizer, and else `cached`.
+        p_encoder: By default `residual` where there is a trained tokenizer, and else `cached`. So `B/32`,
+            `B/16` and `L/14` get `cached` if the authors' checkpoint cannot be had, and `report` says why.
         reduction: How a P-frame gets fewer tokens: `drop` (the default), `merge` or `resize`.
         drop: Under `drop`, the share of patches to drop.
         merge_tokens: Under `merge`, how many tokens each layer merges.
@@ -77,25 +78,43 @@ def export_bundle(
     folder = Path(output or default_destination(name))
     check_destination(folder)
 
-    from rvit_deploy.export.writer import write_bundle
-    from rvit_deploy.model.load import load_backbone
+    from rvit_deploy.export.writer import ExportReport, write_bundle
+    from rvit_deploy.model.load import PAPER_SIZES, load_backbone
 
-    written = write_bundle(  # no variable holds the model, so it is freed before plans are built
-        load_backbone(
-            name,
-            checkpoint=Path(checkpoint) if checkpoint else None,
-            random_weights=random_weights,
-            p_encoder=p_encoder,
-            reduction=asked,
-        ),
-        folder,
-        drop=drop,
-        precisions=precisions,
-        calibration=Path(calibration) if calibration else None,
-        allow_collapse=allow_collapse,
-        threads=threads,
-    )
+    def write(p_encoder: PEncoder | None) -> ExportReport:
+        logger.info("Loading %s.", name)
+        return write_bundle(  # no variable holds the model, so it is freed before plans are built
+            load_backbone(
+                name,
+                checkpoint=Path(checkpoint) if checkpoint else None,
+                random_weights=random_weights,
+                p_encoder=p_encoder,
+                reduction=asked,
+            ),
+            folder,
+            drop=drop,
+            precisions=precisions,
+            calibration=Path(calibration) if calibration else None,
+            allow_collapse=allow_collapse,
+            threads=threads,
+        )
+
+    is_free_to_choose = not (p_encoder or checkpoint or random_weights) and reduction in (None, "drop")
+    written, obstacle = None, ""
+    try:
+        written = write(p_encoder)
+    except ExportError as error:
+        if not (is_free_to_choose and name.upper() in PAPER_SIZES):
+            raise
+        obstacle = str(error)
+        logger.warning("%s Exporting the same CLIP weights from the hub, with `cached`.", error.cause)
+    written = written or write("cached")
     report(written.describe())
+    if obstacle:
+        report(
+            f"It has OpenAI's CLIP weights, but not the paper's `residual` P-encoder. {obstacle}\n"
+            f"To try for that alone, run: rvit-deploy export --backbone {name} --p-encoder residual"
+        )
     if build and is_installed():
         _build_if_there_is_a_gpu(written.bundle, threads, report)
     return folder

@@ -72,6 +72,15 @@ class ExportReport:
         return "\n".join(lines)
 
 
+class _Steps:
+    def __init__(self, total: int) -> None:
+        self._total, self._begun = total, 0
+
+    def begin(self, name: str) -> None:
+        self._begun += 1
+        logger.info("Step %d of %d: %s.", self._begun, self._total, name)
+
+
 def write_bundle(
     backbone: Backbone,
     output: Path,
@@ -98,42 +107,66 @@ def write_bundle(
     pictures = calibration_pictures(calibration, manifest) if "int8" in precisions else None
     check_destination(output)
     threads = check_threads(threads)
+    steps = _Steps(3 + len(precisions))
     with staged_folder(output) as folder:
-        _write_queries(backbone, folder)
-        write_bank(backbone, manifest, tokenizer, folder / CALIBRATION)
-        inputs = checks.reference_inputs(manifest, tokenizer)
+        steps.begin("Running the torch module on the embedded clip")
+        i_frames, p_frames = checks.sample_frames(manifest)
+        inputs = checks.reference_inputs(i_frames, p_frames, manifest, tokenizer)
         sets = GraphSets(backbone, manifest, folder, checks.with_extremes(inputs, manifest, tokenizer))
+        features = {role: outputs[0][: len(i_frames)] for role, outputs in sets.expected.items()}
+        fidelity = None
+        if not backbone.random_weights:
+            (full,) = checks.run_module(backbone.vision, "i", manifest, {"pixels": p_frames})
+            fidelity = checks.measure_fidelity(features["i"], features["p"], full)
+            if fidelity.collapsed and not allow_collapse:
+                raise ExportError(
+                    f"The P-features of {backbone.source} have collapsed: only {fidelity.in_own_scene} of "
+                    f"{fidelity.frames} are nearest their own scene (mean cosine {fidelity.cosine:.3f}).",
+                    "Use a better trained --checkpoint or --p-encoder cached, or pass --allow-collapse.",
+                )
+        reference = inputs | {f"{role}_features": rows for role, rows in features.items()}
+        reference = {name: rows[: checks.ROWS] for name, rows in reference.items()}
+        np.savez_compressed(folder / REFERENCE, allow_pickle=False, **reference)
+        steps.begin("Calibrating confidence")
+        _write_queries(backbone, folder)
+        write_bank(backbone, tokenizer, features["i"], folder / CALIBRATION)
+        steps.begin("Tracing the FP32 graphs")
         graphs = {"fp32": sets.write_fp32()}
         if "fp16" in precisions:
+            steps.begin("Checking the weights in true FP16")
             graphs["fp16"] = sets.write_fp16()
         if pictures is not None:
+            steps.begin(f"Calibrating INT8 on {len(pictures)} pictures")
             graphs["int8"] = sets.write_int8(pictures)
-        reference = {f"{role}_features": outputs[0][: checks.ROWS] for role, outputs in sets.expected.items()}
-        np.savez_compressed(folder / REFERENCE, allow_pickle=False, **inputs, **reference)
+        expected, fp16_cosines, float_layers = sets.expected, sets.fp16_cosines, sets.float_layers
+        del backbone, sets  # so that the torch weights and ONNX Runtime's are not in memory together
         bundle = _seal(replace(manifest, graphs=graphs), folder)
-        logger.info("Checking the graphs against the torch module.")
+        steps.begin("Checking the graphs against the torch module")
         cosines: dict[str, float] = {}
+        errors: dict[str, float] = {}
         for precision in precisions:
             try:
-                cosines |= _check_graphs(bundle, precision, sets.inputs, sets.expected, threads)
+                found, errors[precision] = _check_graphs(bundle, precision, inputs, expected, threads)
+                cosines |= found
             except ExportError as error:
                 if precision != "int8" or not int8_is_optional:
                     raise
                 logger.warning("INT8 is left out, so a CPU will run FP32. %s", error.cause)
-                bundle, sets.float_layers = _without_int8(bundle), None
-        bundle = _calibrated(bundle, sets.fp16_cosines, threads)
-
-        fidelity = None
-        if not backbone.random_weights:
-            logger.info("Checking P-features against the full ViT.")
-            fidelity = checks.measure_fidelity(folder, threads)
-            if fidelity.collapsed and not allow_collapse:
-                raise ExportError(
-                    f"The P-features of {backbone.source} have collapsed: only {fidelity.in_own_scene} of "
-                    f"{fidelity.frames} are nearest their own scene (mean cosine {fidelity.cosine:.3f}).\n"
-                    "Use a better trained --checkpoint or --p-encoder cached, or pass --allow-collapse."
-                )
-            (folder / MANIFEST).write_text(replace(bundle.manifest, collapsed=fidelity.collapsed).to_json())
+                bundle, float_layers = _without_int8(bundle), None
+        errors = {"int8": errors["int8"]} if "int8" in errors else {}
+        if "fp16" in graphs and graphs["fp16"]["i"].precision == "fp16":
+            errors["fp16"] = 1 - fp16_cosines["i"]  # ONNX Runtime's CPU provider widens FP16
+        finished = replace(
+            bundle.manifest,
+            collapsed=bool(fidelity and fidelity.collapsed),
+            quality=calibrate_quality(i_frames, features["i"], errors),
+            defaults=Defaults(
+                schedule="quality" if manifest.p_encoder == "cached" else "fixed",
+                cpu_precision="int8" if errors.get("int8", 1) <= _MOST_INT8_ERROR else "fp32",
+                restart_at_cuts=manifest.p_encoder == "residual",
+            ),
+        )
+        (folder / MANIFEST).write_text(finished.to_json())
         check_destination(output)
     bundle = Bundle(output)
     for warning in bundle.warnings:
@@ -141,8 +174,8 @@ def write_bundle(
     return ExportReport(
         bundle=bundle,
         cosines=cosines,
-        fp16_cosines=sets.fp16_cosines,
-        float_layers=sets.float_layers,
+        fp16_cosines=fp16_cosines,
+        float_layers=float_layers,
         fidelity=fidelity,
     )
 
@@ -158,21 +191,33 @@ def _write_queries(backbone: Backbone, folder: Path) -> None:
 
 def _check_graphs(
     bundle: Bundle, precision: str, inputs: dict[str, Array], expected: dict[Role, list[Array]], threads: int
-) -> dict[str, float]:
-    inputs, cosines = {name: rows[: checks.ROWS] for name, rows in inputs.items()}, {}
+) -> tuple[dict[str, float], float]:
+    """Each graph's lowest cosine to the torch module, and the I-features' mean 1 - cosine.
+
+    P reads the state that this precision's I graph gives. So a rounded state is judged by the features that
+    come of it: a layer's own cosine counts tokens that no feature depends on.
+    """
+    # FP16 is the FP32 graph with other types, and is slow on a CPU. A mistake in it shows in any row.
+    count = {"fp32": checks.ROWS, "fp16": 1}.get(precision, len(inputs["pixels"]))
+    inputs, cosines, error = {name: rows[:count] for name, rows in inputs.items()}, {}, 0.0
     for role, outputs in expected.items():
-        graph = bundle.graph(role, precision)
-        if graph.precision != precision:
-            continue
-        found = checks.run_graph(bundle, role, precision, inputs, threads)
-        cosine = cosines[graph.file] = checks.worst_cosine(found, [rows[: checks.ROWS] for rows in outputs])
-        if not cosine >= checks.MIN_COSINE[precision]:
-            remedy = "" if precision == "fp32" else f" Or leave {precision} out of --precision."
-            raise ExportError(
-                f"{graph.file} differs from the torch module: cosine {cosine:.6f}.",
-                f"The weights overflow, or this version of torch or ONNX Runtime is at fault.{remedy}",
-            )
-    return cosines
+        graph, outputs = bundle.graph(role, precision), [rows[:count] for rows in outputs]
+        found = outputs
+        if graph.precision == precision:
+            found = checks.run_graph(bundle, role, precision, inputs, threads)
+            compared = slice(None if precision == "fp32" else 1)
+            cosine = cosines[graph.file] = checks.worst_cosine(found[compared], outputs[compared])
+            if not cosine >= checks.MIN_COSINE[precision]:
+                remedy = "" if precision == "fp32" else f" Or leave {precision} out of --precision."
+                raise ExportError(
+                    f"{graph.file} differs from the torch module: cosine {cosine:.6f}.",
+                    f"The weights overflow, or this version of torch or ONNX Runtime is at fault.{remedy}",
+                )
+        if role == "i":
+            error = float(1 - np.vecdot(found[0], outputs[0]).mean())
+        if role == ("i_cached" if bundle.manifest.p_encoder == "cached" else "i"):
+            inputs |= checks.state_inputs(bundle.manifest, found)
+    return cosines, error
 
 
 def _without_int8(bundle: Bundle) -> Bundle:
@@ -180,19 +225,6 @@ def _without_int8(bundle: Bundle) -> Bundle:
         path.unlink()
     graphs = {precision: each for precision, each in bundle.manifest.graphs.items() if precision != "int8"}
     return _seal(replace(bundle.manifest, graphs=graphs), bundle.path)
-
-
-def _calibrated(bundle: Bundle, fp16_cosines: dict[Role, float], threads: int) -> Bundle:
-    """The bundle with the quality schedule's calibration, and the defaults that follow from it."""
-    manifest = bundle.manifest
-    in_fp16 = "fp16" in manifest.graphs and bundle.graph("i", "fp16").precision == "fp16"
-    quality = calibrate_quality(bundle, 1 - fp16_cosines["i"] if in_fp16 else None, threads)
-    defaults = Defaults(
-        schedule="quality" if manifest.p_encoder == "cached" else "fixed",
-        cpu_precision="int8" if quality.precision_errors.get("int8", 1) <= _MOST_INT8_ERROR else "fp32",
-    )
-    (bundle.path / MANIFEST).write_text(replace(manifest, quality=quality, defaults=defaults).to_json())
-    return Bundle(bundle.path)
 
 
 def _seal(manifest: Manifest, folder: Path) -> Bundle:

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from typing import Literal
 
-from rvit_deploy.bundle.architecture import PEncoder
+from rvit_deploy.bundle.manifest import Manifest
 from rvit_deploy.planning import Keep
 from rvit_deploy.runtime.settings import SourceOptions
 from rvit_deploy.utils.validation import check_choice
@@ -52,10 +52,12 @@ def find_preset(name: str | None) -> Preset | None:
     return PRESETS.get(name or DEFAULT_RULE)
 
 
-def preset_options(name: str | None, p_encoder: PEncoder, given: SourceOptions) -> SourceOptions:
+def preset_options(name: str | None, manifest: Manifest, given: SourceOptions) -> SourceOptions:
     """How a search encodes a video: as `given` says, and otherwise as a named preset does."""
     if (preset := find_preset(name)) is None:
         return given
-    if p_encoder != "residual" or given.get("quality") is not None or given.get("schedule") == "quality":
-        return {"fps": preset.fps, **given}
-    return {"fps": preset.fps, "keep": preset.keep, **given}
+    usual: SourceOptions = {"fps": preset.fps, "fit": manifest.preprocessing.trained_fit}
+    by_quality = given.get("quality") is not None or given.get("schedule") == "quality"
+    if manifest.p_encoder == "residual" and not by_quality:
+        usual |= {"schedule": "fixed", "keep": preset.keep}
+    return usual | given

@@ -19,7 +19,6 @@ _DRIVE_IDS = {
     "L/14": "1LiMYhOhCFb5dkSXnm-Obrc1VnkdV-9Ht",
 }
 _TIMEOUT_SECONDS = (10, 60)  # to connect, and between bytes
-_WAYS_OUT = "pass --checkpoint FILE, or use --p-encoder cached, which needs none."
 
 
 def cache_folder() -> Path:
@@ -36,7 +35,9 @@ def read_authors_checkpoint(size: str) -> tuple[Weights, Path]:
         try:
             return read_tensors(path), path
         except ExportError as error:
-            raise ExportError(f"{error}\nDelete it to fetch it again, or {_WAYS_OUT}") from error
+            raise ExportError(
+                str(error), "Delete it to fetch it again, or pass --checkpoint FILE."
+            ) from error
 
     mirror = os.environ.get("RVIT_CHECKPOINT_MIRROR")
     url = f"{mirror.rstrip('/')}/{name}" if mirror else f"https://drive.google.com/uc?id={_DRIVE_IDS[size]}"
@@ -44,7 +45,9 @@ def read_authors_checkpoint(size: str) -> tuple[Weights, Path]:
     try:
         return _download(url, path), path
     except OutputError as error:
-        raise DownloadError(f"{error}\nSet RVIT_CACHE to another folder, or {_WAYS_OUT}") from error
+        raise DownloadError(
+            str(error), "Set RVIT_CACHE to another folder, or pass --checkpoint FILE."
+        ) from error
     except Exception as error:  # gdown passes on the errors of requests
         cause = (
             "the server sent something that is not a checkpoint of plain tensors"
@@ -52,8 +55,8 @@ def read_authors_checkpoint(size: str) -> tuple[Weights, Path]:
             else describe_failure(error)
         )
         raise DownloadError(
-            f"Cannot fetch the authors' {size} checkpoint from {url}: {cause}.\n"
-            f"Download it yourself and {_WAYS_OUT}"
+            f"Cannot fetch the authors' {size} checkpoint from {url}: {cause}.",
+            "Download it yourself, and pass --checkpoint FILE.",
         ) from error
 
 

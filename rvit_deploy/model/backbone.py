@@ -43,7 +43,7 @@ class Blueprint:
     mean: tuple[float, ...] = CLIP_MEAN  # of pixels scaled to 0..1
     std: tuple[float, ...] = CLIP_STD
     resize: ResizeFilter = "bicubic"
-    fit: Fit = "crop"
+    fit: Fit = "crop"  # as the model was trained
     resize_grid: bool = False  # the position embeddings were learnt at another picture size
     read_vocabulary: Callable[[], str] = field(default=tokenizer_json, compare=False)  # a tokenizer.json
 
@@ -61,6 +61,11 @@ class Blueprint:
             all(map(math.isfinite, (*self.mean, *self.std))) and min(self.std) > 0
         ):
             raise ValueError(f"the pixel mean is {self.mean} and the deviation {self.std}")
+
+    @property
+    def default_fit(self) -> Fit:
+        """It shows the whole picture. docs/measurements/fidelity.md#fit compares the two that do."""
+        return "pad" if self.fit == "crop" else self.fit
 
     def with_tokenizer(self, widths: tuple[int, ...]) -> Self:
         """The same model with a residual tokenizer of these layer widths; with none, if they are empty."""
@@ -114,7 +119,11 @@ def describe(backbone: Backbone, drop: float | None = None) -> Manifest:
         drop=drop,
         kept_patches=blueprint.vision.kept_patches(drop),
         preprocessing=Preprocessing(
-            resize=blueprint.resize, fit=blueprint.fit, mean=blueprint.mean, std=blueprint.std
+            resize=blueprint.resize,
+            fit=blueprint.default_fit,
+            trained_fit=blueprint.fit,
+            mean=blueprint.mean,
+            std=blueprint.std,
         ),
         vision=blueprint.vision,
         text=blueprint.text,

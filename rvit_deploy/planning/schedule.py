@@ -3,6 +3,8 @@
 from typing import Protocol, get_args
 
 from rvit_deploy.bundle.architecture import ScheduleName
+from rvit_deploy.planning.appearance import Appearance
+from rvit_deploy.planning.cuts import CutFinder
 from rvit_deploy.planning.planner import PlannedFrame, Planner
 from rvit_deploy.utils.arrays import Floats, Pixels
 
@@ -22,14 +24,17 @@ class Schedule(Protocol):
 
 
 class FixedSchedule:
-    """An I-frame, then `interleave` P-frames, and so on. It holds nothing back."""
+    """An I-frame, then `interleave` P-frames, and so on. It holds nothing back.
 
-    def __init__(self, planner: Planner, interleave: int) -> None:
-        self._planner, self._interleave = planner, interleave
+    With `cuts`, the frame after a cut starts a new group.
+    """
+
+    def __init__(self, planner: Planner, interleave: int, cuts: CutFinder | None = None) -> None:
+        self._planner, self._interleave, self._cuts = planner, interleave, cuts
         self._index = -1
 
     def add(self, pixels: Pixels, motion: Floats | None = None) -> list[PlannedFrame]:
-        self._index += 1
+        self._index = 0 if self._cuts and self._cuts.follows_cut(Appearance.of(pixels)) else self._index + 1
         if self._interleave == 0:
             return [PlannedFrame("I", {"pixels": pixels})]
         return [self._planner.plan("P" if self._index % (self._interleave + 1) else "I", pixels, motion)]

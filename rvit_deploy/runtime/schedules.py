@@ -8,6 +8,7 @@ from rvit_deploy.errors import OptionError
 from rvit_deploy.planning import FixedSchedule, Planner, Schedule
 from rvit_deploy.planning.adaptive import LOOK_AHEAD_FRAMES, AdaptiveSchedule
 from rvit_deploy.planning.anchors import Passes
+from rvit_deploy.planning.cuts import CutFinder
 from rvit_deploy.planning.live_quality import LiveQualitySchedule
 from rvit_deploy.planning.quality import QualitySchedule
 from rvit_deploy.runtime.settings import Settings
@@ -32,7 +33,8 @@ def schedule_maker(
         )
 
     if (interleave := settings.interleave) is not None:
-        return lambda _: FixedSchedule(planner(), interleave)
+        restarts = settings.restart_at_cuts
+        return lambda _: FixedSchedule(planner(), interleave, CutFinder(fps) if restarts else None)
 
     if (budget := settings.budget) is not None:
         if reduction.kind != "drop":  # it plans by what the kept patches cover

@@ -108,6 +108,7 @@ class Settings:
     keep: Keep
     video: VideoOptions
     keep_given: bool = False
+    restart_at_cuts: bool = False  # under `fixed`, unless a call names it, which asks for the paper's
 
     @classmethod
     def resolve(cls, options: FrameOptions, allowed: type, manifest: Manifest) -> "Settings":
@@ -143,6 +144,9 @@ class Settings:
             quality=quality,
             keep=keep,
             keep_given=given.get("keep") is not None,
+            restart_at_cuts=schedule == "fixed"
+            and manifest.defaults.restart_at_cuts
+            and not given.keys() & {"schedule", "interleave"},
             video=VideoOptions(**{f.name: given[f.name] for f in fields(VideoOptions) if f.name in given}),
         )
 
@@ -153,8 +157,9 @@ class Settings:
     def record(self) -> dict[str, Any]:
         record = asdict(self)
         del record["keep_given"]
-        if self.quality is None:  # so that the recipes in earlier releases' outputs still match
-            del record["quality"]
+        for name in ("quality", "restart_at_cuts"):
+            if not record[name]:  # so that the recipes in earlier releases' outputs still match
+                del record[name]
         video: dict[str, Any] = record.pop("video")
         del video["resize"], video["stills"]
         return record | video

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from rvit_deploy import Encoder, Features, ground
+from rvit_deploy.bundle.reader import Bundle
 from rvit_deploy.grounding.presets import preset_options
 from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
 
@@ -138,10 +139,9 @@ def test_the_default_bundle(cli, encoded, residual_bundle, tmp_path, monkeypatch
     assert cli(*arguments).code == 0
 
 
-def test_a_presets_keep_strategy_gives_way_to_a_quality():
-    assert preset_options("mad", "residual", {}) == {"fps": 5, "keep": "center"}
-    assert preset_options("mad", "residual", {"quality": 0.98}) == {"fps": 5, "quality": 0.98}
-    assert preset_options("mad", "residual", {"schedule": "quality", "fps": 2}) == {
-        "schedule": "quality",
-        "fps": 2,
-    }
+def test_a_preset_encodes_as_the_paper_does_unless_a_quality_is_asked_for(residual_bundle):
+    manifest, paper = Bundle(residual_bundle).manifest, {"fps": 5, "fit": "crop"}
+    assert manifest.preprocessing.fit == "pad"
+    assert preset_options("mad", manifest, {}) == paper | {"schedule": "fixed", "keep": "center"}
+    for given in ({"quality": 0.98}, {"schedule": "quality", "fps": 2, "fit": "pad"}):
+        assert preset_options("mad", manifest, given) == paper | given

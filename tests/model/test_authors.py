@@ -6,6 +6,7 @@ import zipfile
 import pytest
 import torch
 
+from rvit_deploy.bundle.reader import Bundle
 from rvit_deploy.errors import DownloadError, ExportError
 from rvit_deploy.model import load
 from rvit_deploy.model.authors import cache_folder
@@ -31,10 +32,8 @@ def cache(tmp_path, monkeypatch, server):
 def assert_fails(cause, kind=DownloadError):
     with pytest.raises(kind, match=cause) as caught:
         load_backbone("B/32")
-    problem, remedy = str(caught.value).split("\n")
-    assert len(problem) < 250
-    assert "--checkpoint" in remedy
-    assert "--p-encoder cached" in remedy
+    assert len(caught.value.cause) < 250
+    assert "--checkpoint" in caught.value.remedy
 
 
 def test_the_checkpoint_is_fetched_once(server, cache, checkpoint, capfd):
@@ -96,7 +95,7 @@ def test_a_cache_that_cannot_be_written(server, cache):
 def test_a_damaged_file_in_the_cache(cache, checkpoint):
     cache.mkdir()
     (cache / "residualvit-b32.pt").write_bytes(checkpoint.read_bytes()[:5000])
-    assert_fails("residualvit-b32.pt is damaged.*\nDelete it", ExportError)
+    assert_fails("residualvit-b32.pt is damaged.* Delete it", ExportError)
 
 
 def test_a_download_with_no_tokenizer_never_passes_for_residual(tmp_path, server):
@@ -106,10 +105,31 @@ def test_a_download_with_no_tokenizer_never_passes_for_residual(tmp_path, server
         load_backbone("B/32")
 
 
-def test_the_command_fails_with_no_bundle(cli, tmp_path):
-    result = cli("export", "--backbone", "B/32", "-o", tmp_path / "out/bundle")
+QUICK = ["--precision", "fp32", "--no-build", "--allow-collapse", "--threads", 1]
+
+
+def test_the_command_takes_the_authors_checkpoint_or_else_the_hubs_weights(cli, server, checkpoint, tmp_path):
+    originals.open_clip_folder(tmp_path / "tiny", originals.open_clip_model())
+    server.answer = lambda path: (200, {"Content-Type": "text/html"}, b"<html>Quota exceeded</html>")
+    without = cli("export", "--backbone", "B/32", *QUICK, "-o", tmp_path / "hub")
+    assert without.code == 0
+    for said in ("P-encoder `cached`", "not a checkpoint", "--backbone B/32 --p-encoder residual"):
+        assert said in without.out
+
+    server.answer = lambda path: (200, {}, checkpoint.read_bytes())
+    fetched = cli("export", "--backbone", "B/32", *QUICK, "-o", tmp_path / "authors")
+    assert (fetched.code, "cached" in fetched.out.splitlines()[-1]) == (0, False)
+    hub, authors = (Bundle(tmp_path / name).manifest for name in ("hub", "authors"))
+    assert (hub.p_encoder, authors.p_encoder) == ("cached", "residual")
+    assert hub.fingerprint == authors.fingerprint
+
+
+@pytest.mark.parametrize("named", [["--p-encoder", "residual"], ["--checkpoint", "missing.pt"]])
+def test_what_is_asked_for_by_name_fails_with_no_bundle(cli, tmp_path, named):
+    originals.open_clip_folder(tmp_path / "tiny", originals.open_clip_model())
+    result = cli("export", "--backbone", "B/32", *named, "-o", tmp_path / "out/bundle")
     assert (result.code, result.out) == (1, "")
-    assert "--p-encoder cached" in result.err
+    assert "checkpoint" in result.err or "missing.pt" in result.err
     assert not list(tmp_path.glob("out/*"))
 
 

@@ -1,0 +1,96 @@
+"""The phrases that confidence is calibrated on, and what a query's own words say about it.
+
+They were written for this project. None is from a data set.
+"""
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+
+from rvit_deploy.features.calibration import SENTENCE_WORDS
+from rvit_deploy.utils.arrays import Floats
+
+# These name nothing that a picture could show.
+_EMPTY = ("a photo", "an image", "a video", "something", "this is it", "lorem ipsum", "kdjfhs", "zxq vvt")
+_NOUNS = (
+    *("apple", "candle", "ladder", "pillow", "hammer", "bridge", "rabbit", "desert"),
+    *("wallet", "nurse", "cloud", "bottle", "harbour", "fence", "piano", "spider"),
+)
+_BLANKS = (
+    ("a blank screen", "a plain solid colour with nothing on it", "an empty background"),
+    ("a title card with a few words", "plain text on a plain background"),
+)
+# What comes into a camera's view.
+_SUBJECTS = frozenset(
+    {"person", "people", "someone", "man", "men", "woman", "women", "child", "children", "worker", "courier"}
+    | {"animal", "dog", "dogs", "cat", "cats", "bird", "deer", "fox", "bear", "horse", "cow"}
+    | {"vehicle", "car", "cars", "truck", "van", "bus", "bicycle", "motorcycle", "forklift", "train", "boat"}
+    | {"package", "parcel", "smoke", "fire"}
+)
+_SUBJECT_WITHIN_WORDS = 4
+_ARTICLES = frozenset(
+    [
+        "the",
+        "and",
+        "ein",
+        "eine",
+        "einen",
+        "der",
+        "die",
+        "das",
+        "una",
+        "uno",
+        "une",
+        "les",
+        "los",
+        "las",
+        "uma",
+        "een",
+        "het",
+        "ett",
+    ]
+)
+_FURTHER_TOKEN = 0.4  # of a word
+_LONGEST_PHRASE = 60  # characters
+
+
+def as_caption(text: str) -> str:
+    """The models were trained on captions, and place a word better within one."""
+    return f"a photo of {text.strip()}."
+
+
+def embed_phrases(embed: Callable[[list[str]], Floats]) -> dict[str, Floats]:
+    """The arrays `styles` and `blanks` of a bundle's calibration."""
+
+    def both_ways(texts: tuple[str, ...]) -> Floats:
+        rows: Floats = embed([*texts, *map(as_caption, texts)]).reshape(2, len(texts), -1)
+        return rows
+
+    return {
+        "styles": np.vstack([embed(list(_EMPTY)).mean(0), both_ways(_NOUNS).mean(1)]),
+        "blanks": np.stack([both_ways(texts).mean((0, 1)) for texts in _BLANKS]),
+    }
+
+
+def count_words(text: str, count_tokens: Callable[[str], int]) -> float:
+    """How much a text says, from 1 up to `SENTENCE_WORDS`. `count_tokens` takes a word.
+
+    Articles say nothing. A word of several tokens says more, which also serves scripts that have no spaces.
+    """
+    if len(text) > _LONGEST_PHRASE:
+        return SENTENCE_WORDS
+    words = [
+        word for word in _words(text) if word not in _ARTICLES and not (word.isascii() and len(word) < 3)
+    ]
+    count = sum(1 + _FURTHER_TOKEN * (count_tokens(word) - 1) for word in words[:SENTENCE_WORDS])
+    return min(max(count, 1), SENTENCE_WORDS)
+
+
+def find_subject(text: str) -> str | None:
+    """The thing that an English sentence is about, if it is one that comes into a camera's view."""
+    return next((word for word in _words(text)[:_SUBJECT_WITHIN_WORDS] if word in _SUBJECTS), None)
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\s!-/:-@\[-`{-~\ud800-\udfff]+", text.lower())  # not \w, which ends at a vowel sign
