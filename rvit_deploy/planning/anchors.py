@@ -27,6 +27,9 @@ _MARGIN = 1.2
 # A frame with something new in this share of its cells gets a pass, whatever the mean error is. Where
 # frames have lately been changing in more cells than that, it takes a part of their share.
 _NEW_SHARE, _PART_OF_ACTIVITY, _RECENT_STEPS = 0.05, 0.6, 8
+# While fewer cells than `_NEW_SHARE` are changing, the camera is still, and one cell is enough. It must
+# change clearly, and must not have changed in this share of a longer run of steps, as leaves in wind do.
+_CLEAR_CHANGE, _RESTLESS_SHARE, _RESTLESS_STEPS = 1.0, 0.2, 32
 
 
 class Passes(Protocol):
@@ -46,6 +49,7 @@ class Frame:
     pixels: Pixels
     sketch: Floats
     activity: float  # the share of the cells that changed in a recent step before this frame
+    calm: Array  # for each cell, whether it has seldom changed
 
 
 class Frames:
@@ -54,16 +58,18 @@ class Frames:
     def __init__(self, fps: float) -> None:
         self._cuts, self._index, self._shot = CutFinder(fps), -1, -1
         self._before: Floats | None = None
-        self._activity = 0.0
+        self._activity, self._cell_activity = 0.0, np.zeros(1)
 
     def describe(self, pixels: Pixels) -> Frame:
         appearance = Appearance.of(pixels)
         self._index += 1
         self._shot += self._cuts.follows_cut(appearance)
-        frame = Frame(self._index, self._shot, pixels, sketch_of(pixels, appearance), self._activity)
+        sketch, calm = sketch_of(pixels, appearance), self._cell_activity < _RESTLESS_SHARE
+        frame = Frame(self._index, self._shot, pixels, sketch, self._activity, calm)
         if self._before is not None:
-            changed = float(differing_cells(frame.sketch, self._before).mean())
-            self._activity += (changed - self._activity) / min(self._index, _RECENT_STEPS)
+            changed = differing_cells(sketch, self._before)
+            self._activity += (float(changed.mean()) - self._activity) / min(self._index, _RECENT_STEPS)
+            self._cell_activity = self._cell_activity + (changed - self._cell_activity) / _RESTLESS_STEPS
         self._before = frame.sketch
         return frame
 
@@ -107,7 +113,24 @@ class Anchors:
         return _MARGIN * scales
 
     def short_events(self, new: list[Frame]) -> list[int]:
-        """Places in `new` of frames that show what no anchor does, where the known frames around them agree.
+        """Places in `new` of frames that need a pass however small the mean error is."""
+        return self._large_events(new) or self._small_events(new)
+
+    def _small_events(self, new: list[Frame]) -> list[int]:
+        """Frames of a still camera that are nearly an anchor, but differ clearly from each somewhere."""
+        shown, found = list(self.frames), []
+        for at, frame in enumerate(new):
+            if frame.activity < _NEW_SHARE:
+                sketches = np.stack([each.sketch for each in shown if each.shot == frame.shot])
+                is_local = differing_cells(sketches, frame.sketch).mean(1).min() < _NEW_SHARE
+                is_new = (differing_cells(sketches, frame.sketch, _CLEAR_CHANGE) & frame.calm).any(1).all()
+                if is_local and is_new:
+                    shown.append(frame)
+                    found.append(at)
+        return found
+
+    def _large_events(self, new: list[Frame]) -> list[int]:
+        """Frames that show what no anchor does, where the known frames around them agree.
 
         A frame is known if anchors show nearly all of it. Between two of those it gives one place at most,
         since that frame may explain the others.

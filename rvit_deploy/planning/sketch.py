@@ -40,8 +40,8 @@ def distances(sketches: Floats) -> Array:
     return apart
 
 
-def differing_cells(sketches: Floats, other: Floats) -> Array:
+def differing_cells(sketches: Floats, other: Floats, least: float = _NEW_CONTENT) -> Array:
     """`[n, cells]`: where each of the sketches shows something else than `other` does."""
     differences = sketches - other
-    differs: Array = np.einsum("...kc,...kc->...c", differences, differences) > _NEW_CONTENT**2
+    differs: Array = np.einsum("...kc,...kc->...c", differences, differences) > least**2
     return differs

@@ -141,6 +141,20 @@ def test_each_short_event_gets_a_pass_even_if_the_mean_needs_none(clip, live, si
 
 
 @pytest.mark.parametrize("live", [False, True])
+def test_on_a_still_camera_a_thing_of_one_percent_gets_a_pass_and_a_restless_corner_does_not(clip, live):
+    random, frames, starts = np.random.default_rng(0), noisy(clip[0], 200), range(60, 195, 15)
+    for frame in frames:
+        frame[:8, :8] = random.integers(0, 256, 3)
+    for start in starts:
+        y, x = random.integers(16, SIDE - 12, 2)
+        for frame in frames[start : start + 3]:
+            frame[y : y + 12, x : x + 12] = 20, 60, 240
+    kinds, _, _ = run(frames, live=live, allowed=0.5)
+    assert all("I" in kinds[start : start + 3] for start in starts)
+    assert kinds[50:].count("I") <= 3 * len(starts)
+
+
+@pytest.mark.parametrize("live", [False, True])
 def test_rows_do_not_depend_on_when_passes_finish(clip, live):
     with ThreadPoolExecutor(3) as pool:
         late = run(clip, live=live, passes=Passes(pool=pool))
