@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from rvit_deploy.errors import VideoError
 from rvit_deploy.grounding.moments import Moment
 from rvit_deploy.grounding.similarity import Similarity
 from rvit_deploy.utils.atomic_writes import staged_file
-from rvit_deploy.video.clips import write_clip
+from rvit_deploy.video.clips import find_cuts, write_clip
 from rvit_deploy.video.provenance import is_same_file, recorded_path
 
 logger = logging.getLogger(__name__)
@@ -65,6 +66,7 @@ class Footage:
     path: Path
     video_stream: int | None
     offset_seconds: float
+    fps: float  # of its features
 
 
 class FootageFinder:
@@ -89,7 +91,7 @@ def _footage_of(video: Similarity) -> Footage | None:
     if not (path := recorded_path(recorded)) or not is_same_file(recorded, path):
         return None
     stream = video.metadata["settings"].get("video_stream")
-    return Footage(Path(os.path.realpath(path)), stream, video.offset_seconds)
+    return Footage(Path(os.path.realpath(path)), stream, video.offset_seconds, video.fps)
 
 
 def cut_clips(
@@ -118,6 +120,13 @@ def _cut(footage: Footage | None, moment: Moment, query: str, rank: int, folder:
     path = folder / f"{rank:02}_{_slug(query)}_{_slug(footage.path.stem)}_{span}.mp4"
     start, end = (
         max(0, each - footage.offset_seconds) for each in (moment.start_seconds, moment.end_seconds)
+    )
+    # A shot that begins at a row began at some frame since the row before.
+    cuts = partial(find_cuts, footage.path, video_stream=footage.video_stream, threads=threads)
+    step = 1 / footage.fps
+    start, end = (
+        max(cuts(max(start - step, 0), start), default=start),
+        min(cuts(max(end - step, start), end), default=end),
     )
     with staged_file(path) as file:
         write_clip(footage.path, start, end, file, video_stream=footage.video_stream, threads=threads)

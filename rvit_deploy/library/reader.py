@@ -148,7 +148,7 @@ class LibraryReader:
 
     def footage_of(self, entry: Entry) -> Footage | None:
         path = self.catalog.locate(entry.digest)
-        return Footage(path, entry.video_stream, entry.offset_seconds) if path else None
+        return Footage(path, entry.video_stream, entry.offset_seconds, entry.fps) if path else None
 
     def row_at(self, entry: Entry, seconds: float) -> Floats:
         """The feature of the sampled frame that is nearest to a player's time."""

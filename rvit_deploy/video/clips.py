@@ -10,9 +10,11 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from fractions import Fraction
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
+
+import numpy as np
 
 from rvit_deploy.errors import VideoError
 from rvit_deploy.utils.arrays import Pixels
@@ -36,6 +38,7 @@ _ROUNDING_SECONDS = 6e-4
 _LATE_START_SECONDS = 0.05
 _BT709, _LIMITED_RANGE = 1, 1
 _JPEG_QUALITY = 82
+_COMPARED_SIDE, _CUT_RATIO, _LEAST_CUT_LEVELS = 32, 2.5, 4
 
 
 def write_thumbnail(
@@ -102,6 +105,24 @@ def write_clip(
         pictures = _picture_packets(stream, chain([first], frames), start, end)
         for packet in heapq.merge(pictures, sound.packets(began, end - start), key=_decoding_time):
             output.mux(packet)
+
+
+def find_cuts(
+    video: Path, start: float, end: float, *, video_stream: int | None, threads: int
+) -> list[float]:
+    """The times after `start` and up to `end` at which a frame is much less like the last than is usual."""
+    times, pictures, scaler = [], [], Scaler(photo=True)
+    with naming_errors(video.name), ExitStack() as cleanup:
+        track = _open(video, start, video_stream, threads, cleanup)
+        for shown in _frames(track, start, end + 2 * _ROUNDING_SECONDS, bool):
+            layout = plan_layout(shown.frame.shape, size=_COMPARED_SIDE, fit="stretch")
+            times.append(shown.start_seconds)
+            pictures.append(scaler.scale(shown.frame.frame, layout, "bilinear").astype(np.int16))
+    changes = [float(abs(after - before).mean()) for before, after in pairwise(pictures)]
+    # The upper quartile, since a video may repeat each of its frames.
+    usual = np.quantile(changes or [0], 0.75, method="lower")
+    least = max(_CUT_RATIO * usual, _LEAST_CUT_LEVELS)
+    return [time for time, change in zip(times[1:], changes, strict=True) if change > least]
 
 
 def suits_browsers(video: Path, video_stream: int | None) -> bool:

@@ -20,6 +20,7 @@ from rvit_deploy.video.streams import (
     has_unlisted_video,
     is_fragmented,
     stated_file_end,
+    stated_sound_end,
     stated_stream_end,
 )
 from rvit_deploy.video.unread import Unread
@@ -49,6 +50,8 @@ class PacketReader:
         self._watch_bytes = format_of(container) in _SILENT_SKIPPERS
         self._ticks = [float(each.time_base or 0) for each in container.streams]
         self._reached = self._video_reached = -math.inf
+        self._sound_streams = {each.index for each in container.streams.audio}
+        self.sound_end = -math.inf  # on the stream's own clock, once all is read
         self._last: Packet[Any] | None = None
         self._next_byte = 0
         self._unread = Unread(container, stream, opening_lines)
@@ -57,13 +60,15 @@ class PacketReader:
         self._yet_to_begin = {each.index for each in container.streams.video} - {stream.index}
         self._packets_since_another_began = math.inf
         self._stated_end = stated_stream_end(container, stream)
-        if self._stated_end is None:
+        self._trusts_header = self._stated_end is not None
+        if not self._trusts_header:
             # The sound may outlast the picture, so the file's duration is compared with all of its streams.
             self._stated_end = stated_file_end(container)
         else:
             for other in container.streams:
                 if other.index != stream.index:
                     other.discard = Discard.all
+            self.sound_end = stated_sound_end(container)
 
     def __iter__(self) -> Iterator[Packet[VideoStream]]:
         """The stream's packets, from the container's current position to its end."""
@@ -172,6 +177,8 @@ class PacketReader:
             self._reached = max(self._reached, end)
             if packet.stream_index == self._stream.index and not packet.is_discard:
                 self._video_reached = end
+            elif packet.stream_index in self._sound_streams and not self._trusts_header:
+                self.sound_end = end
         if not self._watch_bytes or packet.pos is None:
             return
         if self._last is None or packet.pos != self._last.pos:

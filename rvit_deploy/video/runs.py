@@ -67,6 +67,8 @@ class RunPlanner:
         self._trusts_stamps = not stream.codec_context.has_b_frames
         # These export a reference frame's vectors only when they decode the next one.
         self._overruns = bool(reach) and stream.codec_context.name in MPEG_CODECS
+        # Where there is sound, it may hold the last picture until a later row.
+        self._held_seconds = (options.start + 1 / options.fps) * bool(stream.container.streams.audio)
         self._frames_to_follow = 0
         self._cuts: deque[_Cut] = deque()
 
@@ -154,7 +156,7 @@ class RunPlanner:
             self._origin = frames[0][0] * self._tick
         edges = [stamp * self._tick - self._origin for stamp, _ in frames]
         if whole:
-            edges.append(edges[-1] + max(frames[-1][1] * self._tick, self._frame_seconds))
+            edges.append(edges[-1] + max(frames[-1][1] * self._tick, self._frame_seconds, self._held_seconds))
         rows = map(self._times.count_before, edges)
         return [place for place, (before, after) in enumerate(pairwise(rows)) if after > before]
 

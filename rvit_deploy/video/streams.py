@@ -142,6 +142,14 @@ def stated_stream_end(container: InputContainer, stream: VideoStream) -> float |
     return None
 
 
+def stated_sound_end(container: InputContainer) -> float:
+    ends = (
+        ((each.start_time or 0) + (each.duration or 0)) * (each.time_base or 0)
+        for each in container.streams.audio
+    )
+    return float(max(ends, default=0))
+
+
 def stated_file_end(container: InputContainer) -> float | None:
     """Where the longest stream should end, at the earliest."""
     from av.format import Flags

@@ -16,7 +16,7 @@ from rvit_deploy.video import ffmpeg_log, key_frames, opening, streams
 from rvit_deploy.video.damage import Damage
 from rvit_deploy.video.decoding import Decoded, Decoder
 from rvit_deploy.video.geometry import Shape
-from rvit_deploy.video.limits import check_picture_size
+from rvit_deploy.video.limits import MAX_GAP_SECONDS, check_picture_size
 from rvit_deploy.video.mvextractor import MvExtractor
 from rvit_deploy.video.options import Source, VideoOptions
 from rvit_deploy.video.packets import PacketReader
@@ -39,6 +39,8 @@ T = TypeVar("T")
 _INDEXED_FORMATS = {"mov", "matroska"}
 # Just after a seek, a decoder logs errors about the pictures that it was never given.
 _SETTLING_SECONDS = 0.9
+# Sound often outlasts the picture by a little, which means nothing.
+_LEAST_HOLD_SECONDS = 1.0
 _ONLY_A_STILL = "The video stream that was read holds only one picture. Choose another with video_stream."
 
 
@@ -128,7 +130,14 @@ class Track:
         could_not_look = self._input.is_pipe or self._input.is_remote
         if count == 1 < self.stream_count and could_not_look and self._options.video_stream is None:
             self.damage.doubts += (_ONLY_A_STILL,)
-        self._packets.check_length(end + (self.timeline.origin_seconds or 0))
+        origin = self.timeline.origin_seconds or 0
+        self._packets.check_length(end + origin)
+        # A player holds the last picture while the sound goes on. In a damaged file, pictures are missing.
+        held = self._packets.sound_end - origin - end
+        if _LEAST_HOLD_SECONDS < held <= MAX_GAP_SECONDS and not (
+            self.damage.describe() or self.damage.doubts
+        ):
+            yield Shown(shown.frame, end, end + held)
 
     def stop(self) -> None:
         """Call on leaving `frames` early, so that the count of lost frames is complete."""

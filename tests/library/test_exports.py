@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from rvit_deploy import Moment, VideoError
-from rvit_deploy.library.exports import _slug, as_csv, as_vtt
+from rvit_deploy.library.exports import Footage, _slug, as_csv, as_vtt, cut_clips
 from rvit_deploy.video.clips import write_clip, write_thumbnail
 
 # Each frame's brightness is its number, and the sound is silent but for a tone from 4.0 to 4.5 s.
@@ -120,3 +120,18 @@ def test_ffmpeg_reads_the_cues_as_they_were_meant(ffmpeg, tmp_path):
         "1\n00:00:00,333 --> 00:00:02,000\ncat",
         f"2\n01:00:00,000 --> 01:02:05,500\n{' '.join(query.split())}",
     ]
+
+
+@pytest.mark.parametrize(("first", "after"), [(46, 97), (50, 100), (43, 93)])
+def test_a_clip_begins_and_ends_at_the_very_frames_of_its_cuts(ffmpeg, tmp_path, first, after):
+    """At 3 rows a second, each of these shots has the rows from 2 s to 4 s. Its brightness drifts."""
+    video, shot = tmp_path / "a.mp4", f"between(N,{first},{after - 1})"
+    ffmpeg("-f", "lavfi", "-i", f"color=s=64x48:r=25:d=6,geq=lum='30+N/2+100*{shot}':cb=128:cr=128", video)
+
+    def cut(start, end):
+        hits = [("a", Moment(str(video), start, end, 0))]
+        (clip,) = cut_clips(hits, lambda _: Footage(video, None, 0, 3), tmp_path, 1, pytest.fail)
+        return levels(ffmpeg, clip)
+
+    np.testing.assert_allclose(cut(2, 4), levels(ffmpeg, video)[first:after], atol=3)
+    assert len(cut(5, 6)) == 25
