@@ -11,12 +11,16 @@ from tqdm import tqdm
 
 from rvit_deploy.bundle.reductions import ReductionOptions
 from rvit_deploy.cli._options import PATH, device_flag, reduction_flags, threads_flag
-from rvit_deploy.distillation.recipe import LOSSES, SAMPLINGS, Recipe
+from rvit_deploy.distillation.recipe import LOSSES, RECIPES, SAMPLINGS, Recipe
 from rvit_deploy.errors import OptionError
 from rvit_deploy.tools.evaluation.captions import read_captions
 from rvit_deploy.utils.extras import require_export
 from rvit_deploy.utils.validation import check_threads
 from rvit_deploy.video import FITS
+
+
+def _by_recipe(setting: str) -> str:
+    return "  [default: {:g}, or {:g} under paper]".format(*(each[setting] for each in RECIPES.values()))
 
 
 @click.command("distill")
@@ -25,6 +29,7 @@ from rvit_deploy.video import FITS
     "--backbone", required=True, help="A hub id, a folder, B/32, B/16, L/14 or an open_clip NAME:TAG."
 )
 @click.option("-o", "--output", type=PATH, required=True, help="The file for export --checkpoint.")
+@click.option("--recipe", type=click.Choice(list(RECIPES)), default="fast", help="Ours, or the paper's.")
 @click.option("--loss", type=click.Choice(LOSSES), default=Recipe.loss)
 @click.option("--captions", type=PATH, help="For --loss ce: CSV or JSON lines, with video and caption.")
 @reduction_flags
@@ -33,7 +38,9 @@ from rvit_deploy.video import FITS
 @click.option(
     "--fit", type=click.Choice(FITS), help="How a picture becomes a square.  [default: the model's]"
 )
-@click.option("--train-interleave", default=Recipe.train_interleave, help="P-frames in a training clip.")
+@click.option(
+    "--train-interleave", type=int, help="P-frames in a training clip." + _by_recipe("train_interleave")
+)
 @click.option(
     "--sampling",
     type=click.Choice(SAMPLINGS),
@@ -43,8 +50,8 @@ from rvit_deploy.video import FITS
 @click.option("--clips-per-video", type=int, help="Use only each video's first clips.  [default: all]")
 @click.option("--hold-out", type=int, help="Videos to compare on.  [default: a fifth, up to 100]")
 @click.option("--epochs", default=Recipe.epochs)
-@click.option("--batch-size", default=Recipe.batch_size, help="Clips in one step.")
-@click.option("--learning-rate", default=Recipe.learning_rate)
+@click.option("--batch-size", type=int, help="Clips in one step." + _by_recipe("batch_size"))
+@click.option("--learning-rate", type=float, help=_by_recipe("learning_rate").strip())
 @click.option("--seed", default=Recipe.seed)
 @click.option(
     "--work-folder",
@@ -69,7 +76,7 @@ def command(
 ) -> None:
     """Train a residual tokenizer on a frozen backbone. The same command resumes a run that was stopped."""
     numbers = {name: flags.pop(name) for name in ("merge_tokens", "resize_pixels", "lora_rank")}
-    recipe = Recipe(reduction=ReductionOptions(kind=flags.pop("reduction"), **numbers), **flags)
+    recipe = Recipe.named(reduction=ReductionOptions(kind=flags.pop("reduction"), **numbers), **flags)
     if (recipe.loss == "ce") != (captions is not None):
         raise OptionError("--loss ce and --captions go together. Give both, or neither.")
     require_export()

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rvit_deploy.distillation.conditioning import with_noise
 from rvit_deploy.distillation.corpus import Clips
 from rvit_deploy.distillation.recipe import Recipe
 from rvit_deploy.distillation.store import Store
@@ -56,14 +57,15 @@ class Batches:
             for _ in chosen
         ]
         captions = self._captions(chosen, generator) if recipe.loss == "ce" else None
-        return Batch(sum(map(len, offsets)), self._passes(chosen, offsets, generator), captions)
+        passes = self._passes(chosen, offsets, generator, augment=recipe.recipe == "fast")
+        return Batch(sum(map(len, offsets)), passes, captions)
 
     def sample(self, most_clips: int) -> Iterator[PFrames]:
         """A fixed evaluation sample: the same clips and patches at every call."""
         generator = self._generator(_MEASURING, 0)
         chosen = generator.permutation(len(self._clips))[:most_clips]
         every = np.arange(1, self._recipe.train_interleave + 1)
-        return self._passes(chosen, [every] * len(chosen), generator)
+        return self._passes(chosen, [every] * len(chosen), generator, augment=False)
 
     def _generator(self, purpose: int, number: int) -> np.random.Generator:
         return np.random.default_rng([purpose, number, self._recipe.seed])
@@ -74,15 +76,18 @@ class Batches:
         return torch.from_numpy(np.unique(rows, axis=0)).to(self._device)
 
     def _passes(
-        self, chosen: Indices, offsets: Sequence[Indices], generator: np.random.Generator
+        self, chosen: Indices, offsets: Sequence[Indices], generator: np.random.Generator, *, augment: bool
     ) -> Iterator[PFrames]:
         def p_frames() -> Iterator[tuple[Array, ...]]:
             for index, in_clip in zip(chosen, offsets, strict=True):
                 clip = self._store.clip(*self._clips[index])
+                if augment and generator.random() < 0.5:
+                    clip = clip[::-1]
                 for offset in in_clip:
                     positions = np.sort(generator.permutation(self._config.patches)[: self._kept])
                     patches = to_patches(clip["pixels"][offset], self._config.grid)[positions]
-                    yield patches, positions, clip["feature"][0], clip["feature"][offset]
+                    features = clip["feature"][[0, offset]]
+                    yield patches, positions, *(with_noise(features, generator) if augment else features)
 
         frames = p_frames()
         while rows := list(islice(frames, self._per_pass)):

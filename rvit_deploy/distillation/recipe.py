@@ -1,8 +1,8 @@
-"""A training run's settings, whose defaults are the paper's, and the type of its progress callback."""
+"""A training run's settings, and the type of its progress callback."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, Self, TypeAlias, get_args
 
 from rvit_deploy.bundle.architecture import Fit
 from rvit_deploy.bundle.reductions import ReductionOptions
@@ -10,8 +10,14 @@ from rvit_deploy.errors import OptionError
 from rvit_deploy.utils.validation import check_choice, check_count
 from rvit_deploy.video import VideoOptions
 
+RecipeName: TypeAlias = Literal["fast", "paper"]
 Loss: TypeAlias = Literal["mse", "ce"]
 Sampling: TypeAlias = Literal["constant", "random"]
+# What each recipe takes for the settings that are not given.
+RECIPES: dict[RecipeName, dict[str, Any]] = {
+    "fast": {"train_interleave": 1, "batch_size": 32, "learning_rate": 0.02},
+    "paper": {"train_interleave": 3, "batch_size": 512, "learning_rate": 5e-4},
+}
 LOSSES: tuple[Loss, ...] = get_args(Loss)
 SAMPLINGS: tuple[Sampling, ...] = get_args(Sampling)
 # Progress callback: the name of the current phase, its finished steps and its total steps.
@@ -22,19 +28,26 @@ Progress: TypeAlias = Callable[[str, int, int], object]
 class Recipe:
     """Hyperparameters. A clip is an I-frame and `train_interleave` P-frames; `batch_size` counts clips."""
 
+    recipe: RecipeName
     loss: Loss = "mse"
     reduction: ReductionOptions = field(default_factory=ReductionOptions)
     drop: float | None = None
     fps: float = 1.0
     fit: Fit | None = None  # by default, the backbone's
-    train_interleave: int = 3
+    train_interleave: int
     sampling: Sampling = "constant"
     clips_per_video: int | None = None
     hold_out: int | None = None
     epochs: int = 5
-    batch_size: int = 512
-    learning_rate: float = 5e-4
+    batch_size: int
+    learning_rate: float
     seed: int = 0
+
+    @classmethod
+    def named(cls, recipe: RecipeName = "fast", **settings: Any) -> Self:
+        """A setting that is None takes its default."""
+        given = {name: value for name, value in settings.items() if value is not None}
+        return cls(recipe=recipe, **(RECIPES[recipe] | given))
 
     def __post_init__(self) -> None:
         check_choice("--loss", self.loss, LOSSES)
@@ -52,5 +65,5 @@ class Recipe:
         if not 0 < self.learning_rate <= 1:
             raise OptionError(
                 f"--learning-rate cannot be {self.learning_rate!r}. Give a number above 0 and up to 1, "
-                f"such as {Recipe.learning_rate:g}."
+                f"such as {RECIPES[self.recipe]['learning_rate']:g}."
             )

@@ -57,7 +57,7 @@ def distill(
     `teacher` has no tokenizer, and is moved to `device`. A named `work_folder` keeps its features.
     """
     config, device = teacher.vision.config, device or torch.device("cpu")
-    recipe = replace(recipe, fit=recipe.fit or teacher.blueprint.fit)
+    recipe = replace(recipe, fit=recipe.fit or teacher.blueprint.default_fit)
     reduction = recipe.reduction.settle(grid=config.grid, patch_size=config.patch_size)
     drop = reduction.settle_drop(recipe.drop)
     if recipe.loss == "ce" and not teacher.text:

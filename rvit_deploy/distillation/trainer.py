@@ -5,12 +5,14 @@ import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch import nn
 
 from rvit_deploy.distillation import losses
 from rvit_deploy.distillation.batches import Batch, Batches
+from rvit_deploy.distillation.conditioning import Muon, Whitening
 from rvit_deploy.distillation.recipe import Progress, Recipe
 from rvit_deploy.errors import ExportError, OptionError, RvitError
 from rvit_deploy.model.backbone import Backbone
@@ -21,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 _SAVE_SECONDS = 30
 _FEW_STEPS = 100
+_WHITENED_CLIPS = 4096
+_ADAM_SHARE = 0.1  # of Muon's rate
 _RESTART = "pass --restart to begin again."
 
 
@@ -60,13 +64,25 @@ class Trainer:
         self._state_path, self._run = state_path, dict(run)
         named = student.vision.named_parameters()
         trained = [weight.requires_grad_() for name, weight in named if name.startswith(TRAINED)]
-        self._optimizer = torch.optim.AdamW(trained, lr=recipe.learning_rate, weight_decay=0)
+        self._whitening: Whitening | None = None
+        self._optimizers: list[torch.optim.Optimizer]
+        if recipe.recipe == "paper":
+            self._optimizers = [torch.optim.AdamW(trained, lr=recipe.learning_rate, weight_decay=0)]
+        else:
+            self._whitening = Whitening.of(
+                torch.cat([each.i_features for each in batches.sample(_WHITENED_CLIPS)])
+            )
+            self._optimizers = [
+                Muon(trained[0], recipe.learning_rate),
+                torch.optim.AdamW(trained[1:], lr=_ADAM_SHARE * recipe.learning_rate, weight_decay=0),
+            ]
         self._step, self._epoch_loss = 0, 0.0
         self.steps = batches.per_epoch * recipe.epochs
 
     def resume(self, state: Mapping[str, Any]) -> None:
         self._student.vision.load_state_dict(state["weights"], strict=False)
-        self._optimizer.load_state_dict(state["optimizer"])
+        for optimizer, saved in zip(self._optimizers, state["optimizer"], strict=True):
+            optimizer.load_state_dict(saved)
         self._step, self._epoch_loss = state["step"], state["epoch_loss"]
         logger.info("Resuming at step %d of %d.", self._step, self.steps)
 
@@ -88,12 +104,15 @@ class Trainer:
             if not place or time.monotonic() - saved > _SAVE_SECONDS:
                 self._save()
                 saved = time.monotonic()
+        if self._whitening:
+            self._whitening.fold_into(cast(nn.Linear, self._student.vision.residual_tokenizer[0]))
 
     def _learn(self, batch: Batch) -> float:
-        self._optimizer.zero_grad()
+        self._student.vision.zero_grad()
         total = 0.0
         for frames in batch.passes:
-            features = self._student.vision.p_residual(frames.patches, frames.positions, frames.i_features)
+            i_features = self._whitening(frames.i_features) if self._whitening else frames.i_features
+            features = self._student.vision.p_residual(frames.patches, frames.positions, i_features)
             if batch.captions is None:
                 each = losses.squared_error(features, frames.teacher)
             else:
@@ -106,7 +125,10 @@ class Trainer:
             raise RvitError(
                 f"The loss is {total} at step {self._step + 1}. Lower --learning-rate, and {_RESTART}"
             )
-        self._optimizer.step()
+        for optimizer in self._optimizers:
+            if self._whitening:  # the rate falls in a line to zero
+                optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * (1 - self._step / self.steps)
+            optimizer.step()
         return total
 
     def _save(self) -> None:
@@ -115,6 +137,6 @@ class Trainer:
             "step": self._step,
             "epoch_loss": self._epoch_loss,
             "weights": trained_weights(self._student.vision),
-            "optimizer": self._optimizer.state_dict(),
+            "optimizer": [optimizer.state_dict() for optimizer in self._optimizers],
         }
         save_content(self._state_path, state)

@@ -39,6 +39,7 @@ def captions(tmp_path):
 def distill(cli, model, videos, tmp_path):
     def run(*flags, output="out.pt", source=videos, call=cli):
         usual = ["--backbone", model[1], "--backend", "cpu", "--threads", 1, "--batch-size", 3, "--epochs", 2]
+        usual += ["--train-interleave", 3]
         return call("distill", source, *usual, "-o", tmp_path / output, *flags)
 
     return run

@@ -20,7 +20,7 @@ from tests.model import originals
         ("--drop nan", "cannot be nan"),
         ("--train-interleave 0", "cannot be 0"),
         ("--learning-rate nan", "cannot be nan"),
-        ("--learning-rate 5e4", "such as 0.0005"),
+        ("--learning-rate 5e4", "such as 0.02"),
         ("--reduction resize --lora-rank 10000000000", "Give at most 192"),
         ("--fps 0", "fps cannot be 0"),
         ("--hold-out 5", "leaves none to train on"),
@@ -40,7 +40,7 @@ def test_captions_that_cannot_teach(distill, videos, captions):
         result = distill("--loss", "ce", "--captions", captions, "--hold-out", 0)
         assert (result.code, message in result.err) == (1, True)
     assert "no caption are not trained on: 3, such as c.mp4" in result.err
-    recipe = Recipe(loss="ce")
+    recipe = Recipe.named(loss="ce")
     found = corpus.find_videos([str(videos)], recipe)
     with pytest.raises(OptionError, match="needs a text tower"):
         run.distill(tiny.backbone("cached", text=False), found, captions.with_name("t"), recipe, threads=1)

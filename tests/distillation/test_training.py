@@ -13,6 +13,7 @@ import torch
 from rvit_deploy import Encoder
 from rvit_deploy.bundle.reductions import Reduction, ReductionOptions
 from rvit_deploy.distillation import batches, corpus, run, store, trainer
+from rvit_deploy.distillation.conditioning import NOISE, Muon, Whitening
 from rvit_deploy.distillation.losses import caption_cross_entropy, squared_error
 from rvit_deploy.distillation.recipe import Recipe
 from rvit_deploy.distillation.report import HeldOut
@@ -56,7 +57,7 @@ def test_the_first_ce_loss_is_that_of_open_clips_features_and_temperature(distil
     names = {"a": "a cat", "b": "a dog", "c": "a cat", "d": "rain", "e": "a red car"}
     lines = "".join(f'{{"video": "{name}", "caption": "{text}"}}\n' for name, text in names.items())
     (tmp_path / "c.jsonl").write_text(lines)
-    flags = "--loss ce --drop 0 --hold-out 0 --clips-per-video 1 --batch-size 5 --epochs 1"
+    flags = "--recipe paper --loss ce --drop 0 --hold-out 0 --clips-per-video 1 --batch-size 5 --epochs 1"
     result = distill(*flags.split(), "--captions", tmp_path / "c.jsonl")
 
     plain = load_backbone(folder)
@@ -64,7 +65,7 @@ def test_the_first_ce_loss_is_that_of_open_clips_features_and_temperature(distil
     texts = clip.encode_text(open_clip.tokenize(sorted(set(names.values()))), normalize=True)
     losses = []
     for name in names:
-        options = store.VideoOptions(fps=1, end=3.5)
+        options = store.VideoOptions(fps=1, end=3.5, fit="pad")
         with store.open_video(videos / f"{name}.mp4", options, size=64, motion_grid=None, threads=1) as video:
             pixels = np.stack([sample.pixels for sample in video])
         full = clip.encode_image(originals.normalised(torch.from_numpy(pixels)), normalize=True)
@@ -77,7 +78,10 @@ def test_the_first_ce_loss_is_that_of_open_clips_features_and_temperature(distil
 
 
 @pytest.mark.parametrize("options", [{}, {"kind": "merge"}, {"kind": "resize", "lora_rank": 2}], ids=str)
-def test_it_learns_and_only_the_tokenizer_and_lora_change(model, videos, tmp_path, monkeypatch, options):
+@pytest.mark.parametrize("name", ["fast", "paper"])
+def test_it_learns_and_only_the_tokenizer_and_lora_change(
+    model, videos, tmp_path, monkeypatch, options, name
+):
     teacher, seen = load_backbone(model[1]), {}
     train = trainer.Trainer.train
 
@@ -89,8 +93,8 @@ def test_it_learns_and_only_the_tokenizer_and_lora_change(model, videos, tmp_pat
         )
 
     monkeypatch.setattr(trainer.Trainer, "train", watched)
-    recipe = Recipe(
-        reduction=ReductionOptions(**options), batch_size=4, epochs=6, learning_rate=0.03, hold_out=0
+    recipe = Recipe.named(
+        name, reduction=ReductionOptions(**options), batch_size=4, epochs=6, learning_rate=0.03, hold_out=0
     )
     report = run.distill(
         teacher, corpus.find_videos([str(videos)], recipe), tmp_path / "t.pt", recipe, threads=1
@@ -108,6 +112,29 @@ def test_it_learns_and_only_the_tokenizer_and_lora_change(model, videos, tmp_pat
     loaded = load_backbone(model[1], checkpoint=tmp_path / "t.pt")
     assert loaded.fingerprint == teacher.fingerprint
     assert loaded.vision.config.reduction == recipe.reduction.settle(grid=8, patch_size=8)
+
+
+def test_folding_the_whitening_into_the_layer_changes_no_token():
+    generator = torch.Generator().manual_seed(0)
+    features = torch.randn(500, 8, generator=generator) * torch.logspace(-1, 1, 8) + 3
+    whitening, layer = Whitening.of(features), torch.nn.Linear(8, 5)
+    noisy = features + NOISE / 8**0.5 * torch.randn(500, 8, generator=generator)
+    torch.testing.assert_close(8 * whitening(noisy).T.cov(), torch.eye(8), atol=0.2, rtol=0)
+    tokens = layer(whitening(features))
+    whitening.fold_into(layer)
+    torch.testing.assert_close(layer(features), tokens, atol=1e-4, rtol=0)
+
+
+def test_muon_steps_as_torchs_does():
+    generator = torch.Generator().manual_seed(0)
+    ours, theirs = (torch.zeros(16, 24, requires_grad=True) for _ in range(2))
+    optimizers = Muon(ours, 0.02), torch.optim.Muon([theirs], lr=0.02, weight_decay=0)
+    for _ in range(5):
+        ours.grad = theirs.grad = torch.randn(16, 24, generator=generator)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert torch.cosine_similarity(ours.flatten(), theirs.flatten(), 0) > 0.97
+    assert (ours.norm() / theirs.norm()).item() == pytest.approx(1, abs=0.2)
 
 
 def test_a_killed_run_resumes_to_the_same_bits_with_no_teacher(distill, captions, tmp_path, monkeypatch):
@@ -158,7 +185,9 @@ def test_the_seed_counts_and_the_size_of_a_pass_does_not(distill, tmp_path, monk
 @pytest.mark.parametrize(("sampling", "counts"), [("constant", {5}), ("random", {1, 2, 3, 4, 5})])
 def test_an_epoch_sees_each_clip_once_with_its_share_of_p_frames(videos, tmp_path, sampling, counts):
     teacher = tiny.backbone("cached", text=False)
-    recipe = Recipe(train_interleave=5, fps=3, sampling=sampling, batch_size=3, hold_out=0, fit="crop")
+    recipe = Recipe.named(
+        "paper", train_interleave=5, fps=3, sampling=sampling, batch_size=3, hold_out=0, fit="crop"
+    )
     kept = store.Store(tmp_path, teacher, 1)
     clips = corpus.gather(
         corpus.find_videos([str(videos)], recipe), None, kept, recipe, lambda *_: None
@@ -193,7 +222,7 @@ def test_the_comparison_is_what_encode_gives(distill, cli, model, tmp_path):
 
 
 def test_the_cached_rival_is_what_encode_gives(videos, cached_bundle, tmp_path):
-    teacher, recipe = tiny.backbone("cached", text=False), Recipe(epochs=1)
+    teacher, recipe = tiny.backbone("cached", text=False), Recipe.named(epochs=1)
     found = corpus.find_videos([str(videos)], recipe)
     held_out = run.distill(teacher, found, tmp_path / "t.pt", recipe, threads=1).held_out
     with Encoder(cached_bundle, backend="cpu", threads=1) as encoder:
