@@ -3,24 +3,21 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from typing import Self, Unpack
 
 import numpy as np
 
 from rvit_deploy.backends import open_backend
 from rvit_deploy.bundle.architecture import Fit, PEncoder
-from rvit_deploy.bundle.reader import CALIBRATION, LABELS, Bundle
+from rvit_deploy.bundle.reader import Bundle
 from rvit_deploy.errors import OptionError
-from rvit_deploy.features.calibration import Calibration, read_calibrations
 from rvit_deploy.features.results import Features, Query
 from rvit_deploy.runtime.decoder_pool import EncodeResult, encode_in_order
 from rvit_deploy.runtime.live import PushStream, Stream
 from rvit_deploy.runtime.live.stream import MAX_DELAY_SECONDS, TIMEOUT_SECONDS
 from rvit_deploy.runtime.pipeline import Pipeline, Progress
 from rvit_deploy.runtime.settings import FrameOptions, Settings, SourceOptions
-from rvit_deploy.text.labels import Labels
-from rvit_deploy.utils.arrays import Floats, Pixels
+from rvit_deploy.utils.arrays import Pixels
 from rvit_deploy.utils.validation import MAX_BATCH_SIZE, check_count, check_threads, lowered
 from rvit_deploy.video import Source, fit_picture, read_picture
 from rvit_deploy.video.sources import is_camera, source_name
@@ -222,26 +219,7 @@ class Encoder:
             OptionError: A text is empty or no known label, or the model cannot read text.
         """
         texts = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str | bytes) else [texts]
-        for text in texts:
-            if not isinstance(text, str):
-                raise OptionError(f"A text query must be a string, not {type(text).__name__}.")
-            if not text.strip():
-                raise OptionError("The query is empty. Describe what to look for.")
-        if not texts:
-            return []
-        if self._manifest.text:
-            vectors = self._pipeline.batcher.run(
-                "text", [self._pipeline.tokenizer.inputs(text) for text in texts]
-            )
-        elif LABELS in self._manifest.files:
-            vectors = [self._labels.vector(text) for text in texts]
-        else:
-            raise OptionError(
-                f"{self._manifest.source} has no text tower and no labels.",
-                "Search it by picture, with {option}.",
-                option="image",
-            )
-        return self._queries(texts, vectors, "text")
+        return self._pipeline.queries.from_texts(texts) if texts else []
 
     def encode_image(self, images: Iterable[Source | Pixels], *, fit: Fit | None = None) -> list[Query]:
         """Turn pictures into queries.
@@ -267,30 +245,7 @@ class Encoder:
             else:
                 rows.append({"pixels": read_picture(image, size=size, fit=fit, resize=usual.resize)})
             names.append(source_name(image) if isinstance(image, str | os.PathLike) else "<picture>")
-        return self._queries(names, self._pipeline.batcher.run("I", rows), "picture")
-
-    @cached_property
-    def _labels(self) -> Labels:
-        return Labels(self._bundle.verified(LABELS))
-
-    @cached_property
-    def _calibrations(self) -> dict[str, Calibration]:
-        return (
-            read_calibrations(self._bundle.verified(CALIBRATION))
-            if CALIBRATION in self._manifest.files
-            else {}
-        )
-
-    def _queries(self, texts: list[str], vectors: list[Floats], kind: str) -> list[Query]:
-        return [
-            Query(
-                vector=vector,
-                fingerprint=self.fingerprint,
-                text=text,
-                calibration=self._calibrations.get(kind),
-            )
-            for text, vector in zip(texts, vectors, strict=True)
-        ]
+        return list(map(self._pipeline.queries.from_picture, names, self._pipeline.batcher.run("I", rows)))
 
     def _encode(self, source: Source, settings: Settings, progress: Progress | None) -> Features:
         if not is_camera(source):

@@ -9,15 +9,20 @@ import numpy as np
 from rvit_deploy.features.results import Query
 from rvit_deploy.utils.arrays import Floats
 
-# Evidence is in log odds, and is the lesser of two. First: the match, less a share of the background's,
-# plus up to 1 as the picture becomes unrelated to the background. A sentence that shares a word with
-# something small in the usual scene is the commonest false alarm.
-_MATCH_SLOPE, _EVEN_MATCH, _BACKGROUND_SHARE = 2, 2.5, 0.35
+# Evidence is in log odds, and is the lesser of two. First: how far the match is over a line. A sentence that
+# shares a word with something small in the usual scene is the commonest false alarm. So it needs more than a
+# word does, unless its subject is in view. When the whole picture changes, its line falls again.
+_MATCH_SLOPE = 2
+_WORD_LINE, _SUBJECT_LINE, _SENTENCE_LINE = 0.2, 0.4, 1.25
+_NEW_PICTURE, _NEW_PICTURE_LINE = (0.5, 0.75), -1.3  # in shares of the distance between unrelated pictures
 # Second: the match's rise over the background's, so that the empty scene never fires however well it matches.
-_RISE_SLOPE, _EVEN_RISE = 10, 0.6
+_RISE_SLOPE, _EVEN_RISE = 10, 0.4
 # A picture's rise is this many times the share of the way to a perfect match.
-_PICTURE_RISE, _LEAST_HEADROOM = 2, 0.25
-_OPENING_SLOPE, _EVEN_OPENING_MATCH = 4, 4  # with no background yet: what an empty scene seldom gives
+_PICTURE_RISE, _LEAST_HEADROOM = 4 / 3, 0.25
+# What is in view from the start never rises. So at first a match fires by itself, if an empty scene seldom
+# gives as much. A sentence may name the place, and needs more than a word. A word that moves needs least.
+_OPENING_SLOPE, _OPENING_WORD, _OPENING_SENTENCE, _OPENING_MOVING_WORD = 4, 1, 2.25, 0.2
+_MOVING = 0.03  # of the distance between unrelated pictures
 
 
 class Background:
@@ -33,6 +38,9 @@ class Background:
         self._feature = self._feature + (feature - self._feature) / len(self._matches)  # older rows fade
         self.level = median(self._matches)
 
+    def __len__(self) -> int:
+        return len(self._matches)
+
     def distance(self, feature: Floats) -> float:
         if self.level is None:
             return 0
@@ -44,28 +52,28 @@ class Judge:
 
     def __init__(self, query: Query) -> None:
         assert query.calibration
-        self._calibration = calibration = query.calibration
-        self._is_picture = len(calibration.axes) == 1
-        self._gain = 1.0
-        if not self._is_picture:
-            # A general sentence, such as "a person walks in", lies near the mean of all sentences, which the
-            # calibration takes away. Its matches come out small, and a very particular one's large.
-            mean, spread = calibration.axes[0], calibration.axes[1:]
-            usual = float(np.square(spread).sum()) + calibration.variance * len(mean)
-            mean = mean * math.sqrt(max(1 - usual, 0) / float(mean @ mean + 1e-12))  # of unit vectors
-            own = float(np.square(query.vector / np.linalg.norm(query.vector) - mean).sum())
-            self._gain = (usual / max(own, usual / 4)) ** 0.25
+        self._calibration = query.calibration
+        self._perfect = float(query.calibration.matches(query.vector[None] / np.linalg.norm(query.vector))[0])
 
-    def evidence(self, match: float, distance: float, level: float | None) -> float:
-        """`distance` and `level` are the background's."""
+    def evidence(
+        self, match: float, distance: float, level: float | None, *, opening: bool, subject_shown: bool
+    ) -> float:
+        """`distance` and `level` are the background's. `opening` is whether that is only a moment's."""
+        calibration, evidence = self._calibration, -math.inf
+        change = min(distance / calibration.unrelated_distance, 1)
+        if opening and calibration.bank:
+            word = _OPENING_MOVING_WORD if change > _MOVING else _OPENING_WORD
+            evidence = _OPENING_SLOPE * (match - word - calibration.wordiness * (_OPENING_SENTENCE - word))
         if level is None:
-            opening = -math.inf if self._is_picture else self._gain * match
-            return _OPENING_SLOPE * (opening - _EVEN_OPENING_MATCH)
-        rise = self._gain * (match - level)
-        if self._is_picture:
+            return evidence
+        rise = match - level
+        if not calibration.bank:
             # One from the same camera matches the empty scene almost perfectly, which leaves little to gain.
-            perfect = (1 - self._calibration.offset) / math.sqrt(self._calibration.variance)
-            rise *= _PICTURE_RISE / max(perfect - level, _LEAST_HEADROOM)
-        change = min(distance / self._calibration.unrelated_distance, 1)
-        strength = self._gain * (match - _BACKGROUND_SHARE * level) + change**2 - _EVEN_MATCH
-        return min(_MATCH_SLOPE * strength, _RISE_SLOPE * (rise - _EVEN_RISE))
+            rise *= _PICTURE_RISE / max(self._perfect - level, _LEAST_HEADROOM)
+        line = _WORD_LINE + calibration.wordiness**0.5 * (
+            (_SUBJECT_LINE if subject_shown else _SENTENCE_LINE) - _WORD_LINE
+        )
+        strength = match - float(
+            np.interp(change, _NEW_PICTURE, (line, _NEW_PICTURE_LINE * calibration.wordiness))
+        )
+        return max(evidence, min(_MATCH_SLOPE * strength, _RISE_SLOPE * (rise - _EVEN_RISE)))

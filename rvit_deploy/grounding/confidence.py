@@ -10,12 +10,12 @@ from rvit_deploy.features.results import Query
 from rvit_deploy.utils.arrays import Array
 
 WEAK = 0.5  # a hit under this is marked
-_EVEN_ODDS, _SLOPE = 2.5, 2
+_SLOPE = 2
 
 
 def confidence_of(evidence: Array | float) -> Array:
     """`evidence` is a match that is averaged over time, as in `shots.py`."""
-    confidence: Array = np.exp(-np.logaddexp(0, _SLOPE * (_EVEN_ODDS - evidence)))
+    confidence: Array = np.exp(-np.logaddexp(0, -_SLOPE * evidence))
     return confidence
 
 

@@ -23,7 +23,7 @@ Frame = TypeVar("Frame")  # whatever the caller keeps of a row, such as its pict
 
 MIN_SECONDS, MAX_SECONDS = 1.0, 600.0
 _WINDOW_SECONDS = 1.0
-_BACKGROUND_SECONDS = 60.0
+_OPENING_SECONDS, _BACKGROUND_SECONDS = 3.0, 60.0
 _HOLD_SECONDS = 3.0  # a shorter break is part of the occurrence
 _OUTAGE_SECONDS = 10.0  # a shorter gap in the rows, as from dropped frames, ends nothing
 _HYSTERESIS = 1.5  # in log odds
@@ -58,7 +58,11 @@ class Detector(Generic[Frame]):
 
     def add(self, part: Features, frames: Sequence[Frame] | None = None) -> list[Occurrence[Frame]]:
         """The starts and ends that the next rows decide. They do not depend on how the rows are divided."""
-        matches = np.stack([np.asarray(each.matches) for each in compare_pieces([part], self._queries)], 1)
+        compared, absent = compare_pieces([part], self._queries), np.zeros(len(part))
+        matches = np.stack([np.asarray(each.matches) for each in compared], 1)
+        subjects = np.stack(
+            [absent if each.subject_matches is None else each.subject_matches for each in compared], 1
+        )
         self._triggers = self._triggers or [
             _Trigger(index, query, self._rule, part.fps) for index, query in enumerate(self._queries)
         ]
@@ -68,8 +72,10 @@ class Detector(Generic[Frame]):
             if seconds - self._last_seconds > max(_OUTAGE_SECONDS, GAP_STEPS / part.fps):
                 found += self.end_all("outage")
             self._last_seconds, frame = seconds, frames[row] if frames else None
-            for trigger, match in zip(self._triggers, matches[row].tolist(), strict=True):
-                found += trigger.add(seconds, match, part.features[row], frame)
+            for trigger, match, subject in zip(
+                self._triggers, matches[row].tolist(), subjects[row].tolist(), strict=True
+            ):
+                found += trigger.add(seconds, match, subject, part.features[row], frame)
         return found
 
     def end_all(self, reason: Reason) -> list[Occurrence[Frame]]:
@@ -80,6 +86,7 @@ class Detector(Generic[Frame]):
 class _Row(NamedTuple, Generic[Frame]):
     seconds: float
     match: float
+    subject: float  # its match, or 0 if the query has none
     distance: float  # from the background
     frame: Frame | None
 
@@ -107,15 +114,15 @@ class _Trigger(Generic[Frame]):
         confidence = min(max(rule.min_confidence, _ROUNDING), 1 - _ROUNDING)
         self._high, self._max_seconds = math.log(confidence / (1 - confidence)), rule.max_seconds
         self._least_rows, self._hold_rows = rows(rule.min_seconds), rows(_HOLD_SECONDS)
-        self._background_rows = rows(_BACKGROUND_SECONDS)
+        self._opening_rows, self._background_rows = rows(_OPENING_SECONDS), rows(_BACKGROUND_SECONDS)
         self._background = Background(self._background_rows)
         self._window: deque[_Row[Frame]] = deque(maxlen=rows(min(_WINDOW_SECONDS, rule.min_seconds)))
         self._open: _Open[Frame] | None = None
 
     def add(
-        self, seconds: float, match: float, feature: Floats, frame: Frame | None
+        self, seconds: float, match: float, subject: float, feature: Floats, frame: Frame | None
     ) -> Iterator[Occurrence[Frame]]:
-        row, window = _Row(seconds, match, self._background.distance(feature), frame), self._window
+        row, window = _Row(seconds, match, subject, self._background.distance(feature), frame), self._window
         window.append(row)
         if len(window) != window.maxlen:
             return
@@ -162,4 +169,11 @@ class _Trigger(Generic[Frame]):
 
     def _evidence(self, *rows: _Row[Frame]) -> float:
         match, distance = sum(row.match for row in rows), sum(row.distance for row in rows)
-        return self._judge.evidence(match / len(rows), distance / len(rows), self._background.level)
+        level, opening = self._background.level, len(self._background) < self._opening_rows
+        return self._judge.evidence(
+            match / len(rows),
+            distance / len(rows),
+            level,
+            opening=opening,
+            subject_shown=sum(row.subject for row in rows) > 0,
+        )

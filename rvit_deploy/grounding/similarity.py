@@ -7,12 +7,9 @@ from typing import Any
 import numpy as np
 
 from rvit_deploy.errors import FeaturesError, OptionError
-from rvit_deploy.features.calibration import Calibration
+from rvit_deploy.features.calibration import USUAL_DISTANCE
 from rvit_deploy.features.results import GAP_STEPS, Features, Query
 from rvit_deploy.utils.arrays import Array, Floats, Indices
-
-# Stands in for a calibration's `unrelated_distance`. CLIP's and SigLIP's are close to it.
-_USUAL_DISTANCE = 0.45
 
 
 class OtherModelError(FeaturesError):
@@ -25,16 +22,20 @@ class Similarity:
 
     Attributes:
         matches: The calibrated cosines, or None if the query has no calibration.
+        subject_matches: The same for the word that a sentence is about, if it has one.
         steps: Each row's 1 - cosine to the row before it.
         unrelated_distance: The step between unrelated pictures.
+        wordiness: 1 for a sentence, down to 0 for a word or a picture.
     """
 
     video: str
     times_seconds: Array
     cosines: Floats
     matches: Floats | None
+    subject_matches: Floats | None
     steps: Floats
     unrelated_distance: float
+    wordiness: float
     fps: float
     end_seconds: float
     metadata: dict[str, Any]
@@ -56,9 +57,10 @@ def compare(features: Features, query: Query) -> Similarity:
 
 def compare_pieces(pieces: Iterable[Features], queries: Sequence[Query]) -> list[Similarity]:
     """One video's similarity to each query. The video comes in consecutive pieces, which may be lazy."""
-    calibrations = {query.calibration for query in queries if query.calibration}
+    calibrations = [query.calibration for query in queries]
+    banks = {each.bank for each in calibrations if each}
     times, steps, vectors = bytearray(), bytearray(), list[Floats]()
-    cosines, matches = [bytearray() for _ in queries], [bytearray() for _ in queries]
+    cosines, matches, subjects = ([bytearray() for _ in queries] for _ in range(3))
     for piece in pieces:
         rows = checked(piece).features
         if not vectors:
@@ -72,28 +74,30 @@ def compare_pieces(pieces: Iterable[Features], queries: Sequence[Query]) -> list
         times += piece.times_seconds.tobytes()
         steps += (1 - np.append(np.vecdot(rows[0], last_row), np.vecdot(rows[1:], rows[:-1]))).tobytes()
         last_row = rows[-1].copy()
-        backgrounds: dict[Calibration, tuple[Floats, Floats]] = {
-            each: each.background(rows) for each in calibrations
-        }
-        for query, vector, its_cosines, its_matches in zip(queries, vectors, cosines, matches, strict=True):
-            found = np.vecdot(rows, vector)  # not `@`, whose BLAS threads would spin between the pieces
-            its_cosines += found.tobytes()
-            if query.calibration:
-                expected, spread = backgrounds[query.calibration]
-                its_matches += ((found - expected) / spread).tobytes()
+        measured = {bank: bank.measure(rows) if bank else None for bank in banks}
+        for at, calibration in enumerate(calibrations):
+            # Not `@`, whose BLAS threads would spin between the pieces.
+            cosines[at] += np.vecdot(rows, vectors[at]).tobytes()
+            for each, found in ((calibration, matches), (calibration and calibration.subject, subjects)):
+                if each:
+                    found[at] += each.matches(rows, measured.get(each.bank)).tobytes()
     return [
         Similarity(
             video=piece.source,
             times_seconds=np.frombuffer(times),
             cosines=np.frombuffer(its_cosines, np.float32),
             matches=np.frombuffer(its_matches, np.float32) if query.calibration else None,
+            subject_matches=np.frombuffer(its_subject, np.float32) if its_subject else None,
             steps=np.frombuffer(steps, np.float32),
-            unrelated_distance=query.calibration.unrelated_distance if query.calibration else _USUAL_DISTANCE,
+            unrelated_distance=query.calibration.unrelated_distance if query.calibration else USUAL_DISTANCE,
+            wordiness=query.calibration.wordiness if query.calibration else 0,
             fps=piece.fps,
             end_seconds=end,
             metadata=piece.metadata,
         )
-        for query, its_cosines, its_matches in zip(queries, cosines, matches, strict=True)
+        for query, its_cosines, its_matches, its_subject in zip(
+            queries, cosines, matches, subjects, strict=True
+        )
     ]
 
 

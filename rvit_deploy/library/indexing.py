@@ -18,13 +18,14 @@ from typing import Any
 
 from rvit_deploy.encoder import Encoder, pipeline_of
 from rvit_deploy.errors import FeaturesError, OptionError, OutputError, VideoError
+from rvit_deploy.features.calibration import Bank
 from rvit_deploy.features.reading import read_pieces
 from rvit_deploy.features.results import Features
 from rvit_deploy.library import layout
 from rvit_deploy.library.catalog import Catalog, Entry
 from rvit_deploy.library.content import Content, check_unchanged
 from rvit_deploy.library.folders import STANDARD_INPUT, Paths, find_files
-from rvit_deploy.library.spans import Spans, calibration_of, summarise
+from rvit_deploy.library.spans import Spans, summarise
 from rvit_deploy.library.vector_index import VectorIndex, require_index
 from rvit_deploy.library.worker import Job, Outcome, Worker
 from rvit_deploy.runtime.live.clock import utc_text
@@ -82,7 +83,7 @@ class IndexRun:
         with Encoder(**self._arguments) as encoder:
             worker = Worker(encoder, self._options, streaming={}, overwrite=True)
             bundle, self._fingerprint = pipeline_of(encoder).bundle, encoder.fingerprint
-            self._calibration = calibration_of(bundle, "text")
+            self._bank = Bank.of(pipeline_of(encoder).queries.stored)
             with self._locked():
                 self._recover(bundle.manifest.source)
                 tables = [path for path in self.files if path.suffix.lower() in SEARCHABLE_SUFFIXES]
@@ -233,7 +234,7 @@ class IndexRun:
         pieces = read_pieces(path, Features)
         last = first = next(pieces)
         self._check_model(first, path)
-        spans = summarise(((last := piece) for piece in chain([first], pieces)), self._calibration)
+        spans = summarise(((last := piece) for piece in chain([first], pieces)), self._bank)
         return first, spans, (first if "duration_seconds" in first.metadata else last).end_seconds
 
     def _video_of(self, metadata: dict[str, Any], features: Path) -> Content | None:

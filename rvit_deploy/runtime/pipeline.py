@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,10 +19,10 @@ from rvit_deploy.errors import BackendError, OptionError, VideoError
 from rvit_deploy.features.results import Features
 from rvit_deploy.planning.planner import pass_cost
 from rvit_deploy.runtime.batcher import Batcher
+from rvit_deploy.runtime.queries import QueryMaker
 from rvit_deploy.runtime.row_collector import RowCollector
 from rvit_deploy.runtime.schedules import schedule_maker
 from rvit_deploy.runtime.settings import Settings
-from rvit_deploy.text.sentences import SentenceTokenizer
 from rvit_deploy.utils.arrays import Pixels
 from rvit_deploy.video import Sample, Source, VideoReader, fit_picture, open_video
 from rvit_deploy.video.opening import REMEDY, UseGpu
@@ -53,14 +53,11 @@ class Pipeline:
         self.decoding_threads = min(threads, most)
         self.batcher = Batcher(backend, in_order=self.manifest.p_encoder == "cached")
         weakref.finalize(self, self.batcher.stop)
+        self.queries = QueryMaker(bundle, self.batcher)
         self._reduction = self.manifest.vision.reduction
         self._drops = self._reduction.kind == "drop"  # or else a P-frame is sent whole
         self._warm = False
         self._said: dict[str, object] = {}
-
-    @cached_property
-    def tokenizer(self) -> SentenceTokenizer:
-        return SentenceTokenizer.of(self.bundle)
 
     def recipe(self, settings: Settings) -> dict[str, Any]:
         """The requested settings and the graphs' checksum. Resuming compares it with an output's."""

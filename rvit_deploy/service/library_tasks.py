@@ -16,7 +16,6 @@ from rvit_deploy.library.catalog import Entry
 from rvit_deploy.library.curves import Curve
 from rvit_deploy.library.exports import Footage
 from rvit_deploy.library.reader import LibraryReader, LibraryVideo
-from rvit_deploy.library.spans import calibration_of
 from rvit_deploy.service import library_schemas as schemas
 from rvit_deploy.service.limits import CLIP_SIDE, MAX_CLIP_SECONDS
 from rvit_deploy.service.queues import Checkpoint
@@ -32,7 +31,6 @@ class LibraryTasks:
     def __init__(self, library: LibraryReader, encoder: Encoder, tasks: Tasks) -> None:
         self._library, self._encoder, self._tasks = library, encoder, tasks
         self._bundle = pipeline_of(encoder).bundle
-        self._picture_calibration = calibration_of(self._bundle, "picture")
 
     def warm_up(self) -> None:
         """Load the index, which would otherwise take seconds of the first search."""
@@ -113,12 +111,8 @@ class LibraryTasks:
         return file.getvalue()
 
     def _frame(self, entry: Entry, seconds: float) -> Query:
-        return Query(
-            vector=self._library.row_at(entry, seconds),
-            fingerprint=self._encoder.fingerprint,
-            text=_text(f"{PurePath(entry.name).name} at {seconds:g} s"),
-            calibration=self._picture_calibration,
-        )
+        name = _text(f"{PurePath(entry.name).name} at {seconds:g} s")
+        return pipeline_of(self._encoder).queries.from_picture(name, self._library.row_at(entry, seconds))
 
     def _hits(
         self, make: Callable[[], Query], options: schemas.SearchOptions, checkpoint: Checkpoint

@@ -16,6 +16,7 @@ from rvit_deploy.features.results import Features, Query
 from rvit_deploy.grounding.confidence import check_min_confidence
 from rvit_deploy.grounding.presets import preset_options
 from rvit_deploy.grounding.ranking import ground
+from rvit_deploy.runtime.queries import QueryMaker
 from rvit_deploy.runtime.settings import SourceOptions
 from rvit_deploy.service import schemas
 from rvit_deploy.service.metrics import Metrics
@@ -55,7 +56,7 @@ class Tasks:
     def search_video(self, form: schemas.SearchForm, checkpoint: Checkpoint) -> schemas.Moments:
         warnings = list[str]()
         with self.answering_errors():
-            options = preset_options(form.preset, self._encoder.p_encoder, form.options())
+            options = preset_options(form.preset, self._bundle.manifest, form.options())
             with self.notices.collect(warnings):
                 (query,) = self.queries([form.query])
             if form.min_confidence is not None:  # before the long work
@@ -76,10 +77,10 @@ class Tasks:
         if request.dimensions not in (None, size):
             raise Refusal(422, f"dimensions must be {size}, this model's own.", param="dimensions")
         with self.answering_errors(), self.notices.collect(warnings):
-            vectors = [query.vector for query in self.queries(texts)]
+            vectors = self._query_maker().vectors(texts)
             # A classifier's labels are looked up, and have no tokens.
             tokens = sum(
-                pipeline_of(self._encoder).tokenizer.count_tokens(text)
+                self._query_maker().tokenizer.count_tokens(text)
                 for text in texts
                 if self._bundle.manifest.text
             )
@@ -96,9 +97,12 @@ class Tasks:
         )
 
     def queries(self, texts: list[str]) -> list[Query]:
+        return self._query_maker().from_texts(texts)
+
+    def _query_maker(self) -> QueryMaker:
         if not self._bundle.manifest.text and LABELS not in self._bundle.manifest.files:
             raise Refusal(422, f"{self._model} has no text tower and no labels, so it embeds videos only.")
-        return self._encoder.encode_text(texts)
+        return pipeline_of(self._encoder).queries
 
     def _encode(self, form: schemas.VideoForm, options: SourceOptions, checkpoint: Checkpoint) -> Features:
         upload, fps = Upload(form.file, checkpoint), options.get("fps", VideoOptions().fps)

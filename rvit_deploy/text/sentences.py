@@ -73,6 +73,9 @@ class SentenceTokenizer:
         """The number of tokens that the model reads, without padding."""
         return min(len(self._encode(text)), self._config.context_length)
 
+    def count_word_tokens(self, word: str) -> int:
+        return len(self._tokenizer.encode(word, add_special_tokens=False).ids)
+
     def _encode(self, text: str) -> list[int]:
         rules, text = self._config.tokenizer, text[:_MAX_CHARACTERS]
         if rules.repair_text:

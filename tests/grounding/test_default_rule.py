@@ -9,9 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy import Encoder, Features, OptionError, Query, ground, search
-from rvit_deploy.features.calibration import Calibration
+from rvit_deploy.features.calibration import Bank, Calibration
 from rvit_deploy.grounding import smoothing
-from rvit_deploy.grounding.similarity import compare
 from tests.tiny import changing_frames
 
 SIZE = 256
@@ -22,22 +21,40 @@ def unit(rows):
 
 
 GENERATOR = np.random.default_rng(0)
-ALL_TEXTS, ALL_PICTURES, SUBJECT = np.linalg.qr(GENERATOR.normal(size=(SIZE, 3)))[0].T
-BANK = unit(ALL_TEXTS + unit(GENERATOR.normal(size=(200, SIZE))))
-QUERY = Query(
-    vector=unit(ALL_TEXTS + SUBJECT), fingerprint="one", calibration=Calibration.for_texts(BANK, 0.5)
+ALL_TEXTS, ALL_PICTURES, SUBJECT, PLACE, BLANK = AXES = np.linalg.qr(GENERATOR.normal(size=(SIZE, 5)))[0].T
+
+
+def unrelated(*shape, generator=GENERATOR):
+    rows = generator.normal(size=(*shape, SIZE))
+    return unit(rows - rows @ AXES.T @ AXES)
+
+
+BANK = Bank.of(
+    {
+        "texts": unit(ALL_TEXTS + unrelated(200)),
+        "pictures": unit(ALL_PICTURES + unrelated(4)),
+        "blanks": unit(ALL_TEXTS + BLANK)[None],
+    }
 )
 
 
-def film(*shots, fps=3, name="film", seed=0, pull=0):
-    """Each shot is (seconds, how much it shows the subject). `pull` draws every frame toward all texts."""
+def query_for(topic, words=3):
+    vector = unit(ALL_TEXTS + topic)
+    return Query(vector=vector, fingerprint="one", calibration=Calibration.for_text(vector, BANK, words))
+
+
+QUERY = query_for(SUBJECT)
+
+
+def film(*shots, fps=3, name="film", seed=0, pull=0, noise=0.15, cuts=True):
+    """Each shot is (seconds, how much it shows the subject). `pull` is added to every frame."""
     generator, rows = np.random.default_rng(seed), []
     for seconds, shown in shots:
-        scene = generator.normal(size=SIZE)
-        scene = unit(scene - scene @ SUBJECT * SUBJECT - scene @ ALL_TEXTS * ALL_TEXTS)
+        if cuts or not rows:
+            scene = unrelated(generator=generator)
         count = round(seconds * fps)
-        noise = 0.15 * unit(generator.normal(size=(count, SIZE)))
-        rows += [ALL_PICTURES + scene + np.resize(shown, count)[:, None] * SUBJECT + pull * ALL_TEXTS + noise]
+        grain = noise * unit(generator.normal(size=(count, SIZE)))
+        rows += [ALL_PICTURES + scene + np.resize(shown, count)[:, None] * SUBJECT + pull + grain]
     rows = unit(np.concatenate(rows))
     return Features(
         features=rows,
@@ -76,21 +93,53 @@ def test_an_absent_query_is_weak_and_min_confidence_drops_it():
 
 
 def test_frames_that_match_everything_rank_below_a_true_hit_with_a_lower_score():
-    videos = [film((8, 0), pull=0.5, name="hub"), film((8, 0.35), name="true")]
+    videos = [film((8, 0), pull=0.5 * ALL_TEXTS, name="hub"), film((8, 0.35), name="true")]
     true, hub = search(videos, QUERY)
     assert (true.video, hub.video) == ("true", "hub")
     assert true.score < hub.score
     assert search(videos, QUERY, preset="charades")[0].video == "hub"
 
 
-def test_a_match_is_the_z_score_among_the_banks_sentences():
-    video = film((3, 0.2), (4, 0), pull=0.1)
-    bank = unit(ALL_TEXTS + GENERATOR.normal(size=(200, 12)) @ GENERATOR.normal(size=(12, SIZE)) / 60)
-    found = compare(video, replace(QUERY, calibration=Calibration.for_texts(bank, 0.5)))
-    cosines = video.features @ bank.T
-    np.testing.assert_allclose(
-        found.matches, (found.cosines - 0.75 * cosines.mean(1)) / cosines.std(1), rtol=1e-3
+def test_a_neighbouring_scene_that_matches_less_is_left_out_however_low_the_mean_is():
+    assert span(ground(film((3, 0.1), (3, 0.4), (30, -0.3)), QUERY)[0]) == (3, 6)
+
+
+@pytest.mark.parametrize("seconds", [30, 300])
+def test_a_long_activity_that_matches_throughout_stays_whole(seconds):
+    assert span(ground(film((200, 0), (seconds, 0.4), (200, 0)), QUERY)[0]) == (200, 200 + seconds)
+
+
+@pytest.mark.parametrize("fps", [1, 3, 30])
+def test_small_events_on_a_still_camera_are_moments_of_their_own(fps):
+    video = film((6, 0), (2, 0.3), (10, 0), (1, 0.15), (5, 0), fps=fps, noise=0.01, cuts=False)
+    found = ground(video, query_for(SUBJECT, words=1), top=2)
+    assert [span(moment) for moment in found] == [(6, 8), (18, 19)]
+
+
+def test_naming_the_place_is_not_enough_where_nothing_moves():
+    sentence, subject = query_for(unit(SUBJECT + 2 * PLACE)), query_for(SUBJECT, words=1).calibration
+    video = film((20, 0), (2, 0.3), (20, 0), pull=0.4 * PLACE, noise=0.01, cuts=False)
+    assert ground(film((20, 0), pull=0.4 * PLACE, noise=0.01), sentence)[0].confidence > 0.5
+    sentence = replace(sentence, calibration=replace(sentence.calibration, subject=subject))
+    assert [span(moment) for moment in ground(video, sentence, min_confidence=0.5)] == [(20, 22)]
+    assert ground(film((20, 0), pull=0.4 * PLACE, noise=0.01), sentence)[0].confidence < 0.5
+
+
+def test_a_blank_frame_matches_only_a_query_for_one():
+    blank = film((5, 0.35), pull=0.5 * BLANK)
+    assert ground(film((5, 0.35)), QUERY)[0].confidence > 0.5 > ground(blank, QUERY)[0].confidence
+    assert ground(blank, query_for(BLANK))[0].confidence > 0.5
+
+
+@given(seed=st.integers(0, 1000))
+def test_the_rule_has_no_preference_for_the_start_or_the_end(seed):
+    shown = np.convolve(np.random.default_rng(seed).normal(size=104), np.ones(15) / 40, "valid")
+    video = film((30, shown), seed=seed)
+    best, backward = (
+        ground(each, query_for(SUBJECT, words=1))[0]
+        for each in (video, replace(video, features=video.features[::-1]))
     )
+    assert span(best) == (30 - backward.end_seconds, 30 - backward.start_seconds)
 
 
 SHOTS = st.lists(st.tuples(st.integers(1, 30), st.sampled_from([0, 0, 0.1, 0.4])), min_size=1, max_size=12)

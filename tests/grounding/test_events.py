@@ -1,5 +1,6 @@
 """The event rule, on rows whose match to the query is set exactly."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -8,20 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy import Features, Query
-from rvit_deploy.features.calibration import Calibration
+from rvit_deploy.features.calibration import Bank, Calibration
 from rvit_deploy.grounding.events import Detector, Rule
 
-# Sentences have their mean along the third axis, and vary along the fourth. Frames lie in the first two.
-SPREAD = 0.04
-AXES = np.float32([[0, 0, 0.6, 0], [0, SPREAD, 0, 0], [0, 0, 0, 0.6]])
-SENTENCE = Query(
-    vector=np.float32([0.6, 0, 0.8, 0]),
-    fingerprint="one",
-    calibration=Calibration(axes=AXES, offset=0, variance=1e-12, unrelated_distance=0.5),
-)
-PICTURE = Query(
-    vector=np.float32([1, 0, 0, 0]), fingerprint="one", calibration=Calibration.for_pictures(4, 0.5)
-)
+# Frames lie in a plane. A text's match is 10 times their first coordinate.
+FIRST = np.float32([1, 0, 0, 0])
+NONE = np.zeros((0, 4), np.float32)
+BANK = Bank(texts=NONE, styles=NONE, axes=NONE, variance=1, breadth=1, blanks=NONE, pictures=NONE)
+MATCH = Calibration(direction=2.5 * FIRST, offset=0, line=0, unrelated_distance=0.5, bank=BANK)
+WORD = Query(vector=FIRST, fingerprint="one", calibration=MATCH)
+SENTENCE = replace(WORD, calibration=replace(MATCH, wordiness=1))
+PICTURE = replace(WORD, calibration=Calibration.for_picture(FIRST, 0.5))
 
 
 def rows(cosines, times, fps):
@@ -39,7 +37,7 @@ def detect(*spans, fps=3, noise=0, piece=1000, query=SENTENCE, **rule):
     matches += noise * np.random.default_rng(0).normal(size=len(matches))
     times = np.flatnonzero(~np.isnan(matches)) / fps
     matches = matches[~np.isnan(matches)]
-    cosines = np.sin(np.arctan(matches * SPREAD / 0.6)) if query is SENTENCE else matches
+    cosines = matches if query is PICTURE else matches / 10
     detector = Detector([query], Rule(**{"min_confidence": 0.5, "min_seconds": 1, "max_seconds": 600} | rule))
     found = []
     for at in range(0, len(times), piece):
@@ -60,12 +58,12 @@ def test_each_occurrence_gives_one_event_at_any_rate(fps):
 
 
 def test_a_wavering_match_and_a_short_break_stay_one_event():
-    assert spans((12, 0), (2, 4), (60, 2.1), (2, 0), (2, 4), (9, 0), noise=0.2) == [(12, 78, "gone")]
-    assert spans((12, 0), (60, 2.1)) == []
+    assert spans((12, 0), (2, 4), (60, 0.9), (2, 0), (2, 4), (9, 0), noise=0.1) == [(12, 78, "gone")]
+    assert spans((12, 0), (60, 0.9)) == []
 
 
 def test_a_flash_is_no_event_and_the_least_duration_can_be_set():
-    assert spans((12, 0), (1 / 3, 12), (12, 0)) == []
+    assert spans((12, 0), (1 / 3, 9), (12, 0)) == []
     assert spans((12, 0), (1 / 3, 4), (12, 0), min_seconds=0) == [(12, 12.33, "gone")]
     assert spans((12, 0), (99, 4), (12, 0), (100, 4), (5, 0), min_seconds=100) == [(123, 223, "gone")]
 
@@ -76,7 +74,7 @@ def test_a_long_least_duration_survives_a_passer_by():
 
 @pytest.mark.parametrize("min_confidence", [0.2, 0.5])
 def test_a_query_that_half_matches_the_empty_scene_fires_only_on_a_rise(min_confidence):
-    found = spans((600, 3.2), (3, 5.5), (600, 3.2), noise=0.15, min_confidence=min_confidence)
+    found = spans((600, 1.7), (3, 4), (600, 1.7), noise=0.08, min_confidence=min_confidence)
     assert found == [(600, 603, "gone")]
 
 
@@ -91,8 +89,27 @@ def test_a_lasting_change_gives_one_event_and_the_query_can_fire_again_after_it(
 
 def test_only_a_strong_sentence_fires_before_there_is_a_background():
     assert spans((20, 5), (9, 0)) == [(0, 20, "gone")]
-    assert spans((20, 3), (9, 0)) == []
+    assert spans((20, 2), (9, 0)) == []
     assert spans((20, 0.95), (9, 0.5), query=PICTURE) == []
+
+
+def test_a_word_needs_less_than_a_sentence_unless_the_sentences_subject_is_in_view():
+    scene = (12, -1), (3, 0.9), (12, -1)
+    with_subject = replace(SENTENCE, calibration=replace(SENTENCE.calibration, subject=MATCH))
+    assert spans(*scene, query=WORD) == spans(*scene, query=with_subject) == [(12, 15, "gone")]
+    assert spans(*scene) == []
+
+
+def test_a_word_that_is_in_view_from_the_start_fires_if_something_moves():
+    def ends(sway):
+        angles = sway * np.cos(np.arange(60))
+        moving = np.stack([np.full(60, 0.07), np.cos(angles), np.sin(angles), 0 * angles], 1)
+        detector = Detector([WORD], Rule(0.5, 1, 600))
+        part = replace(rows(np.zeros(60), np.arange(60) / 3, 3), features=moving)
+        return (detector.add(part) + detector.end_all("stopped"))[1::2]
+
+    assert [each.start_seconds < 2 and each.end_seconds > 19 for each in ends(0.5)] == [True]
+    assert ends(0.01) == []
 
 
 def test_a_picture_from_the_same_camera_is_judged_against_the_empty_scene():
@@ -109,7 +126,7 @@ def test_the_best_frame_and_the_confidence_are_the_highest_so_far():
     start, end = detect((12, 0), (1, 3), (2, 3.5), (1 / 3, 6), (2, 3), (5, 0))
     assert (start.frame, end.frame) == (pytest.approx(12.33, abs=0.4), 15)
     assert 0.5 < start.confidence < end.confidence < 1
-    assert spans((12, 0), (3, 3), (5, 0), min_confidence=0.95) == []
+    assert spans((12, 0), (3, 3), (5, 0), min_confidence=0.99) == []
 
 
 @given(

@@ -9,7 +9,7 @@ import pytest
 from filelock import FileLock
 
 from rvit_deploy import Encoder, Features, FeaturesError, Library, OptionError, Query, search
-from rvit_deploy.features.calibration import Calibration
+from rvit_deploy.features.calibration import Bank, Calibration
 from rvit_deploy.library import indexing, retrieval, vector_index
 from rvit_deploy.library.catalog import Catalog
 from rvit_deploy.library.vector_index import VectorIndex
@@ -304,8 +304,9 @@ def test_the_quantised_index_agrees_with_reading_everything(index, encoder, quer
     random, size = np.random.default_rng(0), tiny.VISION.feature_size
     monkeypatch.setattr(vector_index, "MOST_UNQUANTISED", 300)
     bank = unit(random.standard_normal((200, size)) + 0.5)
-    calibration = Calibration.for_texts(bank, 0.5)
-    monkeypatch.setattr(indexing, "calibration_of", lambda *_: calibration)
+    shared = Bank.of({"texts": bank, "pictures": unit(random.standard_normal((4, size)) + 1)})
+    monkeypatch.setattr(Bank, "of", lambda _: shared)
+    calibrations = [Calibration.for_text(vector, shared) for vector in bank[:9]]
     for number in range(60):
         lengths = random.integers(1, 25, 40)
         rows = np.repeat(random.standard_normal((40, size)) + 1, lengths, 0)
@@ -317,10 +318,10 @@ def test_the_quantised_index_agrees_with_reading_everything(index, encoder, quer
     library, read = Library(LIBRARY), []
     whole = retrieval.read_pieces
     monkeypatch.setattr(retrieval, "read_pieces", lambda *given: read.append(given) or whole(*given))
-    picture = Calibration.for_pictures(size, 0.5)
-    cases = [(bank[0], calibration, {"preset": "mad"}), (bank[1], None, {}), (rows[5], picture, {})]
-    cases += [(bank[2], calibration, {"min_confidence": 0.999})]
-    for vector, its_own, options in cases + [(vector, calibration, {}) for vector in bank[3:9]]:
+    picture = Calibration.for_picture(rows[5], 0.5)
+    cases = [(bank[0], calibrations[0], {"preset": "mad"}), (bank[1], None, {}), (rows[5], picture, {})]
+    cases += [(bank[2], calibrations[2], {"min_confidence": 0.999})]
+    for vector, its_own, options in cases + [(bank[at], calibrations[at], {}) for at in range(3, 9)]:
         asked = Query(vector=vector, fingerprint=query.fingerprint, calibration=its_own)
         read.clear()
         found = library.search(asked, **options)

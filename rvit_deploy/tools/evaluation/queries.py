@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from rvit_deploy.bundle.reader import LABELS, Bundle
-from rvit_deploy.encoder import Encoder
+from rvit_deploy.encoder import Encoder, pipeline_of
 from rvit_deploy.errors import OptionError
 from rvit_deploy.tools.evaluation.label_lists import Labelled
 from rvit_deploy.utils.arrays import Floats
@@ -47,7 +47,7 @@ def class_vectors(encoder: Encoder, classes: Sequence[Labelled], *, templates: b
         words = _CAPITALISED_WORD.sub(" ", each.label.replace("_", " "))
         texts = [template.format(words) for template in TEMPLATES] if templates else [each.label]
         try:
-            rows.append(unit_mean(np.stack([query.vector for query in encoder.encode_text(texts)])))
+            rows.append(unit_mean(pipeline_of(encoder).queries.vectors(texts)))
         except OptionError as error:
             raise each.line.error(str(error)) from None
     return np.stack(rows)
