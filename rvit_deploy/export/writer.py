@@ -199,12 +199,15 @@ def _check_graphs(
     """
     # FP16 is the FP32 graph with other types, and is slow on a CPU. A mistake in it shows in any row.
     count = {"fp32": checks.ROWS, "fp16": 1}.get(precision, len(inputs["pixels"]))
-    inputs, cosines, error = {name: rows[:count] for name, rows in inputs.items()}, {}, 0.0
+    i_role = "i_cached" if bundle.manifest.p_encoder == "cached" else "i"
+    cosines, error = {}, 0.0
     for role, outputs in expected.items():
-        graph, outputs = bundle.graph(role, precision), [rows[:count] for rows in outputs]
+        part = slice(1 if role == "i" != i_role else count)  # that one is `i_cached` with fewer outputs
+        graph, outputs = bundle.graph(role, precision), [rows[part] for rows in outputs]
         found = outputs
         if graph.precision == precision:
-            found = checks.run_graph(bundle, role, precision, inputs, threads)
+            given = {name: rows[part] for name, rows in inputs.items()}
+            found = checks.run_graph(bundle, role, precision, given, threads)
             compared = slice(None if precision == "fp32" else 1)
             cosine = cosines[graph.file] = checks.worst_cosine(found[compared], outputs[compared])
             if not cosine >= checks.MIN_COSINE[precision]:
@@ -213,10 +216,9 @@ def _check_graphs(
                     f"{graph.file} differs from the torch module: cosine {cosine:.6f}.",
                     f"The weights overflow, or this version of torch or ONNX Runtime is at fault.{remedy}",
                 )
-        if role == "i":
+        if role == i_role:
             error = float(1 - np.vecdot(found[0], outputs[0]).mean())
-        if role == ("i_cached" if bundle.manifest.p_encoder == "cached" else "i"):
-            inputs |= checks.state_inputs(bundle.manifest, found)
+            inputs = inputs | checks.state_inputs(bundle.manifest, found)
     return cosines, error
 
 
