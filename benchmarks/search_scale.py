@@ -40,7 +40,9 @@ def write_video(path: Path, pool: np.ndarray, rows: int, query: Query, *, plante
     """Rows are drawn from a pool of random ones. A planted video shows the query in its middle."""
     vectors = pool[np.random.default_rng(list(path.name.encode())).integers(len(pool), size=rows)]
     if planted:
-        vectors[rows // 2 : rows // 2 + PLANTED_ROWS] = query.vector
+        vectors[rows // 2 : rows // 2 + PLANTED_ROWS] = (
+            query.calibration.direction if query.calibration else query.vector
+        )
     metadata = {"format_version": 1, "fingerprint": query.fingerprint, "source": path.stem}
     # Search looks for each video, to warn if it has changed. Hidden, these stand-ins are not searched.
     video = path.parent / ".videos" / path.stem

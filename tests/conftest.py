@@ -61,7 +61,7 @@ def export_once(request):
     It stays in pytest's cache until the package, the tests' models or a library that exports changes.
     """
     package, tests = Path(rvit_deploy.__file__).parent, Path(__file__).parent
-    layers = ("bundle", "export", "model", "planning", "text", "utils", "video", "assets")
+    layers = ("bundle", "export", "features", "model", "planning", "text", "utils", "video", "assets")
     sources = [path for layer in layers for path in (package / layer).rglob("*.*") if path.suffix != ".pyc"]
     sources += [
         tests / "conftest.py",

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from rvit_deploy import BackendError, Encoder, Features, OptionError, VideoError
+from rvit_deploy.export.writer import write_bundle
 from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
 from tests import tiny
 from tests.backend_double import PATIENCE, eventually, our_threads, watched
@@ -247,10 +248,11 @@ os.wait()
     assert "did not survive a fork" in lines[1]
 
 
-def test_a_residual_bundle_starts_a_new_group_at_a_cut_unless_the_papers_schedule_is_named(residual_bundle):
-    """From 1/3 s, the embedded clip's first cut comes at row 23."""
-    span = {"start": 1 / 3, "end": 10}
-    with Encoder(residual_bundle, backend="cpu", threads=1) as encoder:
+def test_a_residual_bundle_starts_a_new_group_at_a_cut_unless_the_papers_schedule_is_named(export_once):
+    """From 0.4 s, the embedded clip's first cut comes at row 23."""
+    model, span = tiny.backbone("residual", text=False), {"start": 0.4, "end": 10}
+    bundle = export_once("as-exported", lambda path: write_bundle(model, path, precisions=["fp32"]))
+    with Encoder(bundle, backend="cpu", threads=1) as encoder:
         usual, *named = (
             "".join(encoder.encode(SAMPLE_VIDEO, **span, **options).kinds)
             for options in ({}, {"interleave": 2}, {"schedule": "fixed"})

@@ -12,7 +12,7 @@ import torch
 
 from rvit_deploy import Encoder
 from rvit_deploy.bundle.reductions import Reduction, ReductionOptions
-from rvit_deploy.distillation import batches, corpus, run, store, trainer
+from rvit_deploy.distillation import batches, conditioning, corpus, run, store, trainer
 from rvit_deploy.distillation.conditioning import NOISE, Muon, Whitening
 from rvit_deploy.distillation.losses import caption_cross_entropy, squared_error
 from rvit_deploy.distillation.recipe import Recipe
@@ -93,6 +93,7 @@ def test_it_learns_and_only_the_tokenizer_and_lora_change(
         )
 
     monkeypatch.setattr(trainer.Trainer, "train", watched)
+    monkeypatch.setattr(conditioning, "NOISE", 0.05)  # a seeded model's features lie close together
     recipe = Recipe.named(
         name, reduction=ReductionOptions(**options), batch_size=4, epochs=6, learning_rate=0.03, hold_out=0
     )

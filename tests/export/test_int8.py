@@ -88,7 +88,7 @@ def test_the_first_mlp_stays_in_float_if_black_frames_need_it():
 
 def test_calibration_takes_a_folder_of_videos_and_pictures(tmp_path):
     (tmp_path / "clip.mp4").symlink_to(SAMPLE_VIDEO)
-    Image.new("RGB", (90, 70), (0, 200, 0)).save(tmp_path / "green.PNG")
+    Image.new("RGB", (90, 90), (0, 200, 0)).save(tmp_path / "green.PNG")
     pictures = calibration_pictures(tmp_path, MANIFEST)
     assert pictures.shape == (19, SIDE, SIDE, 3)
     assert len(np.unique(pictures, axis=0)) == 19

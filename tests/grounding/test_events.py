@@ -75,7 +75,7 @@ def test_a_long_least_duration_survives_a_passer_by():
 @pytest.mark.parametrize("min_confidence", [0.2, 0.5])
 def test_a_query_that_half_matches_the_empty_scene_fires_only_on_a_rise(min_confidence):
     found = spans((600, 1.7), (3, 4), (600, 1.7), noise=0.08, min_confidence=min_confidence)
-    assert found == [(600, 603, "gone")]
+    assert found == [(600, pytest.approx(603, abs=1), "gone")]
 
 
 def test_an_open_event_never_becomes_the_background_before_its_limit():

@@ -236,7 +236,7 @@ def test_a_cameras_segments_have_utc_times_and_last_as_long_as_their_files(index
         }
         segment = random_features(30, seed=number, **known)
         if number == 2:
-            segment.features[9:18] = query.vector
+            segment.features[9:18] = query.calibration.direction
         replace(segment, times_seconds=segment.times_seconds + 60 * number).save(f"door/{number}.npz")
     assert "3 imported" in index("door").out
     (best,) = Library(LIBRARY).search(query, top=1)

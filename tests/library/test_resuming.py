@@ -92,7 +92,7 @@ def test_only_a_whole_output_of_the_same_video_is_skipped(encode, tmp_path, file
 def test_other_settings_are_redone_and_named(encode, videos, file_format):
     encode("--format", file_format)
     assert "3 skipped" in encode("--format", file_format, "--fps", 3, "--batch-size", 2).out
-    result = encode("--format", file_format, "--fps", 2, "--fit", "pad")
+    result = encode("--format", file_format, "--fps", 2, "--fit", "crop")
     assert "3 encoded" in result.out
     assert result.err.count("made with another fps, fit") == 2
 

@@ -46,9 +46,9 @@ def test_a_video_counts_once_through_links_copies_and_other_rates(search, encode
 
 
 def test_another_view_of_a_video_is_searched_too(search, encode, videos):
-    encode("-o", "out/padded", "--fit", "pad", "--format", "parquet")
+    encode("-o", "out/cropped", "--fit", "crop", "--format", "parquet")
     counts = [
-        len(json.loads(search(*each).out)) for each in (["out/padded"], Path("out").glob("day*"), ["out"])
+        len(json.loads(search(*each).out)) for each in (["out/cropped"], Path("out").glob("day*"), ["out"])
     ]
     assert counts[0] + counts[1] == counts[2]
 

@@ -104,6 +104,9 @@ def test_html_in_a_query_and_a_name_stays_text(page, server):
     page.locator(".hit", has_text=HTML_NAME).click()
     expect(page.locator("#playing-name")).to_have_text(HTML_NAME)
     assert page.locator("img[src=x], main script, main b").count() == 0
+    page.route(
+        "**/search", lambda route: route.continue_(post_data=route.request.post_data_json | {"top": 99})
+    )
     assert any(hit["video"].endswith(HTML_NAME) for hit in search(page, query))
     expect(page.locator("#status")).to_contain_text(f"“{query}”")
     expect(page.locator(".hit .name", has_text=HTML_NAME).first).to_have_text(HTML_NAME)

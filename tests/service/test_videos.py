@@ -70,7 +70,10 @@ def test_the_npz_reply_is_a_feature_file(server, short_video, tmp_path):
     assert "application/x-npz" in refused(server.upload(headers={"Accept": "text/csv"}), 406)["message"]
 
 
-@pytest.mark.parametrize(("preset", "options"), [(None, {}), ("mad", {"fps": 5, "keep": "center"})])
+@pytest.mark.parametrize(
+    ("preset", "options"),
+    [(None, {}), ("mad", {"fps": 5, "keep": "center", "schedule": "fixed", "fit": "crop"})],
+)
 def test_search_gives_the_moments_of_the_library(server, encoder, clip, preset, options):
     reply = server.upload(SEARCH, clip.read_bytes(), query="a cat", top=2, end=7, preset=preset).json()
     features = encoder.encode(clip, end=7, **options)

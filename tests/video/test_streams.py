@@ -39,7 +39,7 @@ def test_sound_that_outlasts_the_picture_is_no_damage(kinds, tmp_path, ffmpeg, n
     ffmpeg("-i", kinds / "h264.mp4", "-f", "lavfi", "-i", "sine=d=4", "-q:v", 2, tmp_path / name)
     video = read(tmp_path / name, fps=2)
     assert video.warnings == []
-    assert len(video.times) in (4, 5)
+    assert len(video.times) in (8, 9)
 
 
 def test_a_tag_that_is_not_utf8(kinds, tmp_path, ffmpeg):

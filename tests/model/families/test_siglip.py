@@ -183,6 +183,7 @@ def test_distill_trains_a_tokenizer_that_loads(cli, folder, tmp_path, loss):
     (tmp_path / "captions.csv").write_text("video,caption\nscenes,a cat\nscenes,a cup\n")
     flags = ["--captions", tmp_path / "captions.csv"] if loss == "ce" else []
     flags += ["--backbone", folder, "--backend", "cpu", "--hold-out", 0, "--batch-size", 4, "--threads", 1]
+    flags += ["--recipe", "paper"]
     assert cli("distill", SAMPLE_VIDEO, *flags, "--loss", loss, "-o", tmp_path / "t.pt").code == 0
     content = torch.load(tmp_path / "t.pt")
     assert content["settings"]["fit"] == "stretch"

@@ -82,7 +82,7 @@ def test_the_motion_that_encode_would_find_gives_its_rows(encoder, clip):
     assert pushed.metadata["warnings"] == whole.metadata["warnings"]
 
 
-@pytest.mark.parametrize("options", [{}, {"region": (32, 0, 64, 64), "fit": "pad"}])
+@pytest.mark.parametrize("options", [{"fit": "crop"}, {"region": (32, 0, 64, 64), "fit": "pad"}])
 def test_a_motion_map_is_cropped_with_its_frame(encoder, options):
     motion = np.random.default_rng(0).random((4, 8))
     wide = [np.pad(frame, ((0, 0), (32, 32), (0, 0))) for frame in FRAMES[:3]]
