@@ -21,8 +21,8 @@ from rival import Rival
 
 from rvit_deploy import Encoder, Features
 from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.checks.bench.timing import time_in_turns
 from rvit_deploy.cli import run
-from rvit_deploy.tools.bench.timing import time_in_turns
 from rvit_deploy.utils.arrays import Array
 from rvit_deploy.utils.cores import usable_cores
 

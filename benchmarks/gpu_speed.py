@@ -18,21 +18,21 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from rvit_deploy.backends import Backend, open_backend
-from rvit_deploy.backends.choice import GPU_BACKENDS
+from rvit_deploy.backends.choice import GPU_BACKENDS, open_backend
 from rvit_deploy.backends.cuda.probe import find_gpu
+from rvit_deploy.backends.protocol import Backend
 from rvit_deploy.backends.torch import executor as torch_executor
 from rvit_deploy.backends.torch.eager import EagerBackend
 from rvit_deploy.backends.torch.from_module import open_module
 from rvit_deploy.bundle.architecture import P_ENCODERS, VisionConfig
 from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.checks.bench.contenders import frames_per_round, plan_frames, split_into_calls
+from rvit_deploy.checks.bench.timing import time_in_turns
 from rvit_deploy.errors import RvitError
 from rvit_deploy.model.backbone import Blueprint, assemble, seeded_weights
 from rvit_deploy.model.rebuild import rebuild_vision, to_precision
 from rvit_deploy.model.vit import ViT
 from rvit_deploy.runtime.batcher import Batcher, Lane
-from rvit_deploy.tools.bench.contenders import frames_per_round, plan_frames, split_into_calls
-from rvit_deploy.tools.bench.timing import time_in_turns
 
 L14 = VisionConfig(
     width=1024,

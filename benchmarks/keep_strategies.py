@@ -10,7 +10,7 @@ import numpy as np
 
 from rvit_deploy import Encoder
 from rvit_deploy.cli import run
-from rvit_deploy.planning import KEEP_STRATEGIES, Keep
+from rvit_deploy.schedules.keep import KEEP_STRATEGIES, Keep
 from rvit_deploy.utils.arrays import Array
 
 

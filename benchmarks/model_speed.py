@@ -11,15 +11,16 @@ import click
 import torch
 from rival import Rival
 
-from rvit_deploy.backends import open_backend
+from rvit_deploy.backends.choice import open_backend
 from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.checks.bench.contenders import batch_calls, frames_per_round, plan_frames
+from rvit_deploy.checks.bench.timing import Calls, time_in_turns
 from rvit_deploy.cli import run
 from rvit_deploy.model.cost import multiply_adds
-from rvit_deploy.tools.bench.contenders import batch_calls, frames_per_round, plan_frames
-from rvit_deploy.tools.bench.timing import Calls, time_in_turns
 from rvit_deploy.utils.cores import usable_cores
 from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
-from rvit_deploy.video import VideoOptions, open_video
+from rvit_deploy.video.options import VideoOptions
+from rvit_deploy.video.reader import open_video
 
 _CEILING_SIDE = 2048
 

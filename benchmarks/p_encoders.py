@@ -20,9 +20,10 @@ from rvit_deploy.cli import run
 from rvit_deploy.grounding.metrics import recall
 from rvit_deploy.model.load import load_backbone
 from rvit_deploy.model.vit import ViT
-from rvit_deploy.planning import Planner
+from rvit_deploy.schedules.planner import Planner
 from rvit_deploy.utils.arrays import Floats
-from rvit_deploy.video import VideoOptions, open_video
+from rvit_deploy.video.options import VideoOptions
+from rvit_deploy.video.reader import open_video
 
 GROUP = 3
 

@@ -22,7 +22,7 @@ import numpy as np
 from rvit_deploy import Encoder, Features, Query
 from rvit_deploy.cli._options import PATH, bundle_flag
 from rvit_deploy.cli._program import run
-from rvit_deploy.video.provenance import describe_source_file
+from rvit_deploy.video.source.provenance import describe_source_file
 
 FPS = 3
 TEXT = "a person reads a book"

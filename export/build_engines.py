@@ -6,7 +6,7 @@ python export/build_engines.py --bundle engines/l14
 from rvit_deploy.cli import loading, run
 
 with loading():
-    from rvit_deploy.cli.build import command
+    from rvit_deploy.cli.commands.build import command
 
 if __name__ == "__main__":
     run(command)

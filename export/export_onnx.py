@@ -6,7 +6,7 @@ python export/export_onnx.py --backbone L/14
 from rvit_deploy.cli import loading, run
 
 with loading():
-    from rvit_deploy.cli.export import command
+    from rvit_deploy.cli.commands.export import command
 
 if __name__ == "__main__":
     run(command)

@@ -7,20 +7,21 @@ from typing import Self, Unpack
 
 import numpy as np
 
-from rvit_deploy.backends import open_backend
+from rvit_deploy.backends.choice import open_backend
 from rvit_deploy.bundle.architecture import Fit, PEncoder
 from rvit_deploy.bundle.reader import Bundle
 from rvit_deploy.errors import OptionError
 from rvit_deploy.features.results import Features, Query
+from rvit_deploy.live.push import PushStream
+from rvit_deploy.live.stream import MAX_DELAY_SECONDS, TIMEOUT_SECONDS, Stream
 from rvit_deploy.runtime.decoder_pool import EncodeResult, encode_in_order
-from rvit_deploy.runtime.live import PushStream, Stream
-from rvit_deploy.runtime.live.stream import MAX_DELAY_SECONDS, TIMEOUT_SECONDS
 from rvit_deploy.runtime.pipeline import Pipeline, Progress
 from rvit_deploy.runtime.settings import FrameOptions, Settings, SourceOptions
 from rvit_deploy.utils.arrays import Pixels
 from rvit_deploy.utils.validation import MAX_BATCH_SIZE, check_count, check_threads, lowered
-from rvit_deploy.video import Source, fit_picture, read_picture
-from rvit_deploy.video.sources import is_camera, source_name
+from rvit_deploy.video.options import Source
+from rvit_deploy.video.pictures import fit_picture, read_picture
+from rvit_deploy.video.source.sources import is_camera, source_name
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ import pytest
 
 import rvit_deploy
 from rvit_deploy import Encoder, Features, FeaturesError, OptionError, encode_folder, search
-from tests.library.support import make_library
 from tests.model import originals
+from tests.support import make_library
 
 ROOT = Path(__file__).parents[1]
 SCRIPT = """
@@ -90,9 +90,9 @@ def test_the_version_is_the_distributions():
 def test_an_upward_import_fails_the_lint(tmp_path):
     shutil.copytree(ROOT / "rvit_deploy", tmp_path / "rvit_deploy")
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    (tmp_path / "rvit_deploy/planning/upward.py").write_text("import rvit_deploy.backends.choice\n")
+    (tmp_path / "rvit_deploy/schedules/upward.py").write_text("import rvit_deploy.backends.choice\n")
     result = subprocess.run(
         [Path(sys.executable).with_name("lint-imports")], cwd=tmp_path, capture_output=True
     )
     assert result.returncode == 1
-    assert b"rvit_deploy.planning is not allowed to import rvit_deploy.backends" in result.stdout
+    assert b"rvit_deploy.schedules is not allowed to import rvit_deploy.backends" in result.stdout

@@ -1,4 +1,4 @@
-"""The `rvit-deploy` program. Each module without a leading underscore is the command of that name.
+"""The `rvit-deploy` program.
 
 This file imports next to nothing, because Ctrl-C prints a traceback until `main` has started.
 """

@@ -7,10 +7,11 @@ from typing import Any, TypeVar, get_args
 
 import click
 
-from rvit_deploy.backends import BACKENDS
+from rvit_deploy.backends.choice import BACKENDS
 from rvit_deploy.backends.cuda.drivers import CUDA_DRIVERS
 from rvit_deploy.bundle.reductions import DEFAULT_DROP, REDUCTIONS
-from rvit_deploy.planning import KEEP_STRATEGIES, SCHEDULES
+from rvit_deploy.schedules.fixed import SCHEDULES
+from rvit_deploy.schedules.keep import KEEP_STRATEGIES
 from rvit_deploy.video.options import FITS, DecoderKind, MotionReader
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -21,14 +21,14 @@ logger = logging.getLogger("rvit_deploy")
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        modules = pkgutil.iter_modules([str(Path(__file__).parent)])
-        return [module.name for module in modules if not module.name.startswith("_")]
+        modules = pkgutil.iter_modules([str(Path(__file__).with_name("commands"))])
+        return [module.name for module in modules]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
             return None
         with loading():
-            command: click.Command = import_module(f"rvit_deploy.cli.{cmd_name}").command
+            command: click.Command = import_module(f"rvit_deploy.cli.commands.{cmd_name}").command
         return command
 
 

@@ -13,7 +13,7 @@ from rvit_deploy.distillation.corpus import Clips
 from rvit_deploy.distillation.recipe import Recipe
 from rvit_deploy.distillation.store import Store
 from rvit_deploy.model.vit import ViT
-from rvit_deploy.planning.keep import to_patches
+from rvit_deploy.schedules.keep import to_patches
 from rvit_deploy.utils.arrays import Array, Indices
 
 # Tokens in one forward pass, which bounds activation memory. Gradients accumulate over a batch's passes.

@@ -11,7 +11,8 @@ from rvit_deploy.distillation.recipe import Progress
 from rvit_deploy.distillation.report import HeldOut
 from rvit_deploy.distillation.store import Store
 from rvit_deploy.model.vit import ViT
-from rvit_deploy.planning import Keep, Planner
+from rvit_deploy.schedules.keep import Keep
+from rvit_deploy.schedules.planner import Planner
 from rvit_deploy.utils.arrays import Array, Floats
 
 _MEASURED_CLIPS = 128

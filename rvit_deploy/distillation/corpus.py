@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rvit_deploy.batch.folders import STANDARD_INPUT, Found, find_files
+from rvit_deploy.batch.names import match_videos
 from rvit_deploy.distillation.recipe import Progress, Recipe
 from rvit_deploy.distillation.store import Cut, Store, Video, digest
 from rvit_deploy.errors import OptionError, RvitError, VideoError
-from rvit_deploy.library.folders import STANDARD_INPUT, Found, find_files
-from rvit_deploy.library.names import match_videos
 from rvit_deploy.runtime.settings import DEFAULT_INTERLEAVE
-from rvit_deploy.video import VideoOptions
-from rvit_deploy.video.sources import is_url, source_name
+from rvit_deploy.video.options import VideoOptions
+from rvit_deploy.video.source.sources import is_url, source_name
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from rvit_deploy.bundle.architecture import Fit
 from rvit_deploy.bundle.reductions import ReductionOptions
 from rvit_deploy.errors import OptionError
 from rvit_deploy.utils.validation import check_choice, check_count
-from rvit_deploy.video import VideoOptions
+from rvit_deploy.video.options import VideoOptions
 
 RecipeName: TypeAlias = Literal["fast", "paper"]
 Loss: TypeAlias = Literal["mse", "ce"]

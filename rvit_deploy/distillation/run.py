@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from rvit_deploy.batch.folders import Found
 from rvit_deploy.distillation.batches import Batches
 from rvit_deploy.distillation.comparison import compare, training_cosine
 from rvit_deploy.distillation.corpus import gather
@@ -17,7 +18,6 @@ from rvit_deploy.distillation.report import TrainingReport
 from rvit_deploy.distillation.store import Store
 from rvit_deploy.distillation.trainer import Trainer, check_same_run, read_state
 from rvit_deploy.errors import ExportError, OptionError, OutputError, RvitError
-from rvit_deploy.library.folders import Found
 from rvit_deploy.model import distilled
 from rvit_deploy.model.backbone import Backbone
 from rvit_deploy.model.tensors import read_content

@@ -19,8 +19,10 @@ from rvit_deploy.model.backbone import Backbone
 from rvit_deploy.runtime.pipeline import log_warnings
 from rvit_deploy.utils.arrays import Array, Floats
 from rvit_deploy.utils.atomic_writes import check_writable, staged_file
-from rvit_deploy.video import Sample, VideoOptions, open_video
-from rvit_deploy.video.provenance import describe_source_file
+from rvit_deploy.video.decode.sampling import Sample
+from rvit_deploy.video.options import VideoOptions
+from rvit_deploy.video.reader import open_video
+from rvit_deploy.video.source.provenance import describe_source_file
 
 _LAYOUT_VERSION = 1
 _TEACHER_BATCH = 16

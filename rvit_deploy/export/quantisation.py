@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from rvit_deploy.model.backbone import build_tower
 from rvit_deploy.model.transformer import AttentionPool
 from rvit_deploy.model.vit import ViT
-from rvit_deploy.planning.keep import keep_uniform, to_patches
+from rvit_deploy.schedules.keep import keep_uniform, to_patches
 from rvit_deploy.utils.arrays import Pixels
 
 _WEIGHT_LIMIT = 127

@@ -26,8 +26,8 @@ from rvit_deploy.export.confidence_bank import write_bank
 from rvit_deploy.export.destination import check_destination
 from rvit_deploy.export.graph_sets import GraphSets
 from rvit_deploy.export.precisions import PRECISIONS, check_precisions
-from rvit_deploy.export.quality_calibration import calibrate_quality
 from rvit_deploy.model.backbone import Backbone, describe
+from rvit_deploy.schedules.calibration import calibrate_quality
 from rvit_deploy.utils.arrays import Array
 from rvit_deploy.utils.atomic_writes import staged_folder
 from rvit_deploy.utils.validation import check_threads

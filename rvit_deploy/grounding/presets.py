@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rvit_deploy.bundle.manifest import Manifest
-from rvit_deploy.planning import Keep
 from rvit_deploy.runtime.settings import SourceOptions
+from rvit_deploy.schedules.keep import Keep
 from rvit_deploy.utils.validation import check_choice
 
 logger = logging.getLogger(__name__)

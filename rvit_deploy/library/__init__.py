@@ -1,1 +1,1 @@
-"""Whole libraries of videos: encoding them with resumption, here or on Ray, and searching their features."""
+"""A library's catalog and its index."""

@@ -16,24 +16,23 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from rvit_deploy.batch.folders import STANDARD_INPUT, Paths, find_files
+from rvit_deploy.batch.worker import Job, Outcome, Worker
 from rvit_deploy.encoder import Encoder, pipeline_of
 from rvit_deploy.errors import FeaturesError, OptionError, OutputError, VideoError
 from rvit_deploy.features.calibration import Bank
 from rvit_deploy.features.reading import read_pieces
 from rvit_deploy.features.results import Features
 from rvit_deploy.library import layout
-from rvit_deploy.library.catalog import Catalog, Entry
-from rvit_deploy.library.content import Content, check_unchanged
-from rvit_deploy.library.folders import STANDARD_INPUT, Paths, find_files
+from rvit_deploy.library.catalog import Catalog, Content, Entry, check_unchanged
 from rvit_deploy.library.spans import Spans, summarise
 from rvit_deploy.library.vector_index import VectorIndex, require_index
-from rvit_deploy.library.worker import Job, Outcome, Worker
-from rvit_deploy.runtime.live.clock import utc_text
 from rvit_deploy.runtime.settings import split_options
 from rvit_deploy.utils.atomic_writes import check_writable, clear_leftovers
 from rvit_deploy.utils.suffixes import SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES
-from rvit_deploy.video.provenance import describe_source_file, is_same_file, recorded_path
-from rvit_deploy.video.sources import is_url, source_name
+from rvit_deploy.utils.times import utc_text
+from rvit_deploy.video.source.provenance import describe_source_file, is_same_file, recorded_path
+from rvit_deploy.video.source.sources import is_url, source_name
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from rvit_deploy.errors import FeaturesError, OptionError
 from rvit_deploy.grounding.similarity import OtherModelError
-from rvit_deploy.library.catalog import CATALOG
-from rvit_deploy.library.content import ID_PATTERN
+from rvit_deploy.library.catalog import CATALOG, ID_PATTERN
 from rvit_deploy.utils.atomic_writes import staged_file
 from rvit_deploy.utils.suffixes import FEATURES_SUFFIX
 

@@ -5,13 +5,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+from rvit_deploy.batch.folders import Paths
+from rvit_deploy.batch.tally import Tally
+from rvit_deploy.batch.worker import Outcome
 from rvit_deploy.features.results import Query
 from rvit_deploy.library import layout
-from rvit_deploy.library.folders import Paths
 from rvit_deploy.library.indexing import IndexRun
 from rvit_deploy.library.reader import Hit, LibraryReader, LibraryVideo
-from rvit_deploy.library.tally import Tally
-from rvit_deploy.library.worker import Outcome
 
 logger = logging.getLogger(__name__)
 

@@ -16,12 +16,11 @@ from rvit_deploy.grounding.ranking import Answer, answer
 from rvit_deploy.grounding.similarity import compare_pieces
 from rvit_deploy.library import layout
 from rvit_deploy.library.catalog import Catalog, Entry
-from rvit_deploy.library.exports import Footage
 from rvit_deploy.library.retrieval import Match, Retrieval
 from rvit_deploy.library.vector_index import VectorIndex
 from rvit_deploy.utils.arrays import Floats
 from rvit_deploy.utils.validation import check_count
-from rvit_deploy.video.provenance import describe_source_file
+from rvit_deploy.video.source.provenance import describe_source_file
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +56,16 @@ class LibraryVideo:
     start_seconds: float
     end_seconds: float
     start_utc: str | None
+
+
+@dataclass(frozen=True)
+class Footage:
+    """The file that a moment is in. `offset_seconds` is what the moment's times add to its features'."""
+
+    path: Path
+    video_stream: int | None
+    offset_seconds: float
+    fps: float  # of its features
 
 
 def _raise(entry: Entry, error: FeaturesError) -> None:

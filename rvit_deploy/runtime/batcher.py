@@ -19,7 +19,7 @@ import numpy as np
 
 from rvit_deploy.backends.protocol import MAX_LANES, Backend, Step
 from rvit_deploy.errors import BackendError, RvitError
-from rvit_deploy.planning import PlannedFrame
+from rvit_deploy.schedules.planner import PlannedFrame
 from rvit_deploy.utils.arrays import Array, Floats
 
 logger = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from rvit_deploy.features.results import Features
 from rvit_deploy.runtime.pipeline import Progress
 from rvit_deploy.utils.background import POLL_SECONDS, DaemonPool, result_of
 from rvit_deploy.utils.cores import usable_memory_bytes
-from rvit_deploy.video import Source
+from rvit_deploy.video.options import Source
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

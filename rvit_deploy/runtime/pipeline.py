@@ -17,18 +17,20 @@ from rvit_deploy.backends.protocol import Backend
 from rvit_deploy.bundle.reader import Bundle
 from rvit_deploy.errors import BackendError, OptionError, VideoError
 from rvit_deploy.features.results import Features
-from rvit_deploy.planning.planner import pass_cost
 from rvit_deploy.runtime.batcher import Batcher
 from rvit_deploy.runtime.queries import QueryMaker
 from rvit_deploy.runtime.row_collector import RowCollector
 from rvit_deploy.runtime.schedules import schedule_maker
 from rvit_deploy.runtime.settings import Settings
+from rvit_deploy.schedules.planner import pass_cost
 from rvit_deploy.utils.arrays import Pixels
-from rvit_deploy.video import Sample, Source, VideoReader, fit_picture, open_video
-from rvit_deploy.video.opening import REMEDY, UseGpu
-from rvit_deploy.video.pictures import fit_pictures
-from rvit_deploy.video.provenance import describe_source_file
-from rvit_deploy.video.sources import is_url, source_name
+from rvit_deploy.video.decode.sampling import Sample
+from rvit_deploy.video.options import Source
+from rvit_deploy.video.pictures import fit_picture, fit_pictures
+from rvit_deploy.video.reader import VideoReader, open_video
+from rvit_deploy.video.source.opening import REMEDY, UseGpu
+from rvit_deploy.video.source.provenance import describe_source_file
+from rvit_deploy.video.source.sources import is_url, source_name
 
 logger = logging.getLogger(__name__)
 

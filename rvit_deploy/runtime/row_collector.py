@@ -14,11 +14,12 @@ import numpy as np
 
 from rvit_deploy.features.columns import FORMAT_VERSION
 from rvit_deploy.features.results import GAP_STEPS, Features
-from rvit_deploy.planning import PlannedFrame, Schedule
-from rvit_deploy.planning.anchors import Passes
 from rvit_deploy.runtime.batcher import Lane
+from rvit_deploy.schedules.anchors import Passes
+from rvit_deploy.schedules.fixed import Schedule
+from rvit_deploy.schedules.planner import PlannedFrame
 from rvit_deploy.utils.arrays import Floats
-from rvit_deploy.video import Sample
+from rvit_deploy.video.decode.sampling import Sample
 
 
 @dataclass

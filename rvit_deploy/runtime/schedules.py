@@ -5,13 +5,14 @@ from collections.abc import Callable
 
 from rvit_deploy.bundle.manifest import Manifest
 from rvit_deploy.errors import OptionError
-from rvit_deploy.planning import FixedSchedule, Planner, Schedule
-from rvit_deploy.planning.adaptive import LOOK_AHEAD_FRAMES, AdaptiveSchedule
-from rvit_deploy.planning.anchors import Passes
-from rvit_deploy.planning.cuts import CutFinder
-from rvit_deploy.planning.live_quality import LiveQualitySchedule
-from rvit_deploy.planning.quality import QualitySchedule
 from rvit_deploy.runtime.settings import Settings
+from rvit_deploy.schedules.adaptive import LOOK_AHEAD_FRAMES, AdaptiveSchedule
+from rvit_deploy.schedules.anchors import Passes
+from rvit_deploy.schedules.cuts import CutFinder
+from rvit_deploy.schedules.fixed import FixedSchedule, Schedule
+from rvit_deploy.schedules.live_quality import LiveQualitySchedule
+from rvit_deploy.schedules.planner import Planner
+from rvit_deploy.schedules.quality import QualitySchedule
 
 
 def schedule_maker(

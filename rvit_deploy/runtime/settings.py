@@ -8,9 +8,10 @@ from typing import Any, Literal, TypedDict, cast
 from rvit_deploy.bundle.architecture import Fit, ScheduleName
 from rvit_deploy.bundle.manifest import Manifest
 from rvit_deploy.errors import OptionError
-from rvit_deploy.planning import KEEP_STRATEGIES, SCHEDULES, Keep
+from rvit_deploy.schedules.fixed import SCHEDULES
+from rvit_deploy.schedules.keep import KEEP_STRATEGIES, Keep
 from rvit_deploy.utils.validation import check_choice, check_count
-from rvit_deploy.video import VideoOptions
+from rvit_deploy.video.options import VideoOptions
 
 DEFAULT_INTERLEAVE = 2
 DEFAULT_BUDGET = 0.5

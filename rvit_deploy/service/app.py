@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -15,11 +16,10 @@ from rvit_deploy.service import limits, schemas
 from rvit_deploy.service.gate import Gate
 from rvit_deploy.service.library_routes import PICTURE_SEARCH, SEARCH, library_routes
 from rvit_deploy.service.library_tasks import LibraryTasks
-from rvit_deploy.service.pages import add_pages
 from rvit_deploy.service.queues import Queue
 from rvit_deploy.service.refusals import Refusal, answer_errors
 from rvit_deploy.service.replies import JSON, WRITERS, choose_type
-from rvit_deploy.service.routing import MULTIPART, WORK_ERRORS, Responses, errors, refuse_ignored_options
+from rvit_deploy.service.schemas import MULTIPART, WORK_ERRORS, Responses, errors, refuse_ignored_options
 from rvit_deploy.service.tasks import Tasks
 
 VIDEO_EMBEDDINGS, VIDEO_SEARCH, TEXT_EMBEDDINGS = (
@@ -132,3 +132,33 @@ def create_app(
             expose_headers=["Accept-Ranges", "Content-Range", "Retry-After"],
         )
     return app
+
+
+_FOLDER = Path(__file__).parent / "page"
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'self'; img-src 'self' blob:; media-src 'self' blob:; object-src 'none'; "
+        "base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+
+
+def add_pages(app: FastAPI, *, with_library: bool) -> set[str]:
+    """Returns their routes. Each file has its own, so no request's path ever reaches the disk."""
+    files = {
+        f"/page/{path.name}": path for path in _FOLDER.iterdir() if path.suffix in _TYPES.keys() - {".html"}
+    }
+    files |= {"/docs": _FOLDER / "docs.html"} | ({"/": _FOLDER / "index.html"} if with_library else {})
+    contents = {route: (path.read_bytes(), _TYPES[path.suffix]) for route, path in files.items()}
+
+    async def send(request: Request) -> Response:
+        content, kind = contents[request.scope["route"].path]
+        return Response(content, headers=_HEADERS, media_type=kind)
+
+    for route in contents:
+        app.add_api_route(route, send, methods=["GET", "HEAD"], include_in_schema=False)
+    return set(contents)

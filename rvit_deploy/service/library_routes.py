@@ -9,13 +9,13 @@ from fastapi.params import Depends as Dependency
 from fastapi.responses import FileResponse
 
 from rvit_deploy.library.catalog import Entry
-from rvit_deploy.library.exports import Footage
+from rvit_deploy.library.reader import Footage
 from rvit_deploy.service import library_schemas as schemas
 from rvit_deploy.service import limits
-from rvit_deploy.service.credentials import LIBRARY, set_media_cookie
+from rvit_deploy.service.access import LIBRARY, set_media_cookie
 from rvit_deploy.service.library_tasks import LibraryTasks
 from rvit_deploy.service.queues import Queue
-from rvit_deploy.service.routing import MULTIPART, WORK_ERRORS, Responses, errors, refuse_ignored_options
+from rvit_deploy.service.schemas import MULTIPART, WORK_ERRORS, Responses, errors, refuse_ignored_options
 
 SEARCH, PICTURE_SEARCH = f"{LIBRARY}/search", f"{LIBRARY}/search/image"
 _VIDEO = f"{LIBRARY}/videos/{{video_id}}"

@@ -11,18 +11,16 @@ from typing import Any, BinaryIO, cast
 from rvit_deploy.encoder import Encoder, pipeline_of
 from rvit_deploy.errors import FeaturesError, RvitError
 from rvit_deploy.features.results import Query
+from rvit_deploy.grounding.curves import Curve
 from rvit_deploy.grounding.presets import find_preset
 from rvit_deploy.library.catalog import Entry
-from rvit_deploy.library.curves import Curve
-from rvit_deploy.library.exports import Footage
-from rvit_deploy.library.reader import LibraryReader, LibraryVideo
+from rvit_deploy.library.reader import Footage, LibraryReader, LibraryVideo
 from rvit_deploy.service import library_schemas as schemas
 from rvit_deploy.service.limits import CLIP_SIDE, MAX_CLIP_SECONDS
 from rvit_deploy.service.queues import Checkpoint
 from rvit_deploy.service.refusals import Refusal
-from rvit_deploy.service.tasks import Tasks
-from rvit_deploy.service.uploads import Upload
-from rvit_deploy.video.clips import suits_browsers, write_clip, write_thumbnail
+from rvit_deploy.service.tasks import Tasks, Upload
+from rvit_deploy.video.clips.cutting import suits_browsers, write_clip, write_thumbnail
 
 logger = logging.getLogger(__name__)
 

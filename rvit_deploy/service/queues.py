@@ -1,6 +1,8 @@
 """Bounded request queues, each with its own thread pool."""
 
 import asyncio
+import ctypes
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +12,6 @@ from typing import Any, TypeVar
 
 from fastapi import Request
 
-from rvit_deploy.service.memory import release_free_memory
 from rvit_deploy.service.metrics import Metrics
 from rvit_deploy.service.refusals import CLIENT_LEFT, Refusal
 
@@ -104,3 +105,19 @@ class Queue:
 async def _departure(request: Request) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
+
+
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def limit_free_memory() -> None:
+    """Fix two thresholds that glibc raises with each large block. A 1080p frame stays under both."""
+    if mallopt := getattr(_LIBC, "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 8 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 16 << 20)
+
+
+def release_free_memory() -> None:
+    if trim := getattr(_LIBC, "malloc_trim", None):
+        trim(0)

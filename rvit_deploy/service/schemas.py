@@ -1,16 +1,18 @@
 """Pydantic models of the requests and replies. Their field names are public."""
 
+from collections import Counter
 from typing import Annotated, Any, Literal, cast
 
-from fastapi import UploadFile
+from fastapi import Form, Request, UploadFile
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 from pydantic_core import PydanticCustomError
 
 from rvit_deploy.bundle.architecture import Fit, ScheduleName
 from rvit_deploy.grounding.presets import RULES
-from rvit_deploy.planning import Keep
 from rvit_deploy.runtime.settings import SourceOptions
+from rvit_deploy.schedules.keep import Keep
 from rvit_deploy.service.limits import MAX_FPS, MAX_MOMENTS, MAX_TEXT_CHARACTERS, MAX_TEXTS, MIN_FPS
+from rvit_deploy.service.refusals import Refusal
 
 Text = Annotated[str, Field(min_length=1, max_length=MAX_TEXT_CHARACTERS)]
 _REGION = r"^[0-9]{1,6}(, ?[0-9]{1,6}){3}$"
@@ -145,3 +147,22 @@ class Error(BaseModel):
 
 class ErrorReply(BaseModel):
     error: Error
+
+
+Responses = dict[int | str, dict[str, Any]]
+
+MULTIPART = Form(media_type="multipart/form-data")
+WORK_ERRORS = (400, 401, 408, 413, 422, 429, 500, 503)
+
+
+def errors(*statuses: int) -> Responses:
+    return {status: {"model": ErrorReply} for status in statuses}
+
+
+async def refuse_ignored_options(request: Request) -> None:
+    """Reject query parameters and repeated form fields, which FastAPI would silently ignore."""
+    for name in request.query_params:
+        raise Refusal(422, f"{name!r:.80} is in the URL. Send options as form fields.", param=name[:80])
+    for name, count in Counter(name for name, _ in (await request.form()).multi_items()).items():
+        if count > 1:
+            raise Refusal(422, f"{name!r:.80} is given {count} times. Give it once.", param=name[:80])

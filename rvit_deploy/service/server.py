@@ -10,7 +10,6 @@ import uvicorn
 
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.library.reader import LibraryReader
-from rvit_deploy.library.signals import stopping_on_signals
 from rvit_deploy.service.access import url_of
 from rvit_deploy.service.app import create_app
 from rvit_deploy.service.library_tasks import LibraryTasks
@@ -24,10 +23,10 @@ from rvit_deploy.service.limits import (
     QUEUED_TEXT_REQUESTS,
     Limits,
 )
-from rvit_deploy.service.memory import limit_free_memory
 from rvit_deploy.service.metrics import Metrics
-from rvit_deploy.service.queues import Queue
+from rvit_deploy.service.queues import Queue, limit_free_memory
 from rvit_deploy.service.tasks import Tasks
+from rvit_deploy.utils.signals import stopping_on_signals
 
 logger = logging.getLogger(__name__)
 

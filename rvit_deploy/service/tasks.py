@@ -1,13 +1,17 @@
 """The library calls behind each route. They block, and run in a queue's thread pool."""
 
 import base64
+import io
 import logging
 import re
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any, BinaryIO, cast
+
+from fastapi import UploadFile
 
 from rvit_deploy.bundle.reader import LABELS
 from rvit_deploy.encoder import Encoder, pipeline_of
@@ -20,12 +24,10 @@ from rvit_deploy.runtime.queries import QueryMaker
 from rvit_deploy.runtime.settings import SourceOptions
 from rvit_deploy.service import schemas
 from rvit_deploy.service.metrics import Metrics
-from rvit_deploy.service.notices import Notices
 from rvit_deploy.service.queues import Checkpoint
 from rvit_deploy.service.refusals import Refusal, server_failed
 from rvit_deploy.service.self_check import self_check
-from rvit_deploy.service.uploads import Upload
-from rvit_deploy.video import VideoOptions
+from rvit_deploy.video.options import VideoOptions
 
 logger = logging.getLogger(__name__)
 
@@ -155,3 +157,57 @@ def without_folders(source: str) -> str:
     if re.fullmatch(r"\w[^/\\]*/\w[^/\\]*", source):
         return source
     return re.split(r"[/\\]", re.sub(r"[/\\]+(?=,|$)", "", source))[-1]
+
+
+_MAX_NAME_CHARACTERS = 255
+
+
+class Upload(io.RawIOBase):
+    """Checks for cancellation at each read: at a low fps, the decoder may run long between two frames."""
+
+    def __init__(self, upload: UploadFile, checkpoint: Checkpoint) -> None:
+        self._file, self._checkpoint = upload.file, checkpoint
+        name = re.split(r"[/\\]", upload.filename or "")[-1]
+        self.name = "".join(filter(str.isprintable, name))[-_MAX_NAME_CHARACTERS:] or "upload"
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        self._checkpoint()
+        return self._file.read(size)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+
+class Notices(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._mine = threading.local()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        library = logging.getLogger("rvit_deploy")
+        library.addHandler(self)
+        try:
+            yield
+        finally:
+            library.removeHandler(self)
+
+    @contextmanager
+    def collect(self, into: list[str]) -> Iterator[None]:
+        """Append to `into` the warnings that this thread logs inside the block."""
+        self._mine.found = into
+        try:
+            yield
+        finally:
+            self._mine.found = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        found = getattr(self._mine, "found", None)
+        if found is not None and record.getMessage() not in found:
+            found.append(record.getMessage())

@@ -1,9 +1,9 @@
 """Decodes video into sampled pictures and motion maps. PyAV is imported on first use."""
 
+from rvit_deploy.video.decode.sampling import Sample
 from rvit_deploy.video.options import FITS, Source, VideoOptions
 from rvit_deploy.video.pictures import fit_picture, read_picture
 from rvit_deploy.video.reader import VideoReader, open_for, open_video
-from rvit_deploy.video.sampling import Sample
 
 __all__ = [
     "FITS",

@@ -15,13 +15,13 @@ from rvit_deploy.errors import OptionError, VideoError
 from rvit_deploy.utils.arrays import Pixels
 from rvit_deploy.utils.background import DaemonPool, in_background, result_of
 from rvit_deploy.utils.validation import check_choice, check_count
-from rvit_deploy.video.geometry import Shape, plan_layout
 from rvit_deploy.video.limits import MAX_PIXELS
 from rvit_deploy.video.options import FITS, Region, Source, VideoOptions, checked_region
-from rvit_deploy.video.pillow_frames import UnknownFormatError, pillow_frames
+from rvit_deploy.video.picture.geometry import Shape, plan_layout
+from rvit_deploy.video.picture.pillow_frames import UnknownFormatError, pillow_frames
+from rvit_deploy.video.picture.scaling import Scaler, rgb_frame
 from rvit_deploy.video.reader import open_video
-from rvit_deploy.video.scaling import Scaler, rgb_frame
-from rvit_deploy.video.sources import may_stall, naming_errors, read_whole, source_name
+from rvit_deploy.video.source.sources import may_stall, naming_errors, read_whole, source_name
 
 # One thread copies the pictures for all of these, and is the limit beyond them.
 _MOST_RESIZERS = 8

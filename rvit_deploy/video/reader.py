@@ -14,13 +14,13 @@ from rvit_deploy.bundle.manifest import Manifest
 from rvit_deploy.errors import VideoError
 from rvit_deploy.utils.background import in_background, result_of
 from rvit_deploy.utils.validation import check_count
+from rvit_deploy.video.decode.sampling import Sample, SampleTimes
+from rvit_deploy.video.decode.track import Track
 from rvit_deploy.video.limits import LONG_GAP_SECONDS, MAX_ROWS, check_rows
-from rvit_deploy.video.opening import UseGpu
 from rvit_deploy.video.options import Source, VideoOptions
-from rvit_deploy.video.sampling import Sample, SampleTimes
-from rvit_deploy.video.sources import may_stall, naming_errors, source_name
-from rvit_deploy.video.streams import BROADCAST_FORMATS
-from rvit_deploy.video.track import Track
+from rvit_deploy.video.source.opening import UseGpu
+from rvit_deploy.video.source.sources import may_stall, naming_errors, source_name
+from rvit_deploy.video.source.streams import BROADCAST_FORMATS
 
 T = TypeVar("T")
 

@@ -10,12 +10,13 @@ from types import SimpleNamespace
 import pytest
 
 from rvit_deploy import BackendError, Encoder, OptionError
-from rvit_deploy.backends import choice, open_backend
+from rvit_deploy.backends import choice
+from rvit_deploy.backends.choice import open_backend
 from rvit_deploy.backends.cuda import onnx_executor, wheels
 from rvit_deploy.backends.cuda.probe import NoGpuError
 from rvit_deploy.backends.tensorrt import bindings, build
 from rvit_deploy.bundle.reader import Bundle
-from rvit_deploy.tools import doctor
+from rvit_deploy.checks import doctor
 from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
 from tests.backends.cuda.simulator import GPU, SimulatedDevice
 

@@ -4,7 +4,7 @@ from PIL import Image
 
 from benchmarks.parity import SIGLIP_SENTENCES, clip_frames, siglip_features
 from rvit_deploy import Encoder, Features
-from rvit_deploy.cli.demo import ABSENT, BACKBONE
+from rvit_deploy.cli.commands.demo import ABSENT, BACKBONE
 from rvit_deploy.errors import DownloadError
 from rvit_deploy.model import load
 from rvit_deploy.model.repository import Repository

@@ -8,7 +8,7 @@ import pytest
 
 from rvit_deploy import Encoder, Features, OutputError
 from tests.backend_double import PATIENCE
-from tests.runtime.live import servers
+from tests.live import servers
 from tests.video import clips
 
 

@@ -6,8 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from rvit_deploy import Encoder
-from rvit_deploy.backends import open_backend
-from rvit_deploy.backends.choice import check_library
+from rvit_deploy.backends.choice import check_library, open_backend
 from rvit_deploy.bundle.reader import Bundle
 from rvit_deploy.errors import BackendError
 from rvit_deploy.utils.sample_video import SAMPLE_VIDEO

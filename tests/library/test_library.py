@@ -14,7 +14,7 @@ from rvit_deploy.library import indexing, retrieval, vector_index
 from rvit_deploy.library.catalog import Catalog
 from rvit_deploy.library.vector_index import VectorIndex
 from tests import tiny
-from tests.library.support import make_library, random_features, stamps
+from tests.support import make_library, random_features, stamps
 
 LIBRARY = Path("li#b?r%20ary 'é")
 

@@ -20,7 +20,7 @@ from rvit_deploy.model.distilled import untrained_weights, with_tokenizer
 from rvit_deploy.model.load import load_backbone, read_blueprint
 from rvit_deploy.model.merging import Merger
 from rvit_deploy.model.rebuild import rebuild_vision
-from rvit_deploy.planning.keep import to_patches
+from rvit_deploy.schedules.keep import to_patches
 from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
 from tests import tiny
 from tests.model import originals

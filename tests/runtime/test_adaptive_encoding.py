@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from rvit_deploy import Encoder, Features, OptionError
-from rvit_deploy.planning import KEEP_STRATEGIES
+from rvit_deploy.schedules.keep import KEEP_STRATEGIES
 from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
-from rvit_deploy.video import VideoOptions, open_video
+from rvit_deploy.video.options import VideoOptions
+from rvit_deploy.video.reader import open_video
 from tests import tiny
 
 ADAPTIVE = {"schedule": "adaptive", "budget": 0.3}

@@ -16,7 +16,7 @@ from click.testing import CliRunner
 from rvit_deploy import BackendError, Encoder, Features, OptionError
 from rvit_deploy.backends.cpu.backend import CpuBackend
 from rvit_deploy.bundle.reader import Bundle
-from rvit_deploy.cli import bench
+from rvit_deploy.cli.commands import bench
 from rvit_deploy.export import checks
 from rvit_deploy.export.writer import write_bundle
 from rvit_deploy.runtime.batcher import Lane

@@ -6,8 +6,8 @@ import pytest
 
 from rvit_deploy import Encoder, Library
 from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
-from tests.library.support import random_features
 from tests.service.running import HTML_NAME, KEY, ORIGIN, start
+from tests.support import random_features
 
 
 @pytest.fixture(scope="session")

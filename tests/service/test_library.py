@@ -13,11 +13,12 @@ import pytest
 from PIL import Image
 
 from rvit_deploy import Library, OptionError
-from rvit_deploy.service import access, credentials
+from rvit_deploy.service import access
+from rvit_deploy.service import access as credentials
 from rvit_deploy.service.refusals import Refusal
 from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
-from tests.library.support import make_library
 from tests.service.running import KEY, ORIGIN, read_reply
+from tests.support import make_library
 
 SEARCH, VIDEOS = "/v1/library/search", "/v1/library/videos"
 NO_KEY = {"Authorization": None}

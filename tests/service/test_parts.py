@@ -21,10 +21,9 @@ from rvit_deploy.service.queues import Queue
 from rvit_deploy.service.refusals import Refusal
 from rvit_deploy.service.replies import JSON, NPZ, as_json, choose_type
 from rvit_deploy.service.schemas import TextRequest
-from rvit_deploy.service.tasks import Tasks, without_folders
-from rvit_deploy.service.uploads import Upload
+from rvit_deploy.service.tasks import Tasks, Upload, without_folders
 from tests import tiny
-from tests.tools.evaluation.conftest import colour_bundle  # noqa: F401 (a fixture)
+from tests.evaluation.conftest import colour_bundle  # noqa: F401 (a fixture)
 
 
 @given(rows=st.integers(1, 80), size=st.sampled_from([1, 24, 768]), seed=st.integers(0, 9))

@@ -5,7 +5,7 @@ import io
 import pytest
 
 from rvit_deploy import VideoError
-from tests.runtime.live import servers
+from tests.live import servers
 from tests.video.clips import numbered, read, write
 
 FRAMES = 50

@@ -9,14 +9,14 @@ import pytest
 from av.codec import hwaccel
 
 from rvit_deploy import Encoder
-from rvit_deploy.backends import open_backend
+from rvit_deploy.backends.choice import open_backend
 from rvit_deploy.backends.cuda.probe import NoGpuError
 from rvit_deploy.bundle.reader import Bundle
 from rvit_deploy.errors import VideoError
 from rvit_deploy.runtime import pipeline
-from rvit_deploy.video import opening, streams
-from rvit_deploy.video.decoding import Decoder
-from rvit_deploy.video.sources import Input
+from rvit_deploy.video.decode.decoding import Decoder
+from rvit_deploy.video.source import opening, streams
+from rvit_deploy.video.source.sources import Input
 
 
 @pytest.fixture

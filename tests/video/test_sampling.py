@@ -11,10 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy.errors import OptionError, VideoError
-from rvit_deploy.video import VideoOptions, limits, open_video
-from rvit_deploy.video.damage import Damage
-from rvit_deploy.video.sampling import SampleTimes
-from rvit_deploy.video.timeline import Stamped, Timeline
+from rvit_deploy.video import limits
+from rvit_deploy.video.decode.sampling import SampleTimes
+from rvit_deploy.video.decode.timeline import Stamped, Timeline
+from rvit_deploy.video.options import VideoOptions
+from rvit_deploy.video.reader import open_video
+from rvit_deploy.video.source.damage import Damage
 from tests.video.clips import KINDS, RATE, numbered, read, write
 
 

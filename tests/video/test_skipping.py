@@ -9,8 +9,11 @@ import av
 import numpy as np
 import pytest
 
-from rvit_deploy.video import VideoOptions, open_video, runs, share, track
-from rvit_deploy.video.decoding import Decoder
+from rvit_deploy.video.decode import runs, track
+from rvit_deploy.video.decode import sparse as share
+from rvit_deploy.video.decode.decoding import Decoder
+from rvit_deploy.video.options import VideoOptions
+from rvit_deploy.video.reader import open_video
 from tests.backend_double import eventually
 from tests.video.clips import KINDS, numbered, read, write
 

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy import OptionError, VideoError
-from rvit_deploy.video.sources import is_camera, source_name
-from tests.runtime.live import servers
+from rvit_deploy.video.source.sources import is_camera, source_name
+from tests.live import servers
 from tests.video import clips
 
 HLS = "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXT-X-MEDIA-SEQUENCE:0\n#EXTINF:1,\n{}\n#EXT-X-ENDLIST\n"
@@ -127,7 +127,7 @@ def test_a_download_that_fails_shows_no_secret(monkeypatch):
         writer.write(b"HTTP/1.0 403 Forbidden\r\n\r\n")
 
     for handle, timeout, cause in ((refuse, 90, "403"), (servers.never_answer, 0.2, "no video within 0.2 s")):
-        monkeypatch.setattr("rvit_deploy.video.sources.NETWORK_TIMEOUT_SECONDS", timeout)
+        monkeypatch.setattr("rvit_deploy.video.source.sources.NETWORK_TIMEOUT_SECONDS", timeout)
         with servers.serving(handle) as server:
             url = f"http://me:hunter2@{server.address}/a.mp4?token=hunter2"
             with pytest.raises(VideoError, match=f"^http://{server.address}/a.mp4: .*{cause}") as error:

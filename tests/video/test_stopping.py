@@ -10,16 +10,16 @@ import time
 import pytest
 
 from rvit_deploy.errors import VideoError
-from rvit_deploy.video.sources import Input
+from rvit_deploy.video.source.sources import Input
 from tests.backend_double import PATIENCE
-from tests.runtime.live import servers
+from tests.live import servers
 from tests.video.clips import numbered, write
 
 # A stalled download would outlast the test's patience, so only a program that does not wait can pass.
 PROGRAM = """
 import sys
 from rvit_deploy import Encoder
-from rvit_deploy.video import sources
+from rvit_deploy.video.source import sources
 sources.NETWORK_TIMEOUT_SECONDS = 3600
 bundle, video, url = sys.argv[1:]
 encoder = Encoder(bundle, backend="cpu", threads=1)
@@ -81,7 +81,9 @@ def test_a_silent_camera_is_waited_for_only_once():
 def test_a_half_read_file_on_several_cores_lets_the_program_exit(tmp_path):
     code = """
 import sys, time
-from rvit_deploy.video import VideoOptions, open_video, sparse
+from rvit_deploy.video import VideoOptions
+from rvit_deploy.video import open_video
+from rvit_deploy.video.decode import sparse
 # A function of this module's own would keep its variables, and so the reader, from being freed.
 sparse.SparseDecoder._elsewhere = eval("lambda *_: sleep(3600)", {"sleep": time.sleep})
 samples = iter(open_video(sys.argv[1], VideoOptions(), size=8, motion_grid=None, threads=3))

@@ -54,7 +54,8 @@ def every_call(cuda_driver, path):
     import pytest
 
     from rvit_deploy import BackendError
-    from rvit_deploy.backends import choice, open_backend
+    from rvit_deploy.backends import choice
+    from rvit_deploy.backends.choice import open_backend
     from rvit_deploy.backends.cuda import over_bindings
     from rvit_deploy.bundle.reader import Bundle
     from tests.backends.cuda.stand_ins import tensorrt_on

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from rvit_deploy import BackendError, Encoder
-from rvit_deploy.backends import open_backend
+from rvit_deploy.backends.choice import open_backend
 from rvit_deploy.backends.cuda import onnx_executor
 from rvit_deploy.backends.cuda.slots import SlotPool
 from rvit_deploy.bundle.reader import Bundle

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rvit_deploy import BackendError, Encoder
-from rvit_deploy.backends import open_backend
+from rvit_deploy.backends.choice import open_backend
 from rvit_deploy.backends.cuda import scheduler
 from rvit_deploy.backends.cuda.stage import batch_sizes
 from rvit_deploy.bundle.reader import Bundle

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rvit_deploy import BackendError, Encoder, VideoError
-from rvit_deploy.backends import open_backend
+from rvit_deploy.backends.choice import open_backend
 from rvit_deploy.backends.cuda.scheduler import Scheduler
 from rvit_deploy.backends.protocol import MAX_LANES
 from rvit_deploy.bundle.reader import Bundle

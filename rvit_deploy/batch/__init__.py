@@ -1,0 +1,1 @@
+"""Runs over many videos: finding them, resuming, Ray, and segments."""

@@ -1,0 +1,170 @@
+"""Encodes files and folders into a folder of feature files, and resumes an earlier run."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Any
+
+from rvit_deploy.batch.folders import STANDARD_INPUT, Paths, find_files, output_paths
+from rvit_deploy.batch.on_ray import run_on_ray
+from rvit_deploy.batch.ray_session import LOCAL, check_address
+from rvit_deploy.batch.segments import name_urls_apart, write_segments
+from rvit_deploy.batch.tally import Tally
+from rvit_deploy.batch.worker import Job, Outcome, Worker, is_stream
+from rvit_deploy.encoder import Encoder
+from rvit_deploy.errors import OptionError, VideoError
+from rvit_deploy.features.parquet import require_parquet
+from rvit_deploy.features.writing import FORMATS
+from rvit_deploy.live.stream import is_live
+from rvit_deploy.runtime.settings import check_seconds, split_options
+from rvit_deploy.utils.atomic_writes import check_writable, clear_leftovers
+from rvit_deploy.utils.extras import require_extra
+from rvit_deploy.utils.validation import check_choice
+from rvit_deploy.video.source.sources import source_name
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_SEGMENT_SECONDS = 7 * 24 * 3600
+
+
+def encode_folder(
+    videos: Paths,
+    output: str | os.PathLike[str],
+    *,
+    format: str = "npz",
+    overwrite: bool = False,
+    ray: str | bool | None = None,
+    ray_workers: int | None = None,
+    **options: Any,
+) -> list[Outcome]:
+    """Write each video's features to `output/<file name>.npz`. A rerun skips those that are finished.
+
+    Args:
+        videos: A video, a folder of them, or several of either.
+        output: The folder for the feature files.
+        format: `npz`, `parquet` or `npy`.
+        overwrite: Also encode the videos whose features are finished.
+        ray: A Ray cluster's `HOST:PORT` or `auto`; or True, to start a local Ray.
+        ray_workers: By default, one for each GPU, or for every few cores.
+        **options: The arguments of `Encoder`, such as `bundle`, and the options of `Encoder.encode`.
+
+    Returns:
+        For each video, in order of completion: its `name`, its `output`, a `state` of `encoded`,
+        `skipped` or `failed`, and the `reason`. A failure is also logged, and the run continues.
+
+    Raises:
+        OptionError: An option is not valid, or two videos would share an output.
+        VideoError: A folder holds no video, or cannot be listed.
+        OutputError: No file can be written, as on a full disk.
+        BundleError, BackendError: As from `Encoder`.
+    """
+    if isinstance(ray, str):
+        check_address(ray)
+    address = LOCAL if ray is True else ray or None
+    run = FolderRun(videos, Path(output), options, file_format=format, ray=address, ray_workers=ray_workers)
+    if run.unlisted:
+        raise run.unlisted[0]
+    tally, outcomes = Tally(len(run.jobs)), []
+    for outcome in run.outcomes(overwrite):
+        tally.add(outcome)
+        outcomes.append(outcome)
+    logger.info("%s", "\n".join(tally.finish()))
+    return outcomes
+
+
+class FolderRun:
+    """One run's jobs, validated before any work. `unlisted` has an error for each unlistable subfolder."""
+
+    def __init__(
+        self,
+        videos: Paths,
+        output: Path,
+        keywords: dict[str, Any],
+        *,
+        file_format: str,
+        ray: str | None,
+        ray_workers: int | None,
+        segment_seconds: float | None = None,
+    ) -> None:
+        check_choice("format", file_format, FORMATS)
+        names = ("live", "max_delay_seconds", "timeout_seconds")
+        self._streaming = {name: keywords.pop(name) for name in names if name in keywords}
+        self._arguments, self._options = split_options(keywords)
+        self._output, self._ray, self._ray_workers = output, ray, ray_workers
+        self.unlisted = list[VideoError]()
+        found = find_files(videos, unlisted=self.unlisted.append)
+        if segment_seconds is not None:  # which no rerun looks up by name
+            found = name_urls_apart(found)
+        paths = output_paths(found, output, f".{file_format}")
+        sources = {path: sys.stdin.buffer if name == STANDARD_INPUT else name for path, name in paths.items()}
+        self.jobs = [Job(source_name(source), source, path) for path, source in sources.items()]
+        self._live = live = [job for job in self.jobs if is_live(job.source, self._streaming.get("live"))]
+        if segment_seconds is not None:
+            check_seconds("--segment-seconds", segment_seconds, least=0.001, most=_LONGEST_SEGMENT_SECONDS)
+            if ray or file_format != "npz":
+                other = "--ray" if ray else f"--format {file_format}"
+                raise OptionError(f"--segment-seconds does not go with {other}. Leave one of them out.")
+        elif live and "end" not in self._options:
+            raise OptionError(f"{live[0].name} is live, so it has no end. Give --segment-seconds or --end.")
+        if live and file_format == "npy":
+            raise OptionError(f"{live[0].name} is live and may have gaps, which npy cannot show. Use npz.")
+        if file_format == "parquet":
+            require_parquet()
+        if ray_workers and not ray:
+            raise OptionError("--ray-workers is for Ray. Add --ray.")
+        if ray:
+            self._check_fit_for_ray()
+
+    def outcomes(
+        self, overwrite: bool, on_seconds: Callable[[float], object] = float
+    ) -> Generator[Outcome, None, None]:
+        """Yield each job's outcome. Any thread may call `on_seconds`, with the seconds just encoded."""
+        if not self._ray:
+            with Encoder(**self._arguments) as encoder:
+                worker = Worker(encoder, self._options, streaming=self._streaming, overwrite=overwrite)
+                self._prepare()
+                yield from worker.run(self.jobs, on_seconds)
+        else:
+            self._prepare()
+            try:
+                yield from run_on_ray(
+                    self.jobs,
+                    self._arguments,
+                    self._options,
+                    folder=self._output,
+                    overwrite=overwrite,
+                    address=self._ray,
+                    workers=self._ray_workers,
+                )
+            finally:
+                self._clear()  # after workers that died
+
+    def write_segments(self, seconds: float, on_file: Callable[[Path], object]) -> int:
+        """Run the jobs as streams, writing a file for each span of `seconds`. Returns the exit code."""
+        with Encoder(**self._arguments) as encoder:
+            self._prepare()
+            streams = {
+                job.output: encoder.stream(job.source, **self._options, **self._streaming)
+                for job in self.jobs
+            }
+            return write_segments(streams, {job.output for job in self._live}, seconds, on_file)
+
+    def _check_fit_for_ray(self) -> None:
+        if "device" in self._arguments:
+            raise OptionError(
+                "Ray gives each worker its GPU. Leave out --device, or set CUDA_VISIBLE_DEVICES."
+            )
+        for job in self.jobs:
+            if is_stream(job.source, self._streaming.get("live")):
+                raise OptionError(f"{job.name} is a pipe or is live, and Ray takes files. Leave out --ray.")
+        require_extra("ray", "ray", "pyarrow", "pandas")
+
+    def _prepare(self) -> None:
+        self._clear()  # first, since leftovers may be what fills the disk
+        check_writable(self._output)
+
+    def _clear(self) -> None:
+        for folder in {self._output} | {job.output.parent for job in self.jobs}:
+            clear_leftovers(folder)

@@ -1,0 +1,164 @@
+"""Finds the videos and feature files that a command's arguments name, and says where features go."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import TypeAlias
+from unicodedata import normalize
+from urllib.parse import unquote
+
+from rvit_deploy.errors import OptionError, VideoError
+from rvit_deploy.utils.atomic_writes import ignores_case
+from rvit_deploy.utils.suffixes import ARRAY_SUFFIX, FEATURES_SUFFIX, SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES
+from rvit_deploy.video.source.sources import is_camera, is_url, source_name
+
+logger = logging.getLogger(__name__)
+
+STANDARD_INPUT = "-"
+_SUFFIXES_NAMED = 12
+
+Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+_OnError: TypeAlias = Callable[[VideoError], object]
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    source: str
+    name: PurePosixPath  # below the folder that was named, or the file's own name
+
+
+def find_files(
+    arguments: Paths,
+    suffixes: Collection[str] = VIDEO_SUFFIXES,
+    *,
+    unlisted: _OnError | None = None,
+) -> list[Found]:
+    """Each argument, with a folder replaced by its files that have one of `suffixes`.
+
+    A subfolder that cannot be listed is an error, which goes to `unlisted` if that is given.
+    """
+    found = []
+    for argument in map(os.fsdecode, [arguments] if isinstance(arguments, str | os.PathLike) else arguments):
+        if argument == STANDARD_INPUT:
+            found.append(Found(argument, PurePosixPath("stdin")))
+        elif is_url(argument):
+            name = unquote(source_name(argument).rstrip("/")).rpartition("/")[2].strip(".")
+            found.append(Found(argument, PurePosixPath(name or "video")))
+        elif os.path.isdir(argument):  # noqa: PTH112 (never raises)
+            found += _in_folder(Path(argument), suffixes, unlisted)
+        else:
+            found.append(Found(argument, PurePosixPath(Path(argument).name)))
+    return found
+
+
+def reads_once(source: str) -> bool:
+    """Whether the source is a pipe or a camera, which cannot be read a second time."""
+    with suppress(OSError):  # a long URL is no path, and opening a bad path reports the cause
+        return source == STANDARD_INPUT or is_camera(source) or Path(source).is_fifo()
+    return False
+
+
+def output_paths(videos: Iterable[Found], folder: Path, suffix: str = FEATURES_SUFFIX) -> dict[Path, str]:
+    """The source of each file to write. Two sources may not share one; the same source twice counts once."""
+    sources: dict[Path, str] = {}
+    real_folder, folds = cache(os.path.realpath), cache(lambda: ignores_case(folder))
+    places: dict[str, str] = {}  # the source of each file on the disk, however its path is spelled
+    spellings: dict[str, str] = {}
+    for video in videos:
+        # The programs that read plain arrays ask for `talk.npy`, by the video's name in their annotations.
+        name = video.name.parent / video.name.stem if suffix == ARRAY_SUFFIX else video.name
+        path = folder / f"{name}{suffix}"
+        place = f"{real_folder(path.parent)}/{path.name}"
+        alike = spellings.setdefault(normalize("NFC", place).casefold(), place)
+        if alike != place and folds():
+            place = alike
+        if (earlier := places.get(place)) is None:
+            places[place] = sources[path] = video.source
+        elif earlier != video.source and os.path.realpath(earlier) != os.path.realpath(video.source):
+            apart = suffix != ARRAY_SUFFIX and sources.get(path) == earlier and not is_url(video.source)
+            raise OptionError(
+                f"{source_name(earlier)} and {source_name(video.source)} would both be written to {path}. "
+                f"{'Name the folder that holds both' if apart else 'Rename one'}, "
+                "or encode them into different folders."
+            )
+    return sources
+
+
+def _in_folder(folder: Path, suffixes: Collection[str], unlisted: _OnError | None) -> list[Found]:
+    found, hidden, others = list[Found](), list[str](), list[str]()
+    for path in _walk(folder, set(), unlisted):
+        wanted = path.suffix.lower() in suffixes or (".gif" in suffixes and _is_animated(path))
+        if path.name.startswith("."):
+            if wanted and not path.name.startswith("._"):  # macOS keeps a file's attributes under that name
+                hidden.append(str(path))
+        elif wanted:
+            found.append(Found(str(path), PurePosixPath(path.relative_to(folder).as_posix())))
+        elif path.suffix not in {*SEARCHABLE_SUFFIXES, ARRAY_SUFFIX}:
+            others.append(str(path))
+    if not found:
+        examples = ".mp4, .npz or .parquet" if FEATURES_SUFFIX in suffixes else ".mp4"
+        raise VideoError(f"{folder} holds no file with a suffix such as {examples}. Name each file itself.")
+    if others:
+        counts = Counter(Path(path).suffix.lower() or "with none" for path in others).most_common()
+        listed = [f"{count} {suffix}" for suffix, count in counts[:_SUFFIXES_NAMED]]
+        logger.warning(
+            "Passed over %d of the files in %s with no video suffix (%s). To read one, name it itself.",
+            len(others),
+            folder,
+            ", ".join(listed + ["..."] * (len(counts) > _SUFFIXES_NAMED)),
+        )
+    if hidden:
+        logger.warning(
+            "Passed over %d hidden files, such as %s. To read one, name it itself.", len(hidden), hidden[0]
+        )
+    return found
+
+
+def _is_animated(path: Path) -> bool:
+    """Whether this is a WebP or AVIF that moves. Most are stills, so their suffixes are not a video's."""
+    if path.suffix.lower() in (".webp", ".avif"):
+        with suppress(OSError), path.open("rb") as file:
+            head = file.read(64).ljust(64, b"\0")
+            return (
+                bool(head[20] & 2) if head[8:16] == b"WEBPVP8X" else head[4:8] == b"ftyp" and b"avis" in head
+            )
+    return False
+
+
+def _walk(folder: Path, above: set[Path], unlisted: _OnError | None) -> Iterator[Path]:
+    """Yield files in name order. It follows symlinks, but skips their cycles and hidden folders."""
+    real = folder.resolve()
+    if real in above:
+        return
+    try:
+        with os.scandir(folder) as listing:
+            entries = sorted((entry.name, _kind(entry)) for entry in listing)
+    except OSError as error:
+        failure = VideoError(f"Cannot list {folder}: {error.strerror}.")
+        if not (above and unlisted):
+            raise failure from error
+        unlisted(failure)
+        return
+    for name, kind in entries:
+        if kind == "file":
+            yield folder / name
+        elif name.startswith("."):
+            continue
+        elif kind == "folder":
+            yield from _walk(folder / name, above | {real}, unlisted)
+        else:
+            logger.warning("Passed over %s, a pipe or a device. To read it, name it itself.", folder / name)
+
+
+def _kind(entry: os.DirEntry[str]) -> str:
+    with suppress(OSError):  # a broken link counts as a file, so that opening it reports the cause
+        if entry.is_dir():
+            return "folder"
+        if not entry.is_file() and entry.stat():
+            return "other"
+    return "file"

@@ -1,0 +1,208 @@
+"""Spreads a run over Ray Data. Each worker reads its videos and writes their features itself."""
+
+import logging
+import os
+import pickle
+import platform
+import warnings
+from collections.abc import Collection, Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+from logging.handlers import QueueHandler
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, TypeAlias
+
+from rvit_deploy.backends.choice import GPU_BACKENDS
+from rvit_deploy.batch.ray_session import LOCAL, ray_session
+from rvit_deploy.batch.worker import Job, Outcome, Worker
+from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.encoder import Encoder
+from rvit_deploy.errors import BackendError, OptionError, OutputError, RvitError
+from rvit_deploy.runtime.settings import Settings, SourceOptions
+from rvit_deploy.utils.atomic_writes import held_file
+from rvit_deploy.utils.cores import usable_cores
+from rvit_deploy.video.source.sources import is_url, source_name
+
+logger = logging.getLogger(__name__)
+
+_MOST_FILES_A_TASK = 32
+_MOST_DEFAULT_THREADS = 4
+_RETRIES = 3  # not for ever, since a file may crash every worker that opens it
+_Reply: TypeAlias = Outcome | RvitError | logging.LogRecord
+
+
+@dataclass(frozen=True)
+class Pool:
+    workers: int
+    threads: int
+    gpus: int  # for each worker
+
+
+def plan_pool(
+    nodes: list[dict[str, float]], *, backend: str, workers: int | None, threads: int | None, grows: bool
+) -> Pool:
+    """One worker for each GPU, or else as many as the cores allow. `nodes` are Ray's resources."""
+    gpus = int(backend != "cpu" and any(node.get("GPU") for node in nodes))
+    if backend in GPU_BACKENDS and not gpus and not (grows and workers):
+        raise BackendError(
+            f"The {backend} backend needs an NVIDIA GPU, and Ray has none. Pass --backend cpu."
+        )
+    gpus = gpus or int(backend in GPU_BACKENDS)
+    sizes = [(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in nodes]
+    sizes = [(cpus, cards) for cpus, cards in sizes if cpus and (cards or not gpus)]
+
+    def room(each: int) -> int:
+        return sum(min(cpus // each, cards) if gpus else cpus // each for cpus, cards in sizes)
+
+    if threads is None:
+        shares = [cpus // cards if gpus else min(cpus // 2, _MOST_DEFAULT_THREADS) for cpus, cards in sizes]
+        threads = max(min(shares, default=1), 1)
+        while workers and threads > 1 and room(threads) < workers:
+            threads -= 1
+    if not (workers or room(threads)):
+        raise OptionError(
+            f"No node of Ray has room for a worker of {threads} threads. "
+            "Lower --threads, or give --ray-workers if the cluster grows on demand."
+        )
+    if workers and workers > room(threads):
+        if not grows:
+            raise OptionError(
+                f"--ray-workers cannot be {workers}. This machine has room for {room(threads)}."
+            )
+        logger.warning(
+            "Ray has room for %d of %d workers. The rest wait for it to grow.", room(threads), workers
+        )
+    return Pool(workers or room(threads), threads, gpus)
+
+
+def run_on_ray(
+    jobs: Sequence[Job],
+    encoder: dict[str, Any],
+    options: SourceOptions,
+    *,
+    folder: Path,
+    overwrite: bool,
+    address: str,
+    workers: int | None,
+) -> Generator[Outcome, None, None]:
+    """As `Worker.run`. The bundle, the videos and `folder` must be at the same paths on every node."""
+    bundle = Bundle(encoder.get("bundle"))
+    Settings.resolve(options, SourceOptions, bundle.manifest)  # fail before Ray has started
+    cache = encoder.get("engine_cache")
+    encoder = encoder | {"bundle": bundle.folder, "engine_cache": cache and Path(cache).absolute()}
+    cpus = max(usable_cores(), (workers or 1) * encoder.get("threads", 1))
+    with ray_session(address, local_cpus=cpus), held_file(folder.absolute() / "marker") as (marker, _):
+        import ray
+
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+        pool = plan_pool(
+            nodes,
+            backend=encoder.get("backend", "auto"),
+            workers=workers,
+            threads=encoder.get("threads"),
+            grows=address != LOCAL,
+        )
+        pool = replace(pool, workers=min(pool.workers, len(jobs)))
+        logger.info("Ray: %d workers of %d threads and %d GPUs each.", pool.workers, pool.threads, pool.gpus)
+        setup = marker, encoder | {"threads": pool.threads}, options, overwrite
+        waiting, said = {job.output.absolute(): job for job in jobs}, set[str]()
+        for reply in _in_rounds(waiting.values(), pool, setup):
+            if isinstance(reply, RvitError):
+                raise reply
+            if isinstance(reply, Outcome):
+                if job := waiting.pop(reply.output, None):
+                    reason = reply.reason.replace(source_name(_anywhere(job).source), job.name, 1)
+                    yield replace(reply, output=job.output, reason=reason)
+            elif (message := reply.getMessage()) not in said:  # every worker warns of the same bundle
+                said.add(message)
+                logger.log(reply.levelno, "%s", message)
+    for job in waiting.values():
+        reason = f"{job.name}: Its Ray worker failed or kept dying. Try it without --ray."
+        yield Outcome(name=job.name, output=job.output, state="failed", reason=reason)
+
+
+def _in_rounds(waiting: Collection[Job], pool: Pool, setup: tuple[Any, ...]) -> Iterator[_Reply]:
+    """Run the jobs, then retry the lost ones. The caller removes finished jobs from `waiting`.
+
+    A file that crashes its worker loses the rest of its task too, and would on every rerun. So each job
+    that did not return is retried in a task of its own.
+    """
+    size = min(max(len(waiting) // (4 * pool.workers), 1), _MOST_FILES_A_TASK)
+    yield from _replies(list(waiting), pool, setup, size)
+    if waiting and size > 1:
+        logger.warning("Workers kept dying. Trying %d files again, one at a time.", len(waiting))
+        yield from _replies(list(waiting), replace(pool, workers=min(pool.workers, len(waiting))), setup, 1)
+
+
+def _replies(jobs: Sequence[Job], pool: Pool, setup: tuple[Any, ...], size: int) -> Iterator[_Reply]:
+    import ray.data
+
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.max_errored_blocks = -1  # the caller reports the jobs that never come back
+    # Pickled, since Arrow's strings cannot hold a file name that is not UTF-8.
+    tasks = [
+        {"jobs": pickle.dumps([_anywhere(job) for job in jobs[first : first + size]])}
+        for first in range(0, len(jobs), size)
+    ]
+    # Ray has deprecated max_task_retries here, and names no other way to bound the retries.
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
+    replies: Any = ray.data.from_items(tasks, override_num_blocks=len(tasks)).map_batches(
+        _RayWorker,
+        fn_constructor_args=setup,
+        batch_size=None,
+        batch_format="pyarrow",
+        # A task that was queued behind another would use up its retries on that one's crashes.
+        compute=ray.data.ActorPoolStrategy(size=pool.workers, max_tasks_in_flight_per_actor=1),
+        num_cpus=pool.threads,
+        num_gpus=pool.gpus,
+        max_task_retries=_RETRIES,
+    )
+    try:
+        for table in replies.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+            yield from map(pickle.loads, table["reply"].to_pylist())
+    except ray.exceptions.RayError as error:
+        cause = str(error).strip().rpartition("\n")[2]
+        raise BackendError(f"Ray failed: {cause}\nEvery node needs this release of rvit-deploy.") from error
+
+
+def _anywhere(job: Job) -> Job:
+    """The job with absolute paths, since a Ray worker has its own working folder."""
+    assert isinstance(job.source, str)
+    source = job.source if is_url(job.source) else str(Path(job.source).absolute())
+    return Job(job.name, source, job.output.absolute())
+
+
+class _RayWorker:
+    """The Ray actor. It returns errors and log records as replies, so the output is as without Ray."""
+
+    def __init__(
+        self, marker: Path, encoder: dict[str, Any], options: SourceOptions, overwrite: bool
+    ) -> None:
+        self._log: SimpleQueue[logging.LogRecord] = SimpleQueue()
+        logging.getLogger("rvit_deploy").addHandler(QueueHandler(self._log))
+        logging.getLogger("rvit_deploy").setLevel(logging.INFO)
+        self._worker: Worker | RvitError
+        try:
+            if not os.path.exists(marker):  # noqa: PTH110 (never raises)
+                raise OutputError(
+                    f"The Ray node {platform.node()} does not see the same {marker.parent}. "
+                    "Write to a file system that every node shares."
+                )
+            self._worker = Worker(Encoder(**encoder), options, streaming={}, overwrite=overwrite)
+        except RvitError as error:
+            self._worker = error
+
+    def __call__(self, table: Any) -> Any:
+        import pyarrow as pa
+
+        jobs = [job for task in table["jobs"].to_pylist() for job in pickle.loads(task)]
+        results: list[Outcome | RvitError] = []
+        try:
+            if isinstance(self._worker, RvitError):
+                raise self._worker
+            results.extend(self._worker.run(jobs))
+        except RvitError as error:
+            results.append(error)
+        records = [self._log.get() for _ in range(self._log.qsize())]
+        return pa.table({"reply": [pickle.dumps(reply) for reply in [*records, *results]]})

@@ -1,0 +1,1 @@
+"""`verify`, `bench` and `doctor`."""

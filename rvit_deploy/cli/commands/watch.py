@@ -1,0 +1,58 @@
+"""rvit-deploy watch"""
+
+import sys
+from typing import Any
+
+import click
+
+from rvit_deploy.cli._options import PATH, encoder_flags, source_flags
+from rvit_deploy.grounding.confidence import WEAK
+from rvit_deploy.grounding.events import MAX_SECONDS, MIN_SECONDS
+from rvit_deploy.live.stream import TIMEOUT_SECONDS
+from rvit_deploy.utils.signals import stopping_on_signals
+from rvit_deploy.watching.event import json_line
+from rvit_deploy.watching.run import is_all_live
+from rvit_deploy.watching.workflow import MAX_DELAY_SECONDS, SEGMENT_SECONDS, watch
+
+
+@click.command("watch")
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.option("--query", multiple=True, help="A sentence, or a classifier's label. May be repeated.")
+@click.option("--image", type=PATH, multiple=True, help="A picture to look for. May be repeated.")
+@click.option("--min-confidence", type=float, default=WEAK, help="What an event needs to start, from 0 to 1.")
+@click.option("--min-seconds", type=float, default=MIN_SECONDS, help="How long a query must match first.")
+@click.option(
+    "--max-seconds",
+    type=float,
+    default=MAX_SECONDS,
+    help="End an event after this long, and take what it shows as the background.",
+)
+@click.option("--webhook", metavar="URL", help="Post each event to this URL, as JSON.")
+@click.option("--snapshots", type=PATH, metavar="FOLDER", help="Keep each event's best frame.")
+@click.option("-o", "--output", type=PATH, metavar="FOLDER", help="Also write the features, in segments.")
+@click.option("--segment-seconds", type=float, help=f"Their length.  [default: {SEGMENT_SECONDS:g}]")
+@encoder_flags
+@source_flags
+@click.option(
+    "--live/--no-live",
+    default=None,
+    help="Reconnect, and drop frames rather than fall behind.  [default: for RTSP and RTMP]",
+)
+@click.option(
+    "--max-delay-seconds",
+    type=float,
+    default=MAX_DELAY_SECONDS,
+    help="How long a frame may wait for a batch.",
+)
+@click.option(
+    "--timeout-seconds", type=float, default=TIMEOUT_SECONDS, help="How long a live source may send nothing."
+)
+def command(**flags: Any) -> None:
+    """Watch cameras or files, and print a line of JSON when a query starts and when it ends.
+
+    A source is a camera's URL, a video, a folder of videos, or - for standard input.
+    """
+    with watch(**flags) as events, stopping_on_signals(events.stop) as signals:
+        for event in events:
+            click.echo(json_line(event))
+    sys.exit(128 + signals[0] if signals and not is_all_live(events) else int(bool(events.undelivered)))

@@ -1,0 +1,165 @@
+"""What both quality schedules remember of a video: its latest anchors, and the scale of its errors."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from rvit_deploy.schedules.appearance import Appearance
+from rvit_deploy.schedules.cuts import CutFinder
+from rvit_deploy.schedules.kriging import Kriging
+from rvit_deploy.schedules.planner import PlannedFrame
+from rvit_deploy.schedules.sketch import differing_cells, distances, sketch_of
+from rvit_deploy.utils.arrays import Array, Floats, Pixels
+
+# With this many frames, a pass has earned its time if it removes the error that each of them is allowed.
+# It is then run although the mean is already good enough, which also tests a scale that may be too low.
+PRICE_FRAMES = 6
+# How many anchors of the current shot are kept for later frames.
+_KEPT = 8
+# The bundle's scale counts as much as anchors with this much expected error, about half an anchor's.
+_PRIOR_WEIGHT = 0.1
+# An anchor's say in a frame's scale halves over this many frames.
+_HALF_LIFE = 16
+# Passes stop when the estimate happens to be low, so the real error is about this much larger.
+_MARGIN = 1.2
+# A frame with something new in this share of its cells gets a pass, whatever the mean error is. Where
+# frames have lately been changing in more cells than that, it takes a part of their share.
+_NEW_SHARE, _PART_OF_ACTIVITY, _RECENT_STEPS = 0.05, 0.6, 8
+# While fewer cells than `_NEW_SHARE` are changing, the camera is still, and one cell is enough. It must
+# change clearly, and must not have changed in this share of a longer run of steps, as leaves in wind do.
+_CLEAR_CHANGE, _RESTLESS_SHARE, _RESTLESS_STEPS = 1.0, 0.2, 32
+
+
+class Passes(Protocol):
+    """How a schedule is handed features."""
+
+    def put(self, frame: PlannedFrame) -> Future[Floats]:
+        """Queue a pass."""
+
+    def flush(self) -> None:
+        """Start the queued passes, without waiting for a full batch."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    index: int
+    shot: int
+    pixels: Pixels
+    sketch: Floats
+    activity: float  # the share of the cells that changed in a recent step before this frame
+    calm: Array  # for each cell, whether it has seldom changed
+
+
+class Frames:
+    """Describes one video's frames, in order."""
+
+    def __init__(self, fps: float) -> None:
+        self._cuts, self._index, self._shot = CutFinder(fps), -1, -1
+        self._before: Floats | None = None
+        self._activity, self._cell_activity = 0.0, np.zeros(1)
+
+    def describe(self, pixels: Pixels) -> Frame:
+        appearance = Appearance.of(pixels)
+        self._index += 1
+        self._shot += self._cuts.follows_cut(appearance)
+        sketch, calm = sketch_of(pixels, appearance), self._cell_activity < _RESTLESS_SHARE
+        frame = Frame(self._index, self._shot, pixels, sketch, self._activity, calm)
+        if self._before is not None:
+            changed = differing_cells(sketch, self._before)
+            self._activity += (float(changed.mean()) - self._activity) / min(self._index, _RECENT_STEPS)
+            self._cell_activity = self._cell_activity + (changed - self._cell_activity) / _RESTLESS_STEPS
+        self._before = frame.sketch
+        return frame
+
+
+class Anchors:
+    """Frames with known features, in the order in which a Kriging has them."""
+
+    def __init__(self, scale: float) -> None:
+        self._scale = scale
+        self.frames: list[Frame] = []
+        self._rows: list[Floats] = []
+
+    @property
+    def features(self) -> Floats:
+        return np.stack(self._rows)
+
+    def begin(self, new: list[Frame]) -> tuple[list[Frame], Kriging]:
+        """The anchors and then the new frames, and a Kriging over them that has those anchors."""
+        frames = self.frames + new
+        kriging = Kriging(
+            distances(np.stack([frame.sketch for frame in frames])),
+            np.array([frame.index for frame in frames]),
+            np.array([frame.shot for frame in frames]),
+        )
+        for at in range(len(self.frames)):
+            kriging.add(at)
+        return frames, kriging
+
+    def add(self, frame: Frame, row: Floats) -> None:
+        self.frames.append(frame)
+        self._rows.append(row)
+
+    def scales(self, frames: list[Frame], kriging: Kriging) -> Array:
+        """For each frame, its real error over the one that `kriging` expects, judged by anchors near it."""
+        if not self.frames:
+            return np.full(len(frames), _MARGIN * self._scale)
+        found, expected = kriging.cross_validate(self.features)
+        indices = np.array([frame.index for frame in frames])
+        say = 0.5 ** (abs(indices[:, None] - indices[kriging.anchors]) / _HALF_LIFE)
+        scales: Array = (say @ found + _PRIOR_WEIGHT * self._scale) / (say @ expected + _PRIOR_WEIGHT)
+        return _MARGIN * scales
+
+    def short_events(self, new: list[Frame]) -> list[int]:
+        """Places in `new` of frames that need a pass however small the mean error is."""
+        return self._large_events(new) or self._small_events(new)
+
+    def _small_events(self, new: list[Frame]) -> list[int]:
+        """Frames of a still camera that are nearly an anchor, but differ clearly from each somewhere."""
+        shown, found = list(self.frames), []
+        for at, frame in enumerate(new):
+            if frame.activity < _NEW_SHARE:
+                sketches = np.stack([each.sketch for each in shown if each.shot == frame.shot])
+                is_local = differing_cells(sketches, frame.sketch).mean(1).min() < _NEW_SHARE
+                is_new = (differing_cells(sketches, frame.sketch, _CLEAR_CHANGE) & frame.calm).any(1).all()
+                if is_local and is_new:
+                    shown.append(frame)
+                    found.append(at)
+        return found
+
+    def _large_events(self, new: list[Frame]) -> list[int]:
+        """Frames that show what no anchor does, where the known frames around them agree.
+
+        A frame is known if anchors show nearly all of it. Between two of those it gives one place at most,
+        since that frame may explain the others.
+        """
+        sketches = np.stack([frame.sketch for frame in new])
+        shots, activity = np.array([(frame.shot, frame.activity) for frame in new]).T
+        unseen = np.ones(sketches.shape[::2], bool)
+        for anchor in self.frames:
+            inside = shots == anchor.shot
+            unseen[inside] &= differing_cells(sketches[inside], anchor.sketch)
+        known = np.flatnonzero(unseen.mean(1) < _NEW_SHARE / 4)
+        least = np.maximum(_NEW_SHARE, _PART_OF_ACTIVITY * activity)
+        spans, found = np.searchsorted(known, np.arange(len(new))), []
+        for span in np.unique(spans[unseen.mean(1) >= least]):
+            if 0 < span < len(known) and shots[known[span - 1]] == shots[known[span]]:
+                unseen[spans == span] &= ~differing_cells(sketches[known[span - 1]], sketches[known[span]])
+            excess = np.where(spans == span, unseen.mean(1) - least, -1)
+            if excess.max() >= 0:
+                found.append(int(excess.argmax()))
+        return found
+
+    def forget(self, kriging: Kriging) -> None:
+        """Keep a few anchors of the latest shot: its last, and those that explain the others best."""
+        last = max(range(len(self.frames)), key=lambda at: self.frames[at].index)
+        wanted = np.zeros(len(kriging.errors))
+        wanted[kriging.anchors] = [frame.shot == self.frames[last].shot for frame in self.frames]
+        few = kriging.without_anchors()
+        few.add(kriging.anchors[last])
+        while len(few.anchors) < min(_KEPT, wanted.sum()):
+            few.add(few.best_anchor(wanted))
+        kept = sorted(map(kriging.anchors.index, few.anchors), key=lambda at: self.frames[at].index)
+        self.frames, self._rows = [self.frames[at] for at in kept], [self._rows[at] for at in kept]

@@ -1,0 +1,79 @@
+"""Finds cuts from pixels. The constants were fitted on the tuning clips of docs/measurements/fidelity.md."""
+
+import math
+
+import numpy as np
+
+from rvit_deploy.schedules.appearance import NOISE_VARIANCE, Appearance
+from rvit_deploy.schedules.bars import find_picture
+from rvit_deploy.utils.arrays import Array
+
+# No pair of frames from two different tuning clips scores under 0.36. Without colour there is less to
+# differ in, so the score that makes a cut falls with the colourfulness.
+_COLOURFULNESS, _CUT_SCORES = (0, 0.06), (0.17, 0.32)
+# Two blank pictures have nothing to differ in but their level.
+_BLANK_SPREAD, _BLANK_STEP = 4, 48
+# A new slide has the palette and layout of the last, and is told by the stillness before it.
+_STILL, _JUMP = 0.002, 0.2
+_STILL_SECONDS = 1
+# Beside a speaker's inset, this share of the cells is still. Then most of those with any detail change.
+_STILL_CELLS, _CHANGED_CELLS = 0.7, 0.6
+
+
+class CutFinder:
+    """Takes one video's frames, in order."""
+
+    def __init__(self, fps: float) -> None:
+        self._least_still_steps = max(2, math.ceil(_STILL_SECONDS * fps))
+        self._still_steps = 0
+        self._still_steps_of_cells: Array = np.zeros(1, int)
+        self._before: Appearance | None = None
+
+    def follows_cut(self, frame: Appearance) -> bool:
+        before, self._before = self._before, frame
+        if before is None:
+            return True
+        change = _change(before.detail, frame.detail)
+        jumps = change > _JUMP and self._still_steps >= self._least_still_steps
+        self._still_steps = self._still_steps + 1 if change < _STILL else 0
+        return self._jumps_beside_an_inset(before.detail, frame.detail) or jumps or is_cut(before, frame)
+
+    def _jumps_beside_an_inset(self, before: Array, after: Array) -> bool:
+        changed = _has_detail(after - before)
+        still = self._still_steps_of_cells >= self._least_still_steps
+        self._still_steps_of_cells = np.where(changed, 0, self._still_steps_of_cells + 1)
+        if still.mean() < _STILL_CELLS or not (marked := still & _has_detail(before)).any():
+            return False
+        return changed[marked].mean() > _CHANGED_CELLS and _change(before[marked], after[marked]) > _JUMP
+
+
+def is_cut(before: Appearance, after: Appearance) -> bool:
+    """A pan keeps the palette, and a change of light keeps the layout. A cut keeps nothing."""
+    # Bars are the same on both sides of a cut, and would outweigh the picture between them.
+    if picture := find_picture(before.thumbnail, after.thumbnail):
+        before, after = before.within(*picture), after.within(*picture)
+    greys = [each.thumbnail.mean(0) for each in (before, after)]
+    if max(map(np.std, greys)) < _BLANK_SPREAD and abs(greys[0].mean() - greys[1].mean()) > _BLANK_STEP:
+        return True
+    summary, layout, palette = (
+        float(np.square(getattr(after, name) - getattr(before, name)).sum())
+        for name in ("summary", "layout", "palette")
+    )
+    least = np.interp(max(before.colourfulness, after.colourfulness), _COLOURFULNESS, _CUT_SCORES)
+    return bool((summary**0.6 * (layout + 0.05) ** 0.5 * palette) ** (1 / 2.1) > least)
+
+
+def _has_detail(cells: Array) -> Array:
+    above_noise: Array = np.square(cells).mean(1) > NOISE_VARIANCE
+    return above_noise
+
+
+def _change(before: Array, after: Array) -> float:
+    """0 for the same detail under any exposure, and about 1 for unrelated detail."""
+    return float(np.square(_pattern(after) - _pattern(before)).sum()) / 2
+
+
+def _pattern(detail: Array) -> Array:
+    """The detail with the exposure taken out: of unit length, or shorter where it is mostly noise."""
+    pattern: Array = detail / np.sqrt(np.square(detail).sum() + NOISE_VARIANCE * detail.size)
+    return pattern

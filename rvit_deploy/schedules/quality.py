@@ -1,0 +1,103 @@
+"""The quality schedule for files: the fewest full passes that keep a mean cosine to the full model.
+
+It works on one window of frames at a time. Pixels say which frames would explain the others best. Those get
+a pass, their features say how large the remaining error is, and this repeats until it is small enough.
+"""
+
+import math
+from collections.abc import Generator
+from concurrent.futures import Future
+
+from rvit_deploy.schedules.anchors import PRICE_FRAMES, Anchors, Frame, Frames, Passes
+from rvit_deploy.schedules.kriging import Kriging
+from rvit_deploy.schedules.planner import PlannedFrame
+from rvit_deploy.utils.arrays import Array, Floats, Pixels
+
+WINDOW_FRAMES = 32
+# A round runs this share of the passes that seem needed, and then looks again.
+_ROUND_SHARE = 0.6
+
+
+class QualitySchedule:
+    """Holds two windows at most: one whose passes run, and one that fills meanwhile.
+
+    Each decision waits for the features that it needs, so the rows do not depend on timing.
+    """
+
+    def __init__(self, passes: Passes, *, fps: float, allowed_error: float, scale: float) -> None:
+        self._passes, self._allowed = passes, allowed_error
+        self._frames, self._anchors = Frames(fps), Anchors(scale)
+        self._savings = 0.0  # the error that earlier windows were allowed, and did not have
+        self._filling: list[Frame] = []
+        self._rounds: Generator[list[Future[Floats]], None, list[PlannedFrame]] | None = None
+        self._running: list[Future[Floats]] = []
+
+    def add(self, pixels: Pixels, motion: Floats | None = None) -> list[PlannedFrame]:
+        self._filling.append(self._frames.describe(pixels))
+        if len(self._filling) < WINDOW_FRAMES:
+            return self._advance(wait=False)
+        return self._advance(wait=True) + self._start_window()
+
+    def decide(self, *, everything: bool = False) -> list[PlannedFrame]:
+        return self._advance(wait=True) + self._start_window() + self._advance(wait=True)
+
+    def _start_window(self) -> list[PlannedFrame]:
+        if self._filling:
+            self._rounds, self._filling = self._plan(self._filling), []
+        return self._advance(wait=False)
+
+    def _advance(self, *, wait: bool) -> list[PlannedFrame]:
+        while self._rounds and (wait or all(future.done() for future in self._running)):
+            try:
+                self._running = next(self._rounds)
+            except StopIteration as finished:
+                self._rounds, self._running = None, []
+                planned: list[PlannedFrame] = finished.value
+                return planned
+        return []
+
+    def _plan(self, window: list[Frame]) -> Generator[list[Future[Floats]], None, list[PlannedFrame]]:
+        """Yields each round's passes once they have started, and returns the window's rows."""
+        anchors = self._anchors
+        earlier = len(anchors.frames)
+        frames, kriging = anchors.begin(window)
+        allowance = self._allowed * len(window) + self._savings
+        while True:
+            scales = anchors.scales(frames, kriging)
+            scales[:earlier] = 0
+            chosen = _choose(
+                kriging.copy(),
+                scales,
+                allowance,
+                PRICE_FRAMES * self._allowed,
+                least=len(kriging.anchors) == earlier,
+            )
+            if not (chosen := chosen or [earlier + at for at in anchors.short_events(window)]):
+                break
+            passes = [self._passes.put(PlannedFrame("I", {"pixels": frames[at].pixels})) for at in chosen]
+            self._passes.flush()
+            yield passes
+            for at, future in zip(chosen, passes, strict=True):
+                kriging.add(at)
+                anchors.add(frames[at], future.result())
+        # Only a little is saved, so that a still night does not buy a poor morning.
+        spent = float(scales @ kriging.errors)
+        self._savings = min(allowance - spent, self._allowed * WINDOW_FRAMES / 2)
+
+        places = range(earlier, len(frames))
+        rows = dict(zip(places, kriging.predict(places, anchors.features), strict=True))
+        rows |= zip(kriging.anchors, anchors.features, strict=True)
+        anchors.forget(kriging)
+        return [PlannedFrame.known("I" if at in kriging.anchors else "S", rows[at]) for at in places]
+
+
+def _choose(kriging: Kriging, scales: Array, allowance: float, price: float, *, least: bool) -> list[int]:
+    """The next round's anchors: the best of those that are needed for the allowance, or worth their price."""
+    chosen: list[int] = []
+    while len(kriging.anchors) < len(scales):
+        before = scales @ kriging.errors
+        kriging.add(kriging.best_anchor(scales))
+        if before <= allowance and before - scales @ kriging.errors < price and least <= len(chosen):
+            break
+        chosen.append(kriging.anchors[-1])
+    return chosen[: max(2, math.ceil(_ROUND_SHARE * len(chosen)))]

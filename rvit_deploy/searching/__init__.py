@@ -1,0 +1,1 @@
+"""Searches videos, feature files or a library, and exports the hits."""

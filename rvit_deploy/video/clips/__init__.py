@@ -1,0 +1,1 @@
+"""Cuts clips and thumbnails for people to look at."""

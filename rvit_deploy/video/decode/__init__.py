@@ -1,0 +1,1 @@
+"""From packets to timed frames, and to the samples that rows need."""

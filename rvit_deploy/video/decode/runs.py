@@ -1,0 +1,184 @@
+"""Cuts a stream's packets into runs that decode independently, and plans which of them the rows need."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain, pairwise
+from typing import TYPE_CHECKING, TypeAlias
+
+from rvit_deploy.video.decode.decoding import IrregularStreamError
+from rvit_deploy.video.decode.key_frames import MPEG_CODECS, KeyFrames
+from rvit_deploy.video.decode.sampling import SampleTimes
+from rvit_deploy.video.options import VideoOptions
+from rvit_deploy.video.source.streams import frame_seconds
+
+if TYPE_CHECKING:
+    from av import Packet, VideoStream
+
+Packets: TypeAlias = "list[Packet[VideoStream]]"
+
+# A run ends at the first key frame after this many packets, or after fewer if they are large.
+_USUAL_PACKETS, _FEWEST_PACKETS, _USUAL_BYTES = 64, 24, 16 << 20
+# A stream that has no key frame for longer than this is not held in memory, but decoded in full.
+_MOST_PACKETS, _MOST_BYTES = 4096, 128 << 20
+# Enough for 16 reordered frames, the motion window and the timeline's look ahead.
+_PACKETS_PAST_END = 24
+_MOST_REORDERED = 16
+
+
+@dataclass
+class _Cut:
+    """Packets from one key frame up to a later one. `keys` index those at which decoding can begin."""
+
+    packets: Packets = field(default_factory=list)
+    keys: list[int] = field(default_factory=list)
+    stamps: list[int] = field(default_factory=list)
+    size_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Run:
+    """The frames from one key frame up to a later one. All stamps are in the stream's ticks."""
+
+    frames: list[tuple[int, int]]  # each one's stamp and duration, in the order shown
+    sampled: set[int]  # those that a row shows
+    needed: list[int]  # those, and the ones around them whose motion counts
+    stretches: list[Packets]  # what to decode. Each begins at a key frame.
+    size_bytes: int
+
+
+class RunPlanner:
+    """Yields the runs of `packets`, or raises IrregularStreamError. `unread` then has what it has taken.
+
+    `origin_seconds` is the first frame's stamp, and is given only after a seek.
+    """
+
+    def __init__(
+        self, stream: VideoStream, options: VideoOptions, *, reach: int, origin_seconds: float | None
+    ) -> None:
+        self._key_frames, self._options, self._reach = KeyFrames(stream), options, reach
+        self._tick, self._frame_seconds = float(stream.time_base or 0), frame_seconds(stream)
+        self._times = SampleTimes(options, tick_seconds=self._tick)
+        self._origin, self._at_beginning = origin_seconds, origin_seconds is None
+        # Without a table of offsets, an MP4 states the order of decoding as if it were that of showing.
+        self._trusts_stamps = not stream.codec_context.has_b_frames
+        # These export a reference frame's vectors only when they decode the next one.
+        self._overruns = bool(reach) and stream.codec_context.name in MPEG_CODECS
+        # Where there is sound, it may hold the last picture until a later row.
+        self._held_seconds = (options.start + 1 / options.fps) * bool(stream.container.streams.audio)
+        self._frames_to_follow = 0
+        self._cuts: deque[_Cut] = deque()
+
+    def forget_oldest(self) -> None:
+        self._cuts.popleft()
+
+    @property
+    def unread(self) -> deque[Packet[VideoStream]]:
+        """The packets from the oldest run that is not forgotten."""
+        return deque(chain.from_iterable(cut.packets for cut in self._cuts))
+
+    def runs(self, packets: Iterator[Packet[VideoStream]]) -> Iterator[Run]:
+        for cut, following in pairwise(chain(self._cut(packets), [None])):
+            assert cut
+            yield self._plan(cut, following or _Cut())
+
+    def _cut(self, packets: Iterator[Packet[VideoStream]]) -> Iterator[_Cut]:
+        cut, past_end, end = _Cut(), 0, self._options.end or math.inf
+        self._cuts.append(cut)
+        for packet in packets:
+            stamp, count, whole = packet.pts, len(cut.packets), None
+            if packet.is_keyframe and self._key_frames.starts_afresh(packet):
+                if count >= (_USUAL_PACKETS if cut.size_bytes < _USUAL_BYTES else _FEWEST_PACKETS):
+                    whole, cut, count = cut, _Cut(), 0
+                    self._cuts.append(cut)
+                cut.keys.append(count)
+            cut.packets.append(packet)
+            cut.size_bytes += packet.size
+            too_long = count > _MOST_PACKETS or cut.size_bytes > _MOST_BYTES
+            if stamp is None or packet.is_corrupt or not cut.keys or too_long:
+                raise IrregularStreamError
+            if packet.is_keyframe and self._key_frames.has_lost_header:
+                raise IrregularStreamError
+            cut.stamps.append(stamp)
+            if whole:
+                yield whole
+            if end < math.inf and not packet.is_discard:
+                origin = self._origin if self._origin is not None else self._first_shown_seconds()
+                past_end = past_end + 1 if stamp * self._tick - origin > end else 0
+                if past_end > _PACKETS_PAST_END:
+                    break
+        if not cut.packets:
+            raise IrregularStreamError
+        yield cut
+
+    def _first_shown_seconds(self) -> float:
+        """No earlier than the first frame, which a later packet may yet bring."""
+        packets = chain.from_iterable(cut.packets for cut in self._cuts)
+        return next(each.pts or 0 for each in packets if not each.is_discard) * self._tick
+
+    def _plan(self, cut: _Cut, following: _Cut) -> Run:
+        packets, stamps = cut.packets + following.packets, cut.stamps + following.stamps
+        order = sorted(range(len(stamps)), key=stamps.__getitem__)
+        moved = max(abs(place - index) for place, index in enumerate(order))
+        self._trusts_stamps |= moved > 0
+        if moved > _MOST_REORDERED or len(set(stamps)) < len(stamps) or not self._trusts_stamps:
+            raise IrregularStreamError
+
+        # In an open group, the frames just before a key frame come after it, and need the group before.
+        first = -math.inf if self._at_beginning else cut.stamps[0]
+        limit = following.stamps[0] if following.stamps else math.inf
+        shown = [index for index in order if stamps[index] >= first and not packets[index].is_discard]
+        frames = [(stamps[index], packets[index].duration or 0) for index in shown]
+        count = sum(stamp < limit for stamp, _ in frames)
+        sampled = self._sampled(frames[: count + self._reach + 1], whole=count + self._reach >= len(frames))
+
+        near = set(range(self._frames_to_follow))
+        for place in sampled:
+            near.update(range(max(0, place - self._reach), place + self._reach + 1))
+        ours = [place for place in sampled if place < count]
+        self._frames_to_follow = max(self._frames_to_follow, *(p + self._reach + 1 for p in ours), 0) - count
+        if self._at_beginning and count:
+            near.add(0)  # for the video's shape, and to be sure that time starts there
+            self._at_beginning = False
+        needed = [frames[place][0] for place in sorted(near) if place < count]
+        keys = cut.keys + [len(cut.packets)] * bool(following.packets)
+        stretches = _stretches(packets, stamps, keys, set(needed), self._overruns)
+        return Run(frames[:count], {frames[place][0] for place in ours}, needed, stretches, cut.size_bytes)
+
+    def _sampled(self, frames: list[tuple[int, int]], *, whole: bool) -> list[int]:
+        """The places of the frames that rows show. The last counts only if the frames are `whole`."""
+        if not frames:
+            return []
+        if self._origin is None:
+            self._origin = frames[0][0] * self._tick
+        edges = [stamp * self._tick - self._origin for stamp, _ in frames]
+        if whole:
+            edges.append(edges[-1] + max(frames[-1][1] * self._tick, self._frame_seconds, self._held_seconds))
+        rows = map(self._times.count_before, edges)
+        return [place for place, (before, after) in enumerate(pairwise(rows)) if after > before]
+
+
+def _stretches(
+    packets: Packets, stamps: list[int], keys: list[int], needed: set[int], overrun: bool
+) -> list[Packets]:
+    """Each group's packets up to its last needed one, joined where one group runs into the next.
+
+    With `overrun`, they go on to the next reference frame.
+    """
+    spans: list[tuple[int, int]] = []
+    for number, (key, end) in enumerate(pairwise([*keys, len(packets)])):
+        wanted = [index for index in range(key, end) if stamps[index] in needed]
+        if not wanted:
+            continue
+        is_open = any(stamps[index] < stamps[key] for index in wanted)
+        start = keys[number - 1] if is_open and number else key
+        if spans and spans[-1][1] >= start:
+            start = spans.pop()[0]
+        last, latest = wanted[-1], max(stamps[key : wanted[-1] + 1])
+        if overrun:
+            last = next((index for index in range(last, len(stamps)) if stamps[index] > latest), last)
+        spans.append((start, last + 1))
+    return [packets[start:end] for start, end in spans]

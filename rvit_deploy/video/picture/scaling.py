@@ -1,0 +1,129 @@
+"""Turns a decoded frame into the model's RGB square."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rvit_deploy.bundle.architecture import ResizeFilter
+from rvit_deploy.utils.arrays import Pixels
+from rvit_deploy.video.picture.filter_graphs import break_cycles
+from rvit_deploy.video.picture.geometry import Layout, Shape
+from rvit_deploy.video.picture.tone_mapping import HDR_TRANSFERS, USUAL_PEAK, tone_map
+
+if TYPE_CHECKING:
+    from av import VideoFrame
+    from av.filter import Graph
+
+# Values of FFmpeg's AVColorSpace and AVColorTransferCharacteristic.
+_RGB, _UNSPECIFIED, _RESERVED, _BT2020 = 0, 2, 3, 9
+_SWSCALE_MATRICES = {1, 2, 4, 5, 6, 7, _BT2020}
+
+_EXACT = "accurate_rnd+full_chroma_int+full_chroma_inp"
+# B = 0 and C = 0.5 make swscale's bicubic kernel Pillow's. Its bilinear one is antialiased, as Pillow's is.
+_FILTERS = {"bicubic": f"flags=bicubic+{_EXACT}:param0=0:param1=0.5", "bilinear": f"flags=bilinear+{_EXACT}"}
+# Tone-mapping a 4K frame whole takes half a second, and at the final size it would miss fine highlights.
+_HDR_OVERSAMPLING = 2
+
+
+class Scaler:
+    """Keeps its filter graph for as long as frames keep their format. For one thread.
+
+    A frame becomes RGB first and is then resized, so that the result is that of a host which decodes with
+    FFmpeg and preprocesses with open_clip. Scaling straight from YUV is a level brighter, and on a dark
+    picture that moves the feature. A `photo` is converted with exact rounding instead, as Pillow does it.
+    """
+
+    def __init__(self, *, photo: bool = False) -> None:
+        self._photo = photo
+        self._graph: Graph | None = None
+        self._after_tone_map: Scaler | None = None
+        self._built_for: object = None
+        self._free_graph: Callable[[], object] = bool
+
+    def scale(self, frame: VideoFrame, layout: Layout, resize: ResizeFilter) -> Pixels:
+        tags = transfer, primaries, _ = frame.color_trc, frame.color_primaries, frame.colorspace
+        is_hdr = transfer in HDR_TRANSFERS
+        _drop_tags_that_swscale_refuses(frame)
+        wanted = (layout, resize, frame.width, frame.height, frame.format.name, frame.color_range, tags)
+        if self._graph is None or wanted != self._built_for:
+            self._graph, self._built_for = _build_graph(frame, layout, resize, self._photo, is_hdr), wanted
+            self._free_graph()
+            self._free_graph = weakref.finalize(self, break_cycles, self._graph)
+        self._graph.vpush(frame)
+        frame.color_trc, frame.color_primaries, frame.colorspace = tags
+        scaled = self._graph.vpull()
+        if not is_hdr:
+            return layout.place(_rgb_view(scaled))
+        peak = layout.shape.peak or USUAL_PEAK
+        mapped = rgb_frame(tone_map(scaled.to_ndarray(), transfer=transfer, primaries=primaries, peak=peak))
+        shape = Shape(mapped.width, mapped.height, orientation=layout.shape.orientation)
+        x, y = replace(layout.x, start=0, length=shape.width), replace(layout.y, start=0, length=shape.height)
+        self._after_tone_map = self._after_tone_map or Scaler()
+        return self._after_tone_map.scale(mapped, Layout(shape, layout.size, x, y), resize)
+
+
+def rgb_frame(rgb: Pixels) -> VideoFrame:
+    """A copy in a frame of FFmpeg's own, since swscale reads a little past the end of a row."""
+    from av import VideoFrame
+
+    frame = VideoFrame(rgb.shape[1], rgb.shape[0], "rgb24")
+    _rgb_view(frame)[:] = rgb
+    return frame
+
+
+def _rgb_view(frame: VideoFrame) -> Pixels:
+    plane = frame.planes[0]
+    shape, strides = (frame.height, frame.width, 3), (plane.line_size, 3, 1)
+    return np.ndarray(shape, np.uint8, memoryview(plane), strides=strides)
+
+
+def colour_warning(frame: VideoFrame) -> str | None:
+    """A warning if this frame's colours cannot be converted to RGB correctly, or else None."""
+    if frame.colorspace not in _SWSCALE_MATRICES | {_RGB, _RESERVED}:
+        return f"Colour matrix {frame.colorspace} (ITU-T H.273) is not supported, so colours are approximate."
+    return None
+
+
+def _drop_tags_that_swscale_refuses(frame: VideoFrame) -> None:
+    frame.color_trc = frame.color_primaries = _UNSPECIFIED
+    if frame.format.is_rgb:
+        frame.colorspace = _RGB
+    elif frame.colorspace not in _SWSCALE_MATRICES:
+        frame.colorspace = _BT2020 if frame.colorspace > _BT2020 else _UNSPECIFIED
+
+
+def _build_graph(frame: VideoFrame, layout: Layout, resize: ResizeFilter, photo: bool, is_hdr: bool) -> Graph:
+    from av.filter import Graph
+
+    x, y = layout.x, layout.y
+    graph = Graph()
+    graph.threads = 1
+    source = (
+        f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/1"
+        f":colorspace={frame.colorspace}:range={frame.color_range}"
+    )
+    nodes = [graph.add("buffer", source)]
+    if (x.length, y.length) != (frame.width, frame.height):
+        left, top = layout.shape.corner
+        crop = f"w={x.length}:h={y.length}:x={left + x.start}:y={top + y.start}:exact=1"
+        nodes.append(graph.add("crop", crop))
+    if is_hdr:
+        width, height = (min(axis.length, _HDR_OVERSAMPLING * axis.scaled) for axis in (x, y))
+        steps = [(f"w={width}:h={height}:in_chroma_loc=left:{_FILTERS['bilinear']}", "gbrp16le")]
+    else:
+        steps = [
+            ("flags=bicubic" + (f"+{_EXACT}" if photo else ""), "rgb24"),
+            # swscale resizes faster into planes, and NumPy would interleave them under Python's lock.
+            (f"w={x.scaled}:h={y.scaled}:{_FILTERS[resize]}", "gbrp"),
+            ("", "rgb24"),
+        ]
+    for arguments, pixel_format in steps:
+        # interl=0 scales an interlaced picture as one frame. Its two fields scaled apart come out combed.
+        nodes += [graph.add("scale", f"interl=0:{arguments}"), graph.add("format", pixel_format)]
+    graph.link_nodes(*nodes, graph.add("buffersink")).configure()
+    return graph

@@ -1,0 +1,257 @@
+"""Demuxes one stream, continuing past damage, and detects skipped bytes and truncated files."""
+
+from __future__ import annotations
+
+import errno
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, cast
+
+from rvit_deploy.errors import VideoError
+from rvit_deploy.video.limits import MAX_LONG_GAPS_SECONDS, MAX_READ_ERRORS_IN_A_ROW
+from rvit_deploy.video.source.damage import Damage
+from rvit_deploy.video.source.ffmpeg_log import Line
+from rvit_deploy.video.source.sources import Input, cause_of
+from rvit_deploy.video.source.streams import (
+    BROADCAST_FORMATS,
+    format_of,
+    frame_seconds,
+    has_unlisted_video,
+    is_fragmented,
+    stated_file_end,
+    stated_sound_end,
+    stated_stream_end,
+)
+
+if TYPE_CHECKING:
+    from av import FFmpegError, Packet, VideoStream
+
+# These demuxers skip to the next good block without an error. Their packets lie end to end, a header apart.
+_SILENT_SKIPPERS = {"matroska", "flv"}
+_HEADER_BYTES = 128
+# A demuxer and its parser hold back a stream's last packets until the end of the file.
+_HELD_PACKETS = 3
+_TIMING_SLACK_SECONDS = 0.25
+_HUNG_UP = "the server closed the connection"
+_MAYBE_CUT = f"The download may be incomplete: {_HUNG_UP}, and neither it nor the video states a length."
+_ANOTHER_STREAM = "Another video stream begins partway through, as after a splice, and was not read."
+
+
+class PacketReader:
+    def __init__(
+        self, source: Input, stream: VideoStream, damage: Damage, opening_lines: Sequence[Line] = ()
+    ) -> None:
+        from av.stream import Discard
+
+        self._input, self._stream, self._damage = source, stream, damage
+        container = source.container
+        self._watch_bytes = format_of(container) in _SILENT_SKIPPERS
+        self._ticks = [float(each.time_base or 0) for each in container.streams]
+        self._reached = self._video_reached = -math.inf
+        self._sound_streams = {each.index for each in container.streams.audio}
+        self.sound_end = -math.inf  # on the stream's own clock, once all is read
+        self._last: Packet[Any] | None = None
+        self._next_byte = 0
+        self._unread = Unread(container, stream, opening_lines)
+        self._stopped = self._hung_up = False
+        self._is_broadcast = format_of(container) in BROADCAST_FORMATS
+        self._yet_to_begin = {each.index for each in container.streams.video} - {stream.index}
+        self._packets_since_another_began = math.inf
+        self._stated_end = stated_stream_end(container, stream)
+        self._trusts_header = self._stated_end is not None
+        if not self._trusts_header:
+            # The sound may outlast the picture, so the file's duration is compared with all of its streams.
+            self._stated_end = stated_file_end(container)
+        else:
+            for other in container.streams:
+                if other.index != stream.index:
+                    other.discard = Discard.all
+            self.sound_end = stated_sound_end(container)
+
+    def __iter__(self) -> Iterator[Packet[VideoStream]]:
+        """The stream's packets, from the container's current position to its end."""
+        from av import FFmpegError
+        from av.error import InvalidDataError
+
+        self._last = None
+        index, errors = self._stream.index, 0
+        while errors < MAX_READ_ERRORS_IN_A_ROW:
+            try:
+                for packet in self._input.container.demux():
+                    if ends_the_file(packet):
+                        break
+                    errors = 0
+                    self._follow(packet)
+                    # An empty packet repeats the last picture, but a decoder would take it for the end.
+                    if packet.stream_index == index and packet.size:
+                        yield cast("Packet[VideoStream]", packet)
+                        if self._stopped:
+                            return
+                break
+            except FFmpegError as error:
+                if self._input.is_remote and not isinstance(error, InvalidDataError):
+                    # A reply that states no length may end by hanging up, which FFmpeg takes for a failure.
+                    self._hung_up = error.errno == errno.EIO and self._input.container.size is None
+                    # Without ranges, an MP4 whose index came last fails at once. The caller explains that.
+                    stranded = format_of(self._input.container) == "mov" and self._reached == -math.inf
+                    if self._hung_up or (stranded and error.errno == errno.EIO):
+                        break
+                    raise VideoError(f"The download failed: {_why_download_failed(error)}.") from None
+                if not errors:
+                    self._damage.add_bad_packet(cause_of(error))
+                errors += 1
+        self._input.raise_read_error()
+
+    def stop(self) -> None:
+        """End the iteration that is under way, without reading on."""
+        self._stopped = True
+
+    def check_length(self, decoded_end: float) -> None:
+        """At the end of the file, record any truncation. `decoded_end` is on the stream's own clock."""
+        undecoded = self._video_reached - decoded_end
+        if self._damage.bad_packets and 0 < undecoded <= MAX_LONG_GAPS_SECONDS:  # more is a garbled timestamp
+            self._damage.gap_seconds += undecoded
+        margin = max(0.1, 2.5 * frame_seconds(self._stream))
+        short = -math.inf if self._stated_end is None else self._stated_end - max(self._reached, decoded_end)
+        if short > margin:
+            if self._hung_up:
+                raise VideoError(f"The download failed: {_HUNG_UP}, {short:,.2f} s before the video's end.")
+            self._damage.cut_short_seconds = short
+        elif self._hung_up and (short < -margin or is_fragmented(self._input.container, self._stream)):
+            self._damage.doubts += (_MAYBE_CUT,)
+        superseded = self._packets_since_another_began <= _HELD_PACKETS
+        if self._is_broadcast and (superseded or has_unlisted_video(self._input.container)):
+            self._damage.doubts += (_ANOTHER_STREAM,)
+        if unread := self._unread.describe():
+            self._damage.doubts += (unread,)
+        if hidden := self._frames_lost_to_timing():
+            self._damage.lost_frames += hidden
+            self._damage.gap_seconds += max(0.0, (self._stated_end or 0) - decoded_end - max(short, 0))
+
+    def _frames_lost_to_timing(self) -> int:
+        """The frames that an MP4's timing table puts past the end of their own track.
+
+        FFmpeg drops them just as it drops those that an edit list trims. But a trimmed track is whole
+        without its edit list, and this one is still shorter than its table.
+        """
+        stream = self._stream
+        if format_of(self._input.container) != "mov" or not (stream.average_rate and stream.time_base):
+            return 0
+        tabled = stream.frames / stream.average_rate - _TIMING_SLACK_SECONDS
+        if tabled <= (stream.duration or math.inf) * stream.time_base:
+            return 0
+        hidden = stream.frames - sum(not entry.is_discard for entry in stream.index_entries)
+        if hidden <= 0:
+            return 0
+        unedited = None
+        with suppress(OSError):  # it has been moved
+            unedited = self._input.again({"ignore_editlist": "1"})
+        if unedited:
+            with unedited:
+                is_broken = tabled > (unedited.streams[stream.index].duration or math.inf) * stream.time_base
+        else:  # no trim is shorter than the average frame
+            is_broken = 1 / stream.average_rate > (stream.duration or math.inf) * stream.time_base
+        return hidden if is_broken else 0
+
+    def _follow_hidden(self, packet: Packet[Any]) -> None:
+        """Count a frame that is dropped for a time to show it which is nowhere near the time to decode it."""
+        stream = self._stream
+        if packet.pts is not None and packet.dts is not None and stream.average_rate and stream.time_base:
+            whole_seconds = stream.frames / stream.average_rate
+            self._damage.lost_frames += 0 < whole_seconds < abs(packet.pts - packet.dts) * stream.time_base
+
+    def _follow(self, packet: Packet[Any]) -> None:
+        self._unread.follow(packet)
+        if packet.stream_index == self._stream.index:
+            self._packets_since_another_began += 1
+            if packet.is_discard:
+                self._follow_hidden(packet)
+        elif packet.stream_index in self._yet_to_begin:
+            self._yet_to_begin.remove(packet.stream_index)
+            self._packets_since_another_began = 0
+        stamp = packet.dts if packet.pts is None else packet.pts
+        if stamp is not None:
+            end = (stamp + (packet.duration or 0)) * self._ticks[packet.stream_index]
+            self._reached = max(self._reached, end)
+            if packet.stream_index == self._stream.index and not packet.is_discard:
+                self._video_reached = end
+            elif packet.stream_index in self._sound_streams and not self._trusts_header:
+                self.sound_end = end
+        if not self._watch_bytes or packet.pos is None:
+            return
+        if self._last is None or packet.pos != self._last.pos:
+            skipped = packet.pos - self._next_byte
+            if self._last is not None and skipped > _HEADER_BYTES:
+                skipped -= sum(data.data_size for data in self._last.iter_sidedata())
+                self._damage.skipped_bytes += skipped if skipped > _HEADER_BYTES else 0
+            self._next_byte = packet.pos
+        self._next_byte += packet.size
+        self._last = packet
+
+
+def _why_download_failed(error: FFmpegError) -> str:
+    from av.error import ExitError
+
+    if isinstance(error, ExitError):
+        return "the server stopped sending"
+    return f"{_HUNG_UP} early" if error.errno == errno.EIO else cause_of(error)
+
+
+def ends_the_file(packet: Packet[Any]) -> bool:
+    """Whether this is PyAV's flush packet. After it, PyAV may raise IndexError for a late stream."""
+    return packet.size == 0 and packet.pts is None and packet.dts is None and packet.pos is None
+
+
+if TYPE_CHECKING:
+    from av import Packet, VideoStream
+    from av.container import InputContainer
+
+# Any number of bytes may rightly follow the last packet in these: attachments, trimmed video, skipped sound.
+_OPEN_ENDED = {"mov", "matroska", "avi"}
+# In the others, this many may: closing tags, padding and an index.
+_TRAILER_BYTES = {"flv": 2048, "apng": 2048, "swf": 2048, "asf": 16384}
+_USUAL_TRAILER_BYTES = 1 << 20
+_INDEX_BYTES_A_SECOND = {"flv": 0, "asf": 32}
+_USUAL_INDEX_BYTES_A_SECOND = 1024
+_LARGEST_ASF_PACKET_BYTES = 1 << 16
+_SECOND_INDEX = "Found duplicated MOOV Atom"
+_REMEDY = "If it is several files joined end to end, encode each one."
+
+
+class Unread:
+    """Call `follow` with the packets of every stream, and `describe` at the end of the file."""
+
+    def __init__(self, container: InputContainer, stream: VideoStream, opening_lines: Sequence[Line]) -> None:
+        self._container, self._stream = container, stream
+        self._has_second_index = any(text.startswith(_SECOND_INDEX) for _, _, text in opening_lines)
+        self._furthest_byte = 0
+        self._began = self._discarded_later = False
+
+    def follow(self, packet: Packet[Any]) -> None:
+        if packet.pos is not None:
+            self._furthest_byte = max(self._furthest_byte, packet.pos + packet.size)
+        if packet.stream_index == self._stream.index:
+            self._discarded_later |= self._began and packet.is_discard
+            self._began |= not packet.is_discard
+
+    def describe(self) -> str | None:
+        # Fragments are read on past a second index, but those that repeat earlier times are discarded.
+        if self._has_second_index and (
+            self._discarded_later or not is_fragmented(self._container, self._stream)
+        ):
+            return f"It has a second index, and not all of the video after that was read. {_REMEDY}"
+        size = self._container.size
+        if not size or not self._furthest_byte or format_of(self._container) in _OPEN_ENDED:
+            return None
+        unread = size - self._furthest_byte
+        if unread <= self._trailer_bytes():
+            return None
+        return f"Its last {unread:,} bytes, {unread / size:.0%} of the file, were not read. {_REMEDY}"
+
+    def _trailer_bytes(self) -> float:
+        name, seconds = format_of(self._container), (self._container.duration or 0) / 1e6
+        # FFmpeg gives an ASF file's duration only if its size is about that which its header states.
+        padding = 2 * _LARGEST_ASF_PACKET_BYTES if name == "asf" and seconds else 0
+        index = seconds * _INDEX_BYTES_A_SECOND.get(name, _USUAL_INDEX_BYTES_A_SECOND)
+        return _TRAILER_BYTES.get(name, _USUAL_TRAILER_BYTES) + padding + index

@@ -1,0 +1,184 @@
+"""`watch`: checks the arguments, encodes the queries and prepares a stream for each source."""
+
+import logging
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rvit_deploy.backends.protocol import MAX_LANES
+from rvit_deploy.batch.folders import STANDARD_INPUT, Found, Paths, find_files
+from rvit_deploy.batch.segments import name_urls_apart
+from rvit_deploy.bundle.architecture import Fit
+from rvit_deploy.encoder import Encoder, pipeline_of
+from rvit_deploy.errors import OptionError
+from rvit_deploy.features.results import Query
+from rvit_deploy.grounding.confidence import WEAK, check_min_confidence
+from rvit_deploy.grounding.events import MAX_SECONDS, MIN_SECONDS, Rule
+from rvit_deploy.live.stream import TIMEOUT_SECONDS, Stream, is_live
+from rvit_deploy.runtime.settings import Settings, SourceOptions, check_seconds, split_options
+from rvit_deploy.utils.arrays import Pixels
+from rvit_deploy.utils.atomic_writes import check_writable
+from rvit_deploy.video.options import Source
+from rvit_deploy.video.source.sources import is_url, source_name
+from rvit_deploy.watching.run import Watch
+from rvit_deploy.watching.source import Task, WatchedSource
+from rvit_deploy.watching.webhook import Webhook
+
+logger = logging.getLogger(__name__)
+
+SEGMENT_SECONDS = 60.0
+MAX_DELAY_SECONDS = 0.2  # less than a stream's, since it adds to the delay of every alert
+_WEEK_SECONDS = 7 * 24 * 3600
+
+
+def watch(
+    sources: Paths,
+    query: str | Query | Iterable[str | Query] = (),
+    *,
+    image: Source | Pixels | Iterable[Source | Pixels] = (),
+    min_confidence: float = WEAK,
+    min_seconds: float = MIN_SECONDS,
+    max_seconds: float = MAX_SECONDS,
+    webhook: str | None = None,
+    snapshots: str | os.PathLike[str] | None = None,
+    output: str | os.PathLike[str] | None = None,
+    segment_seconds: float | None = None,
+    live: bool | None = None,
+    max_delay_seconds: float = MAX_DELAY_SECONDS,
+    timeout_seconds: float = TIMEOUT_SECONDS,
+    **options: Any,
+) -> Watch:
+    """Watch cameras or files, and tell when each query starts and ends.
+
+    Args:
+        sources: A camera's URL, a video or a folder of videos, or several of these.
+        query: A sentence or a `Query`, or several.
+        image: A picture file or an RGB array to look for, or several.
+        min_confidence: What an event needs in order to start.
+        min_seconds: How long a query must match before its event starts.
+        max_seconds: An event ends after this long, and what it shows becomes the background.
+        webhook: An HTTP or HTTPS URL, to which each event is posted as JSON.
+        snapshots: A folder for each event's best frame.
+        output: A folder for the features, in segments that `search` reads.
+        segment_seconds: Their length. By default 60.
+        live, max_delay_seconds, timeout_seconds: As for `Encoder.stream`.
+        **options: The arguments of `Encoder`, such as `bundle`, and the options of `Encoder.encode`.
+
+    Returns:
+        An iterator of `Event`, with `stop`, `close` and `undelivered`. It is a context manager too.
+
+    Raises:
+        OptionError: An argument is not valid, or the bundle has no calibration.
+        VideoError: A picture cannot be read, or a folder holds no video. While iterating, and after the last
+            event: a source could not be read.
+        OutputError: A folder cannot be written. After the last event: a file could not be written.
+        FeaturesError: While iterating, if a `Query` is of another model.
+        BundleError, BackendError: As from `Encoder`.
+    """
+    texts, images = _several(query), _several(image)
+    if not texts and not images:
+        raise OptionError("There is nothing to look for.", "Give {option}, or a picture.", option="query")
+    least = check_seconds("min_seconds", min_seconds)
+    most = check_seconds("max_seconds", max_seconds, least=max(least, 1), most=_WEEK_SECONDS)
+    rule = Rule(check_min_confidence(min_confidence, []), least, most)
+    if segment_seconds is None:
+        segment_seconds = SEGMENT_SECONDS
+    elif output is None:
+        raise OptionError("segment_seconds is for writing features.", "Add {option}.", option="output")
+    check_seconds("segment_seconds", segment_seconds, least=0.001, most=_WEEK_SECONDS)
+    receiver = None if webhook is None else Webhook(webhook)
+    found = _find(sources, live)
+    arguments, frame_options = split_options(options)
+
+    with ExitStack() as on_failure:
+        encoder = on_failure.enter_context(Encoder(**arguments))
+        pipeline = pipeline_of(encoder)
+        settings = Settings.resolve(frame_options, SourceOptions, pipeline.manifest)
+        settings = replace(settings, video=replace(settings.video, stills=snapshots is not None))
+        task = Task(
+            queries=_queries(encoder, texts, images, settings.video.fit),
+            rule=rule,
+            snapshots=_prepared(snapshots),
+            output=_prepared(output),
+            segment_seconds=segment_seconds,
+        )
+        if any(is_live(each.source, live) for each in found.values()):
+            encoder.encode_image([np.zeros((1, 1, 3), np.uint8)])  # loads the model before frames queue up
+        watched = []
+        for video, each in found.items():
+            new_stream = partial(
+                Stream,
+                pipeline,
+                sys.stdin.buffer if each.source == STANDARD_INPUT else each.source,
+                settings,
+                live=live,
+                max_delay_seconds=max_delay_seconds,
+                timeout_seconds=timeout_seconds,
+            )
+            watched.append(
+                WatchedSource(new_stream, task, video=video, found=each, live=is_live(each.source, live))
+            )
+        on_failure.pop_all()
+    return Watch(encoder, watched, receiver)
+
+
+def _several(given: object) -> list[Any]:
+    is_one = isinstance(given, str | bytes | np.ndarray) or hasattr(given, "read")
+    return list(given) if isinstance(given, Iterable) and not is_one else [given]
+
+
+def _find(sources: Paths, live: bool | None) -> dict[str, Found]:
+    """Each source once, under the name that its events carry."""
+    given = _several(sources)
+    if not given or not all(isinstance(each, str | os.PathLike) for each in given):
+        raise OptionError("There is no source, or one is neither a path nor a URL. Give one or more.")
+    if any("\0" in os.fsdecode(each) for each in given):
+        raise OptionError("A source cannot hold a null character.")
+    distinct: dict[str, Found] = {}
+    for each in find_files(given):
+        distinct.setdefault(each.source if is_url(each.source) else os.path.realpath(each.source), each)
+    found = {each.source: each for each in name_urls_apart(list(distinct.values()))}
+    cameras = sum(is_live(source, live) for source in found)
+    if cameras + (cameras < len(found)) > MAX_LANES:
+        raise OptionError(
+            f"{len(found)} sources are too many: one model reads {MAX_LANES} at a time. Start several runs."
+        )
+    # A recorder's channels often differ only in the URL's query, which a name leaves out.
+    shared, numbers, named = Counter(map(source_name, found)), Counter[str](), {}
+    for place, each in enumerate(found.values(), 1):
+        name = source_name(each.source)
+        if shared[name] > 1:
+            numbers[name] += 1
+            name += f"#{numbers[name]}"
+            logger.info("Source %d is called %s.", place, name)
+        named[name] = each
+    return named
+
+
+def _queries(encoder: Encoder, texts: list[Any], images: list[Any], fit: Fit) -> list[Query]:
+    made = [each for each in texts if isinstance(each, Query)]
+    sentences = {
+        each.text: each for each in encoder.encode_text(each for each in texts if not isinstance(each, Query))
+    }
+    queries = [*sentences.values(), *made, *encoder.encode_image(images, fit=fit)]
+    if not all(each.calibration for each in queries):
+        raise OptionError(
+            "watch needs a confidence, and this query has none, since its bundle has no calibration for it. "
+            "Export the bundle again, which keeps its features valid."
+        )
+    return queries
+
+
+def _prepared(folder: str | os.PathLike[str] | None) -> Path | None:
+    if folder is None:
+        return None
+    check_writable(Path(folder))
+    return Path(folder)

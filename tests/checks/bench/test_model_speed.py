@@ -1,0 +1,81 @@
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+
+from rvit_deploy import Encoder
+from rvit_deploy.backends.torch.eager import EagerBackend
+from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.checks.bench.contenders import batch_calls, plan_frames
+from rvit_deploy.checks.bench.timing import Timing, time_in_turns
+from rvit_deploy.model.rebuild import rebuild_vision
+from tests.tiny import changing_frames
+
+
+@pytest.mark.parametrize("interleave", [0, 2])
+def test_the_eager_rival_does_the_same_work(bundle, interleave):
+    pictures, manifest = changing_frames(12), Bundle(bundle).manifest
+    frames = plan_frames(pictures, 12, manifest.vision, kept=manifest.kept_patches, interleave=interleave)
+    eager = EagerBackend(rebuild_vision(Bundle(bundle)), precision="fp32", batch_size=4)
+    with batch_calls(eager, frames, 4, in_order=manifest.p_encoder == "cached") as calls:
+        batches = [call() for call in calls]
+    assert [len(batch) for batch in batches] == [4, 4, 4]
+    with Encoder(bundle, backend="cpu") as encoder:
+        expected = encoder.encode_frames(pictures, interleave=interleave, keep="change").features
+    np.testing.assert_allclose(np.concatenate(batches), expected, atol=1e-4)
+
+
+def test_contenders_take_turns_after_an_untimed_round():
+    order = []
+    timings = time_in_turns({name: [partial(order.append, name)] for name in "ab"}, rounds=2)
+    assert "".join(order) == "abbaab"
+    assert [len(timing.rounds) for timing in timings.values()] == [2, 2]
+
+
+def test_a_slow_spell_that_hits_both_leaves_the_ratio():
+    ours, theirs = Timing([[1, 1], [5, 5], [1, 1]]), Timing([[3, 3], [15, 15], [9, 9]])
+    assert (ours.speed_up_over(theirs), ours.round_seconds, ours.call_seconds(50)) == (3, 2, 1)
+
+
+def test_bench_streams_accounts_for_every_frame(cli, cached_bundle):
+    result = cli(
+        "bench", "--bundle", cached_bundle, "--backend", "cpu", "--streams", "2", "--seconds", "1", "--json"
+    )
+    assert [each["frames"] + each["dropped_frames"] for each in json.loads(result.out)["each"]] == [3, 3]
+
+
+def test_bench_reports_four_contenders_for_each_batch_size(cli, cached_bundle, tmp_path):
+    plot = tmp_path / "speed.svg"
+    result = cli(
+        "bench",
+        "--bundle",
+        cached_bundle,
+        "--backend",
+        "cpu",
+        "--batch-size",
+        "4,1",
+        "--rounds",
+        "2",
+        "--json",
+        "--plot",
+        plot,
+    )
+    rows = json.loads(result.out)["results"]
+    assert [(row["batch_size"], row["model"], row["backend"]) for row in rows] == [
+        (size, model, backend)
+        for size in (1, 4)
+        for model in ("full ViT", "ResidualViT")
+        for backend in ("eager", "cpu")
+    ]
+    assert all(row["p50_ms"] <= row["p99_ms"] for row in rows)
+    assert "ResidualViT, cpu fp32" in plot.read_text()
+
+
+def test_bench_times_siglip_against_transformers(cli, siglip_bundle):
+    result = cli(
+        "bench", "--bundle", siglip_bundle, "--backend", "cpu", "--batch-size", 3, "--rounds", 1, "--json"
+    )
+    first, *others = json.loads(result.out)["results"]
+    assert (first["model"], first["backend"], first["speed_up"]) == ("full ViT", "transformers", 1)
+    assert [row["backend"] for row in others] == ["eager", "cpu"] * 2

@@ -1,0 +1,138 @@
+import csv
+import io
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from rvit_deploy import Moment, VideoError
+from rvit_deploy.library.reader import Footage
+from rvit_deploy.searching.exports import _slug, as_csv, as_vtt, cut_clips
+from rvit_deploy.video.clips.cutting import write_clip, write_thumbnail
+
+# Each frame's brightness is its number, and the sound is silent but for a tone from 4.0 to 4.5 s.
+PICTURES = "color=s=64x48:r={rate}:d=7,geq=lum='16+mod(N*8,216)':cb=128:cr=128"
+SOUND = "aevalsrc='between(t,4,4.5)*sin(2*PI*440*t)/2':d=7:s=44100"
+
+
+def levels(ffmpeg, path):
+    grey = ffmpeg(
+        "-i", path, "-fps_mode", "passthrough", "-s", "2x2", "-pix_fmt", "gray", "-f", "rawvideo", "-"
+    )
+    return np.frombuffer(grey, np.uint8)[::4].astype(int)
+
+
+def probe(path):
+    command = ["ffprobe", "-v", "error", "-show_streams", "-of", "json", path]
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["streams"]
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "sound", "start", "end", "frames"),
+    [
+        ("a.mp4", "25", "aac", 3.2, 5, (80, 125)),
+        ("a.mkv", "30", "flac", 11 / 3, 14 / 3, (110, 140)),
+        ("a.mov", "30000/1001", "pcm_s16le", 3.5, 5, (104, 150)),
+        ("a.ts", "25", "mp2", 3.2, 5, (80, 125)),
+    ],
+)
+def test_a_clip_has_exactly_its_frames_and_their_sound(
+    ffmpeg, tmp_path, name, rate, sound, start, end, frames
+):
+    video, clip = tmp_path / name, tmp_path / "clip.mp4"
+    sources = ["-f", "lavfi", "-i", PICTURES.format(rate=rate), "-f", "lavfi", "-i", SOUND]
+    ffmpeg(*sources, "-c:v", "libx264", "-pix_fmt", "yuv420p", "-g", 60, "-c:a", sound, video)
+    with clip.open("wb") as file:
+        write_clip(video, start, end, file)
+    np.testing.assert_allclose(levels(ffmpeg, clip), levels(ffmpeg, video)[slice(*frames)], atol=3)
+    assert [float(each["duration"]) for each in probe(clip)] == [pytest.approx(end - start, abs=0.002)] * 2
+    write_thumbnail(video, start, picture := io.BytesIO(), longest_side=16)
+    assert np.mean(Image.open(picture)) == pytest.approx(levels(ffmpeg, clip)[0], abs=3)
+    loud = (
+        np.flatnonzero(abs(np.frombuffer(ffmpeg("-i", clip, "-f", "f32le", "-"), np.float32)) > 0.2) / 48_000
+    )
+    assert (loud[0] + start, loud[-1] + start) == pytest.approx((4, 4.5), abs=0.004)
+
+
+def test_clips_and_thumbnails_are_upright_and_in_the_right_colours(ffmpeg, tmp_path):
+    ffmpeg("-f", "lavfi", "-i", "smptebars=s=160x90:r=5:d=2", "-pix_fmt", "yuv420p", tmp_path / "flat.mp4")
+    data = bytearray((tmp_path / "flat.mp4").read_bytes())
+    matrix = data.index(b"tkhd") + 44
+    data[matrix : matrix + 20] = np.array([0, 1 << 16, 0, -1 << 16, 0], ">i4").tobytes()
+    (video := tmp_path / "turned.mp4").write_bytes(data)
+
+    def first_frame(path):
+        return np.asarray(Image.open(io.BytesIO(ffmpeg("-i", path, "-frames", 1, "-f", "apng", "-"))), int)
+
+    with (tmp_path / "clip.mp4").open("wb") as clip, (tmp_path / "a.jpg").open("wb") as picture:
+        write_clip(video, 0, 9, clip)
+        write_thumbnail(video, 1, picture, longest_side=999)
+        with pytest.raises(VideoError, match="no frame at 2 s"):
+            write_thumbnail(video, 2, picture, longest_side=999)
+    for path in (clip.name, picture.name):
+        assert first_frame(path).shape == (160, 90, 3)
+        assert np.median(abs(first_frame(path) - first_frame(video)).max(-1)) < 5
+
+
+def test_search_cuts_each_moment_under_a_harmless_name(cli, ffmpeg, residual_bundle, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = ["--bundle", residual_bundle, "--backend", "cpu"]
+    video = Path("=$(a) <b>.mp4")
+    ffmpeg("-f", "lavfi", "-i", "testsrc2=s=64x48:r=6:d=3", video)
+    cli("index", video, "-o", "library", *flags)
+    for source in (video, "library"):
+        result = cli("search", source, "--query", "../@x\n" * 30, "--clips", "c", "--format", "csv", *flags)
+        rows = list(csv.DictReader(io.StringIO(result.out)))
+        assert (result.code, sorted(map(str, Path("c").iterdir()))) == (0, [row["clip"] for row in rows])
+        assert rows[0]["clip"].startswith("c/01_x-x-x")
+        assert len(levels(ffmpeg, rows[0]["clip"])) == round(
+            6 * (float(rows[0]["end_seconds"]) - float(rows[0]["start_seconds"]))
+        )
+    video.unlink()
+    result = cli("search", "library", "--query", "a", "--clips", "c", "--json", *flags)
+    assert (result.code, json.loads(result.out)[0]["clip"], "no clip" in result.err) == (1, None, True)
+
+
+@given(st.text() | st.sampled_from(["=1+1", " @a", "-2", "+b", '\t=c",d', "\r"]))
+def test_text_stays_one_cell_and_no_formula(text):
+    table = as_csv([{"query": text, "score": -0.5}], ["query", "score"])
+    (row,) = csv.DictReader(io.StringIO(table, newline=""))
+    assert row["query"] in (text, f"'{text}")
+    assert not row["query"].lstrip().startswith(("=", "+", "-", "@"))
+    assert row["score"] == "-0.5"
+
+
+@given(st.text())
+def test_a_clips_name_has_only_letters_and_digits(text):
+    assert _slug(text).replace("-", "").isalnum()
+    assert len(_slug(text).encode()) <= 60
+
+
+def test_ffmpeg_reads_the_cues_as_they_were_meant(ffmpeg, tmp_path):
+    query = "a --> <b>R&D</b>\n\n00:00.000 --> 00:01.000"
+    hits = [(query, Moment("a.mp4", 3599.9996, 3725.5, 0.2)), ("cat", Moment("a.mp4", 1 / 3, 2, 0.1))]
+    (tmp_path / "a.vtt").write_text(as_vtt(hits))
+    assert ffmpeg("-i", tmp_path / "a.vtt", "-c:s", "text", "-f", "srt", "-").decode().split("\n\n")[:2] == [
+        "1\n00:00:00,333 --> 00:00:02,000\ncat",
+        f"2\n01:00:00,000 --> 01:02:05,500\n{' '.join(query.split())}",
+    ]
+
+
+@pytest.mark.parametrize(("first", "after"), [(46, 97), (50, 100), (43, 93)])
+def test_a_clip_begins_and_ends_at_the_very_frames_of_its_cuts(ffmpeg, tmp_path, first, after):
+    """At 3 rows a second, each of these shots has the rows from 2 s to 4 s. Its brightness drifts."""
+    video, shot = tmp_path / "a.mp4", f"between(N,{first},{after - 1})"
+    ffmpeg("-f", "lavfi", "-i", f"color=s=64x48:r=25:d=6,geq=lum='30+N/2+100*{shot}':cb=128:cr=128", video)
+
+    def cut(start, end):
+        hits = [("a", Moment(str(video), start, end, 0))]
+        (clip,) = cut_clips(hits, lambda _: Footage(video, None, 0, 3), tmp_path, 1, pytest.fail)
+        return levels(ffmpeg, clip)
+
+    np.testing.assert_allclose(cut(2, 4), levels(ffmpeg, video)[first:after], atol=3)
+    assert len(cut(5, 6)) == 25
