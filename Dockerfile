@@ -1,4 +1,4 @@
-# Runs a bundle on an NVIDIA GPU, without torch. docs/guide/07-gpus.md has the commands.
+# Runs a bundle on an NVIDIA GPU, without torch. docs/gpus.md has the commands.
 # CUDA and TensorRT come as wheels, and the NVIDIA Container Toolkit brings the driver: 580 or later.
 FROM python:3.12-slim
 

@@ -2,20 +2,24 @@
 VENV ?= .venv
 JOBS ?= 2
 BIN := $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest --ignore=tests/gpu -n $(JOBS) --dist loadfile
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for p in python3 python python3.13 python3.12 python3.11; do \
 	$$p -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$p && break; done)
 
-# The GPU targets install nothing, so that they also run where there is only torch, numpy and cuda-bindings.
+# The GPU targets install nothing, so that they also run on a machine with no network.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test lint test-gpu bench-gpu
+.PHONY: demo test test-slow lint test-gpu bench-gpu
 
 demo: $(VENV)/.export
 	$(BIN)/rvit-deploy demo $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --ignore=tests/gpu -n $(JOBS) --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

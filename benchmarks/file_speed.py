@@ -20,18 +20,16 @@ from openvino_rival import OpenVinoRival
 from rival import Rival
 
 from rvit_deploy import Encoder, Features
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.checks.bench.timing import time_in_turns
 from rvit_deploy.cli import run
-from rvit_deploy.utils.arrays import Array
-from rvit_deploy.utils.cores import usable_cores
+from rvit_deploy.utils import Array, usable_cores
 
 FPS = 3
 PLAIN, DEFAULT = "PyTorch FP32", "`--quality 0.98`"
 OURS: dict[str, dict[str, Any]] = {
     **{f"`--quality {quality}`": {"quality": quality} for quality in (0.95, 0.98, 0.99)},
     "`--interleave 2`": {"interleave": 2},
-    "`--schedule adaptive`": {"schedule": "adaptive"},
 }
 # The rival that needs no schedule: fewer frames in the same precision, with the rest interpolated.
 UNIFORM = {f"1 frame in {step}, interpolated": step for step in (12, 6, 3, 2)} | {"`--interleave 0`": 1}

@@ -22,12 +22,10 @@ import numpy as np
 from PIL import Image
 
 from rvit_deploy import Encoder
-from rvit_deploy.bundle.architecture import ResizeFilter
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle, ResizeFilter
 from rvit_deploy.errors import VideoError
-from rvit_deploy.utils.arrays import Floats, Pixels
-from rvit_deploy.video.options import VideoOptions
-from rvit_deploy.video.reader import open_video
+from rvit_deploy.utils import Floats, Pixels
+from rvit_deploy.video import VideoOptions, open_video
 
 FPS = 3
 LEAST_COSINE = 0.98

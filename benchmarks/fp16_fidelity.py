@@ -11,17 +11,16 @@ import click
 import numpy as np
 import torch
 
-from rvit_deploy.bundle.architecture import Fit
-from rvit_deploy.bundle.graph_io import token_rows
+from rvit_deploy.bundle import token_rows
 from rvit_deploy.cli import run
 from rvit_deploy.export.true_fp16 import TrueFp16
 from rvit_deploy.model.load import load_backbone
 from rvit_deploy.model.rebuild import to_precision
 from rvit_deploy.model.vit import ViT
-from rvit_deploy.schedules.keep import keep_changed, to_patches
-from rvit_deploy.utils.arrays import Floats, Pixels
-from rvit_deploy.video.options import VideoOptions
-from rvit_deploy.video.reader import open_video
+from rvit_deploy.options import Fit
+from rvit_deploy.schedules import keep_changed, to_patches
+from rvit_deploy.utils import Floats, Pixels
+from rvit_deploy.video import VideoOptions, open_video
 
 GROUP = 3  # an I-frame and two P-frames
 DROP = 0.85

@@ -21,15 +21,13 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from rvit_deploy import Encoder
+from rvit_deploy.backends import Backend, Gpu, find_gpu
 from rvit_deploy.backends.choice import BACKENDS
-from rvit_deploy.backends.cuda.probe import Gpu, find_gpu
-from rvit_deploy.backends.protocol import Backend
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.checks.bench.timing import time_in_turns
 from rvit_deploy.errors import RvitError, VideoError
-from rvit_deploy.runtime.settings import SourceOptions
-from rvit_deploy.utils.arrays import Pixels
-from rvit_deploy.utils.cores import usable_cores
+from rvit_deploy.options import SourceOptions
+from rvit_deploy.utils import Pixels, usable_cores
 
 FPS, BATCH_SIZE = 3, 64
 TARGET = 4

@@ -18,21 +18,18 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from rvit_deploy.backends.choice import GPU_BACKENDS, open_backend
-from rvit_deploy.backends.cuda.probe import find_gpu
-from rvit_deploy.backends.protocol import Backend
+from rvit_deploy.backends import GPU_BACKENDS, Backend, find_gpu, open_backend
 from rvit_deploy.backends.torch import executor as torch_executor
 from rvit_deploy.backends.torch.eager import EagerBackend
 from rvit_deploy.backends.torch.from_module import open_module
-from rvit_deploy.bundle.architecture import P_ENCODERS, VisionConfig
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import P_ENCODERS, Bundle, VisionConfig
 from rvit_deploy.checks.bench.contenders import frames_per_round, plan_frames, split_into_calls
 from rvit_deploy.checks.bench.timing import time_in_turns
 from rvit_deploy.errors import RvitError
 from rvit_deploy.model.backbone import Blueprint, assemble, seeded_weights
 from rvit_deploy.model.rebuild import rebuild_vision, to_precision
 from rvit_deploy.model.vit import ViT
-from rvit_deploy.runtime.batcher import Batcher, Lane
+from rvit_deploy.runtime import Batcher, Lane
 
 L14 = VisionConfig(
     width=1024,
@@ -95,7 +92,9 @@ def open_ours(arguments: argparse.Namespace, cleanup: ExitStack) -> tuple[ViT, i
     if arguments.bundle:
         bundle = Bundle(arguments.bundle)
         for name in arguments.backends or GPU_BACKENDS:
-            backends.append(cleanup.enter_context(closing(open_backend(bundle, name, threads=1, **options))))
+            backends.append(
+                cleanup.enter_context(closing(open_backend(bundle, backend=name, threads=1, **options)))
+            )
         return rebuild_vision(bundle), bundle.manifest.kept_patches, backends
     shape = SHAPES[arguments.shape]
     widths = () if arguments.p_encoder == "cached" else (shape.width,)

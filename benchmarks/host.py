@@ -23,7 +23,7 @@ import av
 import click
 from null_device import BARE, FPS, MODES, SIZE
 
-from rvit_deploy.utils.cores import usable_cores
+from rvit_deploy.utils import usable_cores
 
 ROOT = Path(__file__).parents[1]
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from rvit_deploy import Encoder
 from rvit_deploy.cli import run
-from rvit_deploy.schedules.keep import KEEP_STRATEGIES, Keep
-from rvit_deploy.utils.arrays import Array
+from rvit_deploy.options import Keep
+from rvit_deploy.schedules.keep import KEEP_STRATEGIES
+from rvit_deploy.utils import Array
 
 
 @click.command(help=__doc__)

@@ -18,12 +18,12 @@ import numpy as np
 
 import rvit_deploy
 from rvit_deploy import Encoder, Features, Library
-from rvit_deploy.cli._options import PATH, bundle_flag
+from rvit_deploy.cli._options import PATH, option_flags
 from rvit_deploy.cli._program import run
-from rvit_deploy.library import layout
-from rvit_deploy.library.reader import LibraryReader
-from rvit_deploy.utils.arrays import Floats
-from rvit_deploy.utils.atomic_writes import staged_file
+from rvit_deploy.grounding import Ranked
+from rvit_deploy.library import LibraryReader, layout
+from rvit_deploy.options import EncoderOptions
+from rvit_deploy.utils import Floats, staged_file
 
 CUT = 0.16  # 1 - cosine between neighbouring rows
 TOP = 5
@@ -95,7 +95,7 @@ def main() -> None:
 
 @main.command()
 @library_argument
-@bundle_flag
+@option_flags(EncoderOptions, "bundle")
 @click.option("--like", type=PATH, required=True, help="A folder of real feature files.")
 @click.option("--add", multiple=True, help="Real videos or features to index among the generated ones.")
 @click.option("--hours", type=float, default=10)
@@ -144,7 +144,7 @@ def peak_megabytes() -> float:
 
 @main.command("time")
 @library_argument
-@bundle_flag
+@option_flags(EncoderOptions, "bundle")
 @sentences_flag
 @click.option("--count", default=40, help="How many sentences.")
 def time_searches(folder: Path, bundle: Path | None, sentences: Path, count: int) -> None:
@@ -168,14 +168,14 @@ def time_searches(folder: Path, bundle: Path | None, sentences: Path, count: int
 
 @main.command()
 @library_argument
-@bundle_flag
+@option_flags(EncoderOptions, "bundle")
 @sentences_flag
 def agree(folder: Path, bundle: Path | None, sentences: Path) -> None:
     """For how many sentences the index gives the five moments of --exact, in the same order."""
     with Encoder(bundle, backend="cpu") as encoder:
         queries = encoder.encode_text(read_sentences(sentences))
-    reader = LibraryReader(folder)
-    exact, indexed = (reader.answers(queries, top=TOP, exact=exact) for exact in (True, False))
+    rule = Ranked(top=TOP, preset=None, min_confidence=None)
+    exact, indexed = (LibraryReader(folder, exact=exact).answers(queries, rule) for exact in (True, False))
     same = sum(ours.moments == theirs.moments for ours, theirs in zip(indexed, exact, strict=True))
     click.echo(
         f"The top {TOP} are the same for {same} of {len(queries)} sentences ({same / len(queries):.1%})."

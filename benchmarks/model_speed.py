@@ -11,16 +11,14 @@ import click
 import torch
 from rival import Rival
 
-from rvit_deploy.backends.choice import open_backend
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.backends import open_backend
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.checks.bench.contenders import batch_calls, frames_per_round, plan_frames
 from rvit_deploy.checks.bench.timing import Calls, time_in_turns
 from rvit_deploy.cli import run
 from rvit_deploy.model.cost import multiply_adds
-from rvit_deploy.utils.cores import usable_cores
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
-from rvit_deploy.video.options import VideoOptions
-from rvit_deploy.video.reader import open_video
+from rvit_deploy.utils import SAMPLE_VIDEO, usable_cores
+from rvit_deploy.video import VideoOptions, open_video
 
 _CEILING_SIDE = 2048
 
@@ -54,7 +52,9 @@ def main(paths: tuple[str, ...], rival_sizes: tuple[int, ...], batch_size: int |
         for path, bundle in zip(paths, bundles, strict=True):
             manifest = bundle.manifest
             precision = "int8" if path.endswith(":int8") else "fp32"
-            backend = open_backend(bundle, "cpu", precision=precision, batch_size=batch_size, threads=threads)
+            backend = open_backend(
+                bundle, backend="cpu", precision=precision, batch_size=batch_size, threads=threads
+            )
             name = f"{path} ({manifest.p_encoder})"
             counts[name] = frames_per_round(backend.batch_size, 2)
             i_work, p_work = multiply_adds(manifest.vision, manifest.kept_patches, as_paper=False)

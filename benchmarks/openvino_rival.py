@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.export.calibration import calibration_pictures
-from rvit_deploy.utils.arrays import Floats
-from rvit_deploy.video.reader import open_for
+from rvit_deploy.utils import Floats
+from rvit_deploy.video import open_for
 
 
 class OpenVinoRival:

@@ -17,13 +17,12 @@ import torch
 
 from rvit_deploy import Encoder, Features, ground
 from rvit_deploy.cli import run
-from rvit_deploy.grounding.metrics import recall
+from rvit_deploy.grounding import recall
 from rvit_deploy.model.load import load_backbone
 from rvit_deploy.model.vit import ViT
-from rvit_deploy.schedules.planner import Planner
-from rvit_deploy.utils.arrays import Floats
-from rvit_deploy.video.options import VideoOptions
-from rvit_deploy.video.reader import open_video
+from rvit_deploy.schedules import Planner
+from rvit_deploy.utils import Floats
+from rvit_deploy.video import VideoOptions, open_video
 
 GROUP = 3
 

@@ -24,14 +24,13 @@ from PIL import Image
 from torch import Tensor, nn
 
 from rvit_deploy import Encoder
-from rvit_deploy.bundle.reader import MANIFEST, Bundle
+from rvit_deploy.bundle import MANIFEST, Bundle
 from rvit_deploy.export.writer import write_bundle
 from rvit_deploy.model.backbone import Backbone
 from rvit_deploy.model.load import load_backbone, read_blueprint
 from rvit_deploy.text.sentences import SentenceTokenizer
 from rvit_deploy.text.vocabulary import tokenizer_json
-from rvit_deploy.utils.arrays import Floats, Pixels
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO, SCENES
+from rvit_deploy.utils import SAMPLE_VIDEO, SCENES, Floats, Pixels
 
 MIN_COSINE = 0.9999
 CLIPS = {"b32": "B/32", "b16": "B/16", "l14": "L/14"}

@@ -8,7 +8,7 @@ import open_clip
 import torch
 from torch import Tensor
 
-from rvit_deploy.bundle.manifest import Manifest
+from rvit_deploy.bundle import Manifest
 from rvit_deploy.checks.bench.rivals import siglip_tower
 from rvit_deploy.errors import OptionError
 

@@ -20,9 +20,10 @@ import click
 import numpy as np
 
 from rvit_deploy import Encoder, Features, Query
-from rvit_deploy.cli._options import PATH, bundle_flag
+from rvit_deploy.cli._options import PATH, option_flags
 from rvit_deploy.cli._program import run
-from rvit_deploy.video.source.provenance import describe_source_file
+from rvit_deploy.options import EncoderOptions
+from rvit_deploy.video import describe_source_file
 
 FPS = 3
 TEXT = "a person reads a book"
@@ -98,7 +99,7 @@ def time_search(paths: list[Path], planted: set[str], bundle: Path | None) -> tu
 
 
 @click.command(help=__doc__)
-@bundle_flag
+@option_flags(EncoderOptions, "bundle")
 @click.option("--hours", default="100,1000", help="The sizes of the library.")
 @click.option("--video-minutes", type=click.FloatRange(1), default=30.0)
 @click.option("--format", "file_format", type=click.Choice(["npz", "parquet"]), default="npz")

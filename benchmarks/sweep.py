@@ -21,20 +21,21 @@ import numpy as np
 
 from rvit_deploy import Encoder, Features
 from rvit_deploy.backends.choice import BACKENDS
-from rvit_deploy.batch.folders import find_files, output_paths
-from rvit_deploy.bundle.architecture import P_ENCODERS, PEncoder
-from rvit_deploy.bundle.manifest import Manifest
+from rvit_deploy.batch import find_files
+from rvit_deploy.batch.folders import output_paths
+from rvit_deploy.bundle import P_ENCODERS, Manifest, PEncoder
 from rvit_deploy.cli import run
-from rvit_deploy.evaluation.annotations import Annotation, read_annotations
-from rvit_deploy.evaluation.retrieval import find_features, retrieve
+from rvit_deploy.evaluation import find_features, read_annotations, retrieve
+from rvit_deploy.evaluation.annotations import Annotation
 from rvit_deploy.export.writer import write_bundle
-from rvit_deploy.grounding.metrics import recall
+from rvit_deploy.grounding import recall
 from rvit_deploy.grounding.presets import PRESETS
 from rvit_deploy.model.cost import multiply_adds
 from rvit_deploy.model.load import load_backbone
+from rvit_deploy.options import Keep
 from rvit_deploy.plots.figure import check_plot_path, saved_figure
-from rvit_deploy.schedules.keep import KEEP_STRATEGIES, Keep
-from rvit_deploy.utils.atomic_writes import staged_file
+from rvit_deploy.schedules.keep import KEEP_STRATEGIES
+from rvit_deploy.utils import staged_file
 
 FULL = "full ViT"
 

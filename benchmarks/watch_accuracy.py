@@ -21,9 +21,8 @@ import click
 
 from rvit_deploy import Event, watch
 from rvit_deploy.cli import run
-from rvit_deploy.utils.arrays import Pixels
-from rvit_deploy.video.options import VideoOptions
-from rvit_deploy.video.reader import open_video
+from rvit_deploy.utils import Pixels
+from rvit_deploy.video import VideoOptions, open_video
 
 RATE, SIDE = 3, 320  # stretched to a square, as SigLIP sees it
 APART_SECONDS, CLIP_SECONDS = 12, 3

@@ -24,7 +24,7 @@ import click
 
 from rvit_deploy import Features, watch
 from rvit_deploy.cli import run
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
+from rvit_deploy.utils import SAMPLE_VIDEO
 
 QUERY = "a close-up of a tabby cat"  # the sample video's first scene
 RATE, EMPTY_SECONDS, EVENT_SECONDS = 15, 7, 3

@@ -2,7 +2,7 @@
 
 python benchmarks/words.py FEATURES --bundle BUNDLE
 
-FEATURES is the folder that `encode` wrote for the reels of docs/measurements/grounding.md. words.tsv has each
+FEATURES is the folder that `encode` wrote for the reels of docs/measurements.md. words.tsv has each
 clip's words. They are model-labelled, from the pictures and before any score was seen.
 """
 

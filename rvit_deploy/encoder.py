@@ -7,21 +7,23 @@ from typing import Self, Unpack
 
 import numpy as np
 
-from rvit_deploy.backends.choice import open_backend
-from rvit_deploy.bundle.architecture import Fit, PEncoder
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.backends import open_backend
+from rvit_deploy.bundle import Bundle, PEncoder
 from rvit_deploy.errors import OptionError
-from rvit_deploy.features.results import Features, Query
-from rvit_deploy.live.push import PushStream
-from rvit_deploy.live.stream import MAX_DELAY_SECONDS, TIMEOUT_SECONDS, Stream
-from rvit_deploy.runtime.decoder_pool import EncodeResult, encode_in_order
-from rvit_deploy.runtime.pipeline import Pipeline, Progress
-from rvit_deploy.runtime.settings import FrameOptions, Settings, SourceOptions
-from rvit_deploy.utils.arrays import Pixels
-from rvit_deploy.utils.validation import MAX_BATCH_SIZE, check_count, check_threads, lowered
-from rvit_deploy.video.options import Source
-from rvit_deploy.video.pictures import fit_picture, read_picture
-from rvit_deploy.video.source.sources import is_camera, source_name
+from rvit_deploy.features import Features, Query
+from rvit_deploy.live import PushStream, Stream
+from rvit_deploy.options import (
+    BackendOptions,
+    FilePath,
+    Fit,
+    FrameOptions,
+    SourceOptions,
+    StreamOptions,
+    validated,
+)
+from rvit_deploy.runtime import EncodeResult, Pipeline, Progress, Settings, encode_in_order
+from rvit_deploy.utils import Pixels, check_threads
+from rvit_deploy.video import Source, fit_picture, is_camera, read_picture, source_name
 
 logger = logging.getLogger(__name__)
 
@@ -31,13 +33,7 @@ class Encoder:
 
     Args:
         bundle: The folder that export wrote. By default `RVIT_BUNDLE`, or the only one in `engines/`.
-        backend: `auto`, `cpu`, `tensorrt`, `cuda` or `torch`. One that is named runs or fails.
-        precision: One that the bundle has. By default FP16 on a GPU, and the bundle's choice on a CPU.
-        threads: For the model and for decoding. By default, the cores that the process may use.
-        batch_size: The most frames in one batch. More than 4,096 is lowered to that.
-        device: Which GPU, for the model and for NVDEC.
-        cuda_driver: `cuda-bindings` or `pycuda`.
-        engine_cache: A folder for TensorRT's plans, if not the bundle.
+        **options: `backend`, `precision`, `threads`, `batch_size`, `device`, `cuda_driver`, `engine_cache`.
 
     Raises:
         OptionError: An argument is not valid.
@@ -45,35 +41,14 @@ class Encoder:
         BackendError: The backend cannot start. Any method raises it if the backend fails later.
     """
 
-    def __init__(
-        self,
-        bundle: str | os.PathLike[str] | None = None,
-        *,
-        backend: str = "auto",
-        precision: str | None = None,
-        threads: int | None = None,
-        batch_size: int | None = None,
-        device: int | None = None,
-        cuda_driver: str | None = None,
-        engine_cache: str | os.PathLike[str] | None = None,
-    ) -> None:
-        threads = check_threads(threads)
-        if batch_size is not None:
-            batch_size = lowered("batch_size", check_count("batch_size", batch_size), MAX_BATCH_SIZE)
-        self._bundle = Bundle(bundle)
-        self._manifest = self._bundle.manifest
-        self._backend = open_backend(
-            self._bundle,
-            backend,
-            precision=precision,
-            batch_size=batch_size,
-            threads=threads,
-            device=device,
-            cuda_driver=cuda_driver,
-            engine_cache=engine_cache,
-        )
-        self._pipeline = Pipeline(self._bundle, self._backend, threads, device or 0)
-        for warning in self._bundle.warnings:
+    def __init__(self, bundle: FilePath | None = None, **options: Unpack[BackendOptions]) -> None:
+        options = validated(BackendOptions, options)
+        threads = options["threads"] = check_threads(options.get("threads"))
+        opened = Bundle(bundle)
+        self._manifest = opened.manifest
+        # For this package's upper layers. It is not public.
+        self.pipeline = Pipeline(opened, open_backend(opened, **options), threads, options.get("device") or 0)
+        for warning in opened.warnings:
             logger.warning(warning)
 
     def __enter__(self) -> Self:
@@ -84,7 +59,7 @@ class Encoder:
 
     def close(self) -> None:
         """Free the graphs and the worker thread. Calls that are still under way fail."""
-        self._pipeline.batcher.close()
+        self.pipeline.batcher.close()
 
     @property
     def fingerprint(self) -> str:
@@ -114,7 +89,7 @@ class Encoder:
         """
         if progress is not None and not callable(progress):
             raise OptionError(f"progress cannot be {progress!r}. Give a function of (seconds, total).")
-        return self._encode(source, Settings.resolve(options, SourceOptions, self._manifest), progress)
+        return self._encode(source, self.pipeline.settings(options), progress)
 
     def encode_many(
         self, sources: Iterable[Source], **options: Unpack[SourceOptions]
@@ -132,11 +107,11 @@ class Encoder:
             OptionError: An option is unknown or not valid.
         """
         _check_several("encode_many", sources)
-        settings = Settings.resolve(options, SourceOptions, self._manifest)
+        settings = self.pipeline.settings(options)
         return encode_in_order(
             lambda source, progress: self._encode(source, settings, progress),
             sources,
-            self._pipeline.decoding_threads,
+            self.pipeline.decoding_threads,
         )
 
     def encode_frames(self, frames: Iterable[Pixels], **options: Unpack[FrameOptions]) -> Features:
@@ -153,26 +128,15 @@ class Encoder:
             OptionError: There are no frames, or a frame or an option is not valid.
         """
         _check_several("encode_frames", frames)
-        return self._pipeline.encode_frames(frames, Settings.resolve(options, FrameOptions, self._manifest))
+        return self.pipeline.encode_frames(frames, self.pipeline.settings(options, FrameOptions))
 
-    def stream(
-        self,
-        source: Source,
-        *,
-        live: bool | None = None,
-        max_delay_seconds: float = MAX_DELAY_SECONDS,
-        timeout_seconds: float = TIMEOUT_SECONDS,
-        **options: Unpack[SourceOptions],
-    ) -> Stream:
+    def stream(self, source: Source, **options: Unpack[StreamOptions]) -> Stream:
         """Encode a source piece by piece, as its frames arrive.
 
         Args:
             source: As for `encode`.
-            live: Reconnect when the source is lost, and drop frames rather than fall behind. By default,
-                for RTSP and RTMP. Any other source gives exactly the rows of `encode`.
-            max_delay_seconds: How long a frame may wait for a batch.
-            timeout_seconds: How long a live source may send nothing.
-            **options: As for `encode`.
+            **options: Those of `encode`, and `live`, `max_delay_seconds` and `timeout_seconds`. A source that
+                is not live gives exactly the rows of `encode`.
 
         Returns:
             An iterator of Features, which `Features.concatenate` joins. It is a context manager too.
@@ -181,14 +145,7 @@ class Encoder:
             OptionError: An option is unknown or not valid.
             VideoError: While iterating, if the source cannot be read.
         """
-        return Stream(
-            self._pipeline,
-            source,
-            Settings.resolve(options, SourceOptions, self._manifest),
-            live=live,
-            max_delay_seconds=max_delay_seconds,
-            timeout_seconds=timeout_seconds,
-        )
+        return Stream(self.pipeline, source, self.pipeline.settings(options, StreamOptions), options)
 
     def open_stream(self, *, max_delay_seconds: float = 0, **options: Unpack[FrameOptions]) -> PushStream:
         """Open a stream for a caller that decodes for itself, and pushes frames one at a time.
@@ -204,8 +161,8 @@ class Encoder:
         Raises:
             OptionError: An option is unknown or not valid.
         """
-        settings = Settings.resolve(options, FrameOptions, self._manifest)
-        return PushStream(self._pipeline, settings, max_delay_seconds)
+        settings = self.pipeline.settings(options, FrameOptions)
+        return PushStream(self.pipeline, settings, max_delay_seconds)
 
     def encode_text(self, texts: str | Iterable[str]) -> list[Query]:
         """Turn text into queries.
@@ -220,7 +177,7 @@ class Encoder:
             OptionError: A text is empty or no known label, or the model cannot read text.
         """
         texts = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str | bytes) else [texts]
-        return self._pipeline.queries.from_texts(texts) if texts else []
+        return self.pipeline.queries.from_texts(texts) if texts else []
 
     def encode_image(self, images: Iterable[Source | Pixels], *, fit: Fit | None = None) -> list[Query]:
         """Turn pictures into queries.
@@ -246,26 +203,21 @@ class Encoder:
             else:
                 rows.append({"pixels": read_picture(image, size=size, fit=fit, resize=usual.resize)})
             names.append(source_name(image) if isinstance(image, str | os.PathLike) else "<picture>")
-        return list(map(self._pipeline.queries.from_picture, names, self._pipeline.batcher.run("I", rows)))
+        return list(map(self.pipeline.queries.from_picture, names, self.pipeline.batcher.run("I", rows)))
 
     def _encode(self, source: Source, settings: Settings, progress: Progress | None) -> Features:
         if not is_camera(source):
-            return self._pipeline.encode_video(source, settings, progress)
+            return self.pipeline.encode_video(source, settings, progress)
         start, end = settings.video.start, settings.video.end
         if end is None:
             raise OptionError(f"{source_name(source)} is live, so it has no end. Give end, or use stream.")
         parts = []
-        with Stream(self._pipeline, source, settings) as stream:
+        with Stream(self.pipeline, source, settings, {}) as stream:
             for part in stream:
                 parts.append(part)
                 if progress:
                     progress(part.end_seconds - start, end - start)
         return Features.concatenate(parts)
-
-
-def pipeline_of(encoder: Encoder) -> Pipeline:
-    """For this package's upper layers, which need the bundle and the threads. It is not public."""
-    return encoder._pipeline
 
 
 def _check_several(call: str, items: object) -> None:

@@ -44,7 +44,10 @@ class RvitError(Exception):
 
     def worded(self, spell: Spelling) -> str:
         """The whole message, in a front end's spelling."""
-        return f"{self.cause} {self.advice(spell)}" if self.remedy else self.cause
+        cause = self.cause
+        if self.option and cause.startswith(f"{self.option} "):
+            cause = spell(self.option, None) + cause.removeprefix(self.option)
+        return f"{cause} {self.advice(spell)}" if self.remedy else cause
 
 
 class OptionError(RvitError, ValueError):

@@ -15,7 +15,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO, SCENES
+from rvit_deploy.utils import SAMPLE_VIDEO, SCENES
 
 WIDTH, HEIGHT, FPS = 384, 288, 24
 

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from rvit_deploy import Encoder
-from rvit_deploy.backends.choice import open_backend
-from rvit_deploy.backends.protocol import MAX_LANES
+from rvit_deploy.backends import MAX_LANES, open_backend
 
 # Far longer than anything takes, even on a loaded machine. It only turns a hang into a failure.
 PATIENCE = 90

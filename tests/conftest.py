@@ -61,9 +61,10 @@ def export_once(request):
     It stays in pytest's cache until the package, the tests' models or a library that exports changes.
     """
     package, tests = Path(rvit_deploy.__file__).parent, Path(__file__).parent
-    layers = ("bundle", "export", "features", "model", "planning", "text", "utils", "video", "assets")
+    layers = ("bundle", "export", "features", "model", "schedules", "text", "utils", "video", "assets")
     sources = [path for layer in layers for path in (package / layer).rglob("*.*") if path.suffix != ".pyc"]
     sources += [
+        package / "options.py",
         tests / "conftest.py",
         tests / "tiny.py",
         tests / "model/originals.py",
@@ -149,3 +150,15 @@ def cli(capsys, monkeypatch):
         return SimpleNamespace(code=stopped.value.code, out=out, err=err)
 
     return call
+
+
+@pytest.fixture
+def flags(cached_bundle):
+    return ["--bundle", str(cached_bundle), "--backend", "cpu", "--threads", "1"]
+
+
+@pytest.fixture
+def encode(cli, flags, tmp_path, monkeypatch):
+    """Encodes `videos` into `out`, both in the working folder. A later flag overrides an earlier one."""
+    monkeypatch.chdir(tmp_path)
+    return lambda *more, source="videos": cli("encode", source, "-o", "out", *flags, *more)

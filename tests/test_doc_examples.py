@@ -1,4 +1,4 @@
-"""Runs the manual's Python programs, and holds the Python reference to the code."""
+"""Runs the manual's programs and commands, and holds the Python reference to the code."""
 
 import asyncio
 import inspect
@@ -6,6 +6,7 @@ import os
 import pickle
 import re
 import runpy
+import shlex
 import shutil
 import signal
 import subprocess
@@ -19,11 +20,12 @@ import pytest
 
 import rvit_deploy
 from rvit_deploy import BackendError, Encoder, Features, VideoError, ground
-from rvit_deploy.runtime.settings import SourceOptions
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
+from rvit_deploy.cli._program import program
+from rvit_deploy.options import LiveRunOptions, declared
+from rvit_deploy.utils import SAMPLE_VIDEO
 
 ROOT = Path(__file__).parents[1]
-REFERENCE = (ROOT / "docs/reference/python.md").read_text()
+REFERENCE = (ROOT / "docs/python.md").read_text()
 
 
 def programs(text):
@@ -32,7 +34,7 @@ def programs(text):
 
 EXAMPLES = {
     section.partition("\n")[0]: programs(section)
-    for section in (ROOT / "docs/guide/09-hosting.md").read_text().split("\n## ")
+    for section in (ROOT / "docs/hosting.md").read_text().split("\n## ")
     if programs(section)
 }
 
@@ -147,31 +149,59 @@ def test_what_crosses_between_processes(videos):
     assert (type(error), str(error)) == (VideoError, "why")
 
 
-def test_the_references_example(videos, capsys):
-    shutil.copy(videos[0], "talk.mp4")
-    program, _ = programs(REFERENCE)
-    found = runpy.run_path(saved(program))
-    assert len(Features.load("talk.mp4.npz")) == 12
-    assert capsys.readouterr().out.split()[0] == str(found["moments"][0].start_seconds)
-
-
-def test_the_references_workflows(videos, residual_bundle, monkeypatch):
-    """tests/test_workflows.py exports for real."""
+@pytest.fixture
+def as_in_the_manual(videos, residual_bundle, ffmpeg, monkeypatch):
+    """The files that the examples name. A tiny bundle stands for the one that they export."""
     monkeypatch.setattr(rvit_deploy, "export_bundle", lambda backbone: residual_bundle)
-    Path("videos").mkdir()
-    shutil.copy(videos[0], "videos")
-    found = runpy.run_path(saved(programs(REFERENCE)[1]))
-    assert [outcome.state for outcome in found["outcomes"]] == ["encoded"]
-    assert found["report"].as_text()
-    assert Path(found["moments"][0].video).name == "a.mkv"
+    for folder in ("videos", "rvit_deploy/assets"):
+        Path(folder).mkdir(parents=True)
+    for name in ("talk.mp4", "gate.mp4", "videos/a.mp4", "rvit_deploy/assets/scenes.mp4"):
+        shutil.copy(videos[0], name)
+    Path("sentences.txt").write_text("a 0 2##a cat\n")
+    Path("actions.txt").write_text("reading\nwalking\n")
+    with Encoder(threads=1) as encoder:
+        encoder.encode("talk.mp4").save("talk.mp4.npz")
+
+
+def blocks(language):
+    """Those of every page but two: one has its own tests above, and one needs a GPU."""
+    pages = [page for page in sorted(ROOT.glob("docs/*.md")) if page.stem not in ("hosting", "gpus")]
+    return [
+        pytest.param(block, id=f"{page.stem}-{number}")
+        for page in (ROOT / "README.md", *pages)
+        for number, block in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL))
+    ]
+
+
+@pytest.mark.usefixtures("as_in_the_manual")
+@pytest.mark.parametrize("block", blocks("python"))
+def test_a_program_of_the_manual_runs(block):
+    made = runpy.run_path(saved(block))
+    assert any(
+        made.get(name) is not None for name in ("best", "moments", "hits", "events", "part", "features")
+    )
+
+
+@pytest.mark.usefixtures("as_in_the_manual")
+@pytest.mark.parametrize("block", blocks("sh"))
+def test_the_commands_of_the_manual_run(cli, block):
+    """Those that download, train or never end are only parsed."""
+    for words in (shlex.split(line, comments=True) for line in block.splitlines()):
+        if words[:1] == ["rvit-deploy"]:
+            if words[1] in ("export", "distill", "serve", "bench"):
+                assert program.get_command(None, words[1]).make_context(words[1], words[2:]).params
+            else:
+                result = cli(*words[1:])
+                assert result.code == 0, (words, result.err)
 
 
 def test_the_reference_names_everything_that_is_public():
-    names = {*rvit_deploy.__all__, *SourceOptions.__annotations__}
+    names = {*rvit_deploy.__all__, *declared(LiveRunOptions)}
     for public in filter(callable, (getattr(rvit_deploy, name) for name in rvit_deploy.__all__)):
         members = {name: each for name, each in vars(public).items() if not name.startswith("_")}
         names |= {*members, *(field.name for field in (fields(public) if is_dataclass(public) else ()))}
         for function in filter(inspect.isfunction, (public, vars(public).get("__init__"), *members.values())):
             names |= {*inspect.signature(function).parameters} - {"self"}
-    documented = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", REFERENCE))))
+    pages = REFERENCE + "".join((ROOT / f"docs/{name}.md").read_text() for name in ("options", "cameras"))
+    documented = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", pages))))
     assert not names - documented

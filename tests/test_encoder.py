@@ -12,7 +12,7 @@ import pytest
 
 from rvit_deploy import BackendError, Encoder, Features, OptionError, VideoError
 from rvit_deploy.export.writer import write_bundle
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
+from rvit_deploy.utils import SAMPLE_VIDEO
 from tests import tiny
 from tests.backend_double import PATIENCE, eventually, our_threads, watched
 from tests.video import clips

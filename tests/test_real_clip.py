@@ -7,12 +7,13 @@ import pytest
 
 from benchmarks.parity import SENTENCES, clip_frames, open_clip_features
 from rvit_deploy import Encoder, Features, ground, watch
-from rvit_deploy.bundle.reader import Bundle
-from rvit_deploy.encoder import pipeline_of
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import DownloadError
 from rvit_deploy.export.workflow import export_bundle
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO, SCENES
+from rvit_deploy.utils import SAMPLE_VIDEO, SCENES
 from tests.tiny import cosines
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +94,17 @@ def test_a_thing_at_the_edge_of_a_wide_still_picture_raises_one_alert(b32, ffmpe
 def test_a_bundle_that_lacks_the_phrases_gets_the_same_confidence_from_its_text_tower(b32, encoder, cards):
     video = encoder.encode(cards)
     with Encoder(b32, backend="cpu", threads=1) as older:
-        stored = pipeline_of(older).queries.stored
+        stored = older.pipeline.queries.stored
         del stored["styles"], stored["blanks"]
         found = [ground(video, each.encode_text("cat")[0])[0].confidence for each in (encoder, older)]
     np.testing.assert_allclose(*found, atol=0.005)
+
+
+def test_a_short_phrase_that_names_a_place_needs_its_subject(encoder):
+    texts = ["a car on the road", "person in garden", "a car wash", "a hot dog"]
+    assert [bool(each.calibration.subject) for each in encoder.encode_text(texts)] == [
+        True,
+        True,
+        False,
+        False,
+    ]

@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 from rvit_deploy import Encoder, ground
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
+from rvit_deploy.utils import SAMPLE_VIDEO
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 INSTALL_CPU = ROOT / "scripts/install_cpu.py"

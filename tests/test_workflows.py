@@ -74,13 +74,39 @@ def test_wrong_calls_are_refused(cached_bundle, tmp_path):
 
 
 def test_each_front_end_words_an_errors_option(cli, cached_bundle, tmp_path):
-    with Encoder(cached_bundle, backend="cpu") as encoder, pytest.raises(OptionError) as raised:
-        encoder.encode("a.mp4", budget=0.5)
+    (video,) = make_library(tmp_path, 1)
+    with pytest.raises(OptionError) as raised:
+        encode_folder(video, tmp_path, ray_workers=2)
     for error in (raised.value, pickle.loads(pickle.dumps(raised.value))):
-        assert (error.option, error.cause) == ("schedule", "budget is for the adaptive schedule.")
-        assert str(error).endswith("Add schedule='adaptive'.")
-    result = cli("encode", "a.mp4", "--budget", 0.5, "--bundle", cached_bundle, "-o", tmp_path)
-    assert "Add --schedule adaptive." in result.err
+        assert (error.option, str(error)) == ("ray", "Workers are for Ray. Add ray.")
+    assert "Add --ray." in cli("encode", video, "--ray-workers", 2, "-o", tmp_path).err
+    assert "--batch-size cannot be 0." in cli("encode", video, "--batch-size", 0, "-o", tmp_path).err
+
+
+@pytest.mark.slow
+def test_mypy_catches_a_mistyped_keyword_or_preset(tmp_path):
+    wrong = [
+        'watch("a.mp4", "a cat", min_confidense=0.5)',
+        'encode_folder("videos", "out", interleav=2)',
+        'search("out", [1.0], preset="charade")',
+        'Library("library").index("videos", fit="padd")',
+        'verify("videos", qualty=0.99)',
+    ]
+    right = 'watch("a.mp4", "a cat", min_confidence=0.5, live=False, bundle="engines/b32", interleave=2)'
+    script = tmp_path / "script.py"
+    script.write_text(
+        "\n".join(["from rvit_deploy import Library, encode_folder, search, verify, watch", right, *wrong])
+    )
+    result = subprocess.run(
+        [sys.executable, "-m", "mypy", "--strict", script], cwd=ROOT, capture_output=True, text=True
+    )
+    assert {int(line.split(":")[1]) for line in result.stdout.splitlines() if ": error:" in line} == {
+        3,
+        4,
+        5,
+        6,
+        7,
+    }
 
 
 def test_the_version_is_the_distributions():

@@ -4,9 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rvit_deploy.bundle.architecture import TextConfig, TokenizerConfig, VisionConfig
-from rvit_deploy.bundle.manifest import Defaults
-from rvit_deploy.bundle.reader import MANIFEST, Bundle
+from rvit_deploy.bundle import MANIFEST, Bundle, Defaults, TextConfig, TokenizerConfig, VisionConfig
 from rvit_deploy.text.vocabulary import VOCABULARY_SIZE
 
 _TOWER = {"width": 32, "layers": 2, "heads": 2, "mlp_width": 64, "activation": "quick_gelu", "norm_eps": 1e-5}

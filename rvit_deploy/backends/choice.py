@@ -1,10 +1,11 @@
 """Backend selection: opens the requested backend, or picks one for `auto` and logs the reason."""
 
 import logging
-import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from typing import Unpack, cast
 
 from rvit_deploy.backends.cpu.backend import CpuBackend
 from rvit_deploy.backends.cuda.backend import DEFAULT_BATCH_SIZE, GpuBackend
@@ -18,17 +19,90 @@ from rvit_deploy.backends.protocol import Backend
 from rvit_deploy.backends.self_check import read_reference
 from rvit_deploy.backends.tensorrt.bindings import load_tensorrt
 from rvit_deploy.backends.tensorrt.executor import TensorRtExecutor
-from rvit_deploy.backends.tensorrt.plans import EngineCache, check_precision, gpu_precision, plan_states
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.backends.tensorrt.plans import (
+    MAX_BATCH_SIZE,
+    EngineCache,
+    check_precision,
+    gpu_precision,
+    plan_states,
+)
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import BackendError, OptionError
-from rvit_deploy.utils.validation import check_choice, check_count, lowered
+from rvit_deploy.options import BackendOptions
+from rvit_deploy.utils import check_choice, check_threads, lowered
 
 logger = logging.getLogger(__name__)
 
-GPU_BACKENDS = ("tensorrt", "cuda", "torch")  # in the order that `auto` prefers
-BACKENDS = ("auto", "cpu", *GPU_BACKENDS)
 _CPU_BATCH_SIZE, _MOST_ON_A_CPU = 24, 256  # a larger batch is no faster, and each row may hold a cache
-_USE_CPU = "To use the CPU, pass --backend cpu."
+_GPU_OPTIONS = ("device", "cuda_driver", "engine_cache")
+
+
+@dataclass(frozen=True)
+class OnHost:
+    """One that needs no NVIDIA GPU. `open` takes the bundle, `precision`, `batch_size` and `threads`."""
+
+    open: Callable[..., Backend]
+
+
+@dataclass(frozen=True)
+class OnGpu:
+    """A backend under the CUDA scheduler. `check` raises unless its library is installed and can start."""
+
+    check: Callable[[Gpu], None]
+    executor: Callable[[Device, Bundle, str, EngineCache], Executor]
+    has_plans: bool = False
+
+
+def _check_onnx_runtime(gpu: Gpu) -> None:
+    check_driver(gpu, "onnxruntime-gpu")
+    check_provider(gpu)
+
+
+def _check_torch(gpu: Gpu) -> None:
+    if find_spec("torch") is None:
+        raise BackendError("torch is not installed.", "Run: pip install torch")
+    try:
+        from rvit_deploy.backends.torch.executor import check_torch
+    except (ImportError, OSError) as error:
+        raise BackendError(f"torch is installed but does not load: {error}.", "Reinstall it.") from error
+    check_torch(gpu)
+
+
+def _torch_executor(cuda: Device, bundle: Bundle, precision: str, _: EngineCache) -> Executor:
+    from rvit_deploy.backends.torch.executor import TorchExecutor
+    from rvit_deploy.model.rebuild import rebuild_tower
+
+    return TorchExecutor(
+        cuda, bundle.manifest, precision, partial(rebuild_tower, bundle, precision=precision)
+    )
+
+
+# On a GPU, `auto` prefers them in this order.
+BACKENDS: dict[str, OnHost | OnGpu] = {
+    "cpu": OnHost(CpuBackend),
+    "tensorrt": OnGpu(
+        lambda gpu: check_driver(gpu, load_tensorrt().name.lower()), TensorRtExecutor, has_plans=True
+    ),
+    "cuda": OnGpu(
+        _check_onnx_runtime, lambda cuda, bundle, precision, _: OnnxExecutor(cuda, bundle, precision)
+    ),
+    "torch": OnGpu(_check_torch, _torch_executor),
+}
+BACKEND_NAMES = ("auto", *BACKENDS)
+GPU_BACKENDS = {name: each for name, each in BACKENDS.items() if isinstance(each, OnGpu)}
+
+
+def uses_gpu(name: str) -> bool:
+    """`auto` does, where there is one."""
+    return not isinstance(BACKENDS.get(name), OnHost)
+
+
+def check_library(name: str, gpu: Gpu) -> None:
+    GPU_BACKENDS[name].check(gpu)
+
+
+def without_gpu(cause: str, faults: str = "") -> BackendError:
+    return BackendError(cause, "To use the CPU, pass {option}." + faults, option="backend", value="cpu")
 
 
 @dataclass(frozen=True)
@@ -42,31 +116,29 @@ class _UnusablePlanError(BackendError):
     """There is a plan, and it is stale or cut."""
 
 
-def open_backend(
-    bundle: Bundle,
-    name: str,
-    *,
-    precision: str | None,
-    batch_size: int | None,
-    threads: int,
-    device: int | None = None,
-    cuda_driver: str | None = None,
-    engine_cache: str | os.PathLike[str] | None = None,
-) -> Backend:
-    check_choice("backend", name, BACKENDS)
-    gpu_flags = _check_gpu_options(name, device, cuda_driver, engine_cache)
+def open_backend(bundle: Bundle, **options: Unpack[BackendOptions]) -> Backend:
+    name, precision, engine_cache = (
+        options.get("backend", "auto"),
+        options.get("precision"),
+        options.get("engine_cache"),
+    )
+    check_choice("backend", name, BACKEND_NAMES)
+    for_gpu = _check_gpu_options(name, options)
     if precision is not None:
         check_precision(bundle, precision)
-    if (gpu := _gpu_for(name, device or 0, gpu_flags)) is None:
-        precision = check_precision(bundle, precision or bundle.manifest.defaults.cpu_precision)
-        batch_size = lowered("batch_size", batch_size or _CPU_BATCH_SIZE, _MOST_ON_A_CPU)
-        return CpuBackend(bundle, precision=precision, batch_size=batch_size, threads=threads)
+    if (gpu := _gpu_for(name, options.get("device") or 0, for_gpu)) is None:
+        return cast(OnHost, BACKENDS["cpu" if name == "auto" else name]).open(
+            bundle,
+            precision=check_precision(bundle, precision or bundle.manifest.defaults.cpu_precision),
+            batch_size=lowered("batch_size", options.get("batch_size") or _CPU_BATCH_SIZE, _MOST_ON_A_CPU),
+            threads=check_threads(options.get("threads")),
+        )
 
     precision = gpu_precision(bundle, precision)
     try:
-        cuda = open_device(gpu, cuda_driver)
+        cuda = open_device(gpu, options.get("cuda_driver"))
     except BackendError as error:
-        raise BackendError(f"{error}\n{_USE_CPU}") from error
+        raise without_gpu(str(error)) from error
     if name == "auto":
         choice = choose(gpu, bundle, precision, engine_cache)
         name = choice.name
@@ -77,11 +149,11 @@ def open_backend(
         check_library(name, gpu)
     return GpuBackend(
         cuda,
-        _executor(name, cuda, bundle, precision, engine_cache),
+        GPU_BACKENDS[name].executor(cuda, bundle, precision, engine_cache),
         bundle.manifest,
         partial(read_reference, bundle),
         precision=precision,
-        batch_size=batch_size or DEFAULT_BATCH_SIZE,
+        batch_size=lowered("batch_size", options.get("batch_size") or DEFAULT_BATCH_SIZE, MAX_BATCH_SIZE),
     )
 
 
@@ -89,10 +161,10 @@ def choose(gpu: Gpu, bundle: Bundle | None, precision: str, engine_cache: Engine
     """The first GPU backend that can start. With no bundle, TensorRT's plans are not checked."""
     faults: list[str] = []
     unusable_plan = None
-    for name in GPU_BACKENDS:
+    for name, backend in GPU_BACKENDS.items():
         try:
             check_library(name, gpu)
-            if name == "tensorrt" and bundle:
+            if backend.has_plans and bundle:
                 _check_plans(bundle, precision, gpu, engine_cache)
         except BackendError as error:
             faults.append(f"\n  {name}: {' '.join(str(error).split())}")
@@ -101,56 +173,37 @@ def choose(gpu: Gpu, bundle: Bundle | None, precision: str, engine_cache: Engine
         else:
             passed_over = "it is the first that can run:" + "".join(faults)
             return Choice(name, passed_over if faults else "TensorRT is ready.", unusable_plan)
-    raise BackendError(f"No backend can use {gpu}.", _USE_CPU + "".join(faults))
+    raise without_gpu(f"No backend can use {gpu}.", "".join(faults))
 
 
-def check_library(name: str, gpu: Gpu) -> None:
-    """Raise unless the library behind a GPU backend is installed and can start."""
-    if name == "tensorrt":
-        check_driver(gpu, load_tensorrt().name.lower())
-    elif name == "cuda":
-        check_driver(gpu, "onnxruntime-gpu")
-        check_provider(gpu)
-    elif find_spec("torch") is None:
-        raise BackendError("torch is not installed.", "Run: pip install torch")
-    else:
-        try:
-            from rvit_deploy.backends.torch.executor import check_torch
-        except (ImportError, OSError) as error:
-            raise BackendError(f"torch is installed but does not load: {error}.", "Reinstall it.") from error
-        check_torch(gpu)
-
-
-def _check_gpu_options(
-    name: str, device: int | None, cuda_driver: str | None, engine_cache: EngineCache
-) -> list[str]:
-    """Validate the GPU-only options, and return the flags of those that were given."""
-    if device is not None:
-        check_count("device", device, 0)
-    if cuda_driver is not None:
-        check_choice("cuda_driver", cuda_driver, CUDA_DRIVERS)
-    options = {"--device": device, "--cuda-driver": cuda_driver, "--engine-cache": engine_cache}
-    given = [flag for flag, value in options.items() if value is not None]
-    if name == "cpu" and given:
-        raise OptionError(f"{given[0]} is for a GPU, and the backend is cpu. Leave one of them out.")
-    if name in ("cuda", "torch") and engine_cache is not None:
-        raise OptionError(f"--engine-cache holds TensorRT's plans, and the backend is {name}. Leave it out.")
+def _check_gpu_options(name: str, options: BackendOptions) -> list[str]:
+    """The names of the options that were given and are for a GPU."""
+    if driver := options.get("cuda_driver"):
+        check_choice("cuda_driver", driver, CUDA_DRIVERS)
+    given = [option for option in _GPU_OPTIONS if options.get(option) is not None]
+    if given and not uses_gpu(name):
+        raise OptionError(
+            f"{given[0]} is for a GPU, and the backend is {name}.", "Leave it out.", option=given[0]
+        )
+    if "engine_cache" in given and name in GPU_BACKENDS and not GPU_BACKENDS[name].has_plans:
+        cause = f"engine_cache holds TensorRT's plans, and the backend is {name}."
+        raise OptionError(cause, "Leave it out.", option="engine_cache")
     return given
 
 
-def _gpu_for(name: str, device: int, gpu_flags: list[str]) -> Gpu | None:
+def _gpu_for(name: str, device: int, for_gpu: list[str]) -> Gpu | None:
     """The GPU to run on, or None for the CPU."""
-    if name == "cpu":
+    if not uses_gpu(name):
         return None
     try:
         return find_gpu(device)
     except BackendError as error:
-        if name == "auto" and isinstance(error, NoGpuError) and not gpu_flags:
+        if name == "auto" and isinstance(error, NoGpuError) and not for_gpu:
             logger.info("Backend: cpu, because there is no NVIDIA GPU.")
             return None
-        asked = f"The {name} backend" if name != "auto" else gpu_flags[0] if gpu_flags else None
+        asked = f"The {name} backend" if name != "auto" else f"The option {for_gpu[0]}" if for_gpu else None
         need = f"{asked} needs an NVIDIA GPU." if asked else "There is an NVIDIA driver, but it is unusable."
-        raise BackendError(f"{need} {error}\n{_USE_CPU}") from error
+        raise without_gpu(f"{need} {error}") from error
 
 
 def _check_plans(bundle: Bundle, precision: str, gpu: Gpu, engine_cache: EngineCache) -> None:
@@ -158,16 +211,3 @@ def _check_plans(bundle: Bundle, precision: str, gpu: Gpu, engine_cache: EngineC
         if plan.state != "ready":
             kind = BackendError if plan.state == "missing" else _UnusablePlanError
             raise kind(f"{plan.cause}.", f"Run: {plan.remedy}")
-
-
-def _executor(name: str, cuda: Device, bundle: Bundle, precision: str, engine_cache: EngineCache) -> Executor:
-    if name == "tensorrt":
-        return TensorRtExecutor(cuda, bundle, precision, engine_cache)
-    if name == "cuda":
-        return OnnxExecutor(cuda, bundle, precision)
-    from rvit_deploy.backends.torch.executor import TorchExecutor
-    from rvit_deploy.model.rebuild import rebuild_tower
-
-    return TorchExecutor(
-        cuda, bundle.manifest, precision, partial(rebuild_tower, bundle, precision=precision)
-    )

@@ -4,8 +4,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rvit_deploy.bundle.manifest import GraphEntry
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle, GraphEntry
 from rvit_deploy.errors import BackendError
 
 Provider: TypeAlias = tuple[str, dict[str, str]]  # its name and its options

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Literal, Protocol, TypeAlias
 
-from rvit_deploy.bundle.architecture import PEncoder, Role
-from rvit_deploy.utils.arrays import Array, Floats
+from rvit_deploy.bundle import PEncoder, Role
+from rvit_deploy.utils import Array, Floats
 
 Step: TypeAlias = Literal["I", "P", "text"]
 

@@ -6,12 +6,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from rvit_deploy.bundle.architecture import Role
-from rvit_deploy.bundle.graph_io import input_ports
-from rvit_deploy.bundle.manifest import Manifest
-from rvit_deploy.bundle.reader import REFERENCE, Bundle
-from rvit_deploy.utils.arrays import Array, Floats, Indices
-from rvit_deploy.utils.npy import load_arrays
+from rvit_deploy.bundle import REFERENCE, Bundle, Manifest, Role, input_ports
+from rvit_deploy.utils import Array, Floats, Indices, load_arrays
 
 MIN_COSINE = 0.999
 

@@ -3,26 +3,23 @@
 import logging
 import os
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Literal, Unpack
 
 from rvit_deploy.batch.folders import STANDARD_INPUT, Paths, find_files, output_paths
 from rvit_deploy.batch.on_ray import run_on_ray
 from rvit_deploy.batch.ray_session import LOCAL, check_address
+from rvit_deploy.batch.run import Run
 from rvit_deploy.batch.segments import name_urls_apart, write_segments
-from rvit_deploy.batch.tally import Tally
 from rvit_deploy.batch.worker import Job, Outcome, Worker, is_stream
 from rvit_deploy.encoder import Encoder
-from rvit_deploy.errors import OptionError, VideoError
-from rvit_deploy.features.parquet import require_parquet
-from rvit_deploy.features.writing import FORMATS
-from rvit_deploy.live.stream import is_live
-from rvit_deploy.runtime.settings import check_seconds, split_options
-from rvit_deploy.utils.atomic_writes import check_writable, clear_leftovers
-from rvit_deploy.utils.extras import require_extra
-from rvit_deploy.utils.validation import check_choice
-from rvit_deploy.video.source.sources import source_name
+from rvit_deploy.errors import OptionError
+from rvit_deploy.features import FORMATS, require_parquet
+from rvit_deploy.live import is_live
+from rvit_deploy.options import EncoderOptions, LiveOptions, LiveRunOptions, SourceOptions, among, validated
+from rvit_deploy.utils import check_choice, check_number, check_writable, clear_leftovers, require_extra
+from rvit_deploy.video import source_name
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +30,11 @@ def encode_folder(
     videos: Paths,
     output: str | os.PathLike[str],
     *,
-    format: str = "npz",
+    format: Literal["npz", "parquet", "npy"] = "npz",
     overwrite: bool = False,
     ray: str | bool | None = None,
     ray_workers: int | None = None,
-    **options: Any,
+    **options: Unpack[LiveRunOptions],
 ) -> list[Outcome]:
     """Write each video's features to `output/<file name>.npz`. A rerun skips those that are finished.
 
@@ -63,67 +60,73 @@ def encode_folder(
     if isinstance(ray, str):
         check_address(ray)
     address = LOCAL if ray is True else ray or None
-    run = FolderRun(videos, Path(output), options, file_format=format, ray=address, ray_workers=ray_workers)
-    if run.unlisted:
-        raise run.unlisted[0]
-    tally, outcomes = Tally(len(run.jobs)), []
-    for outcome in run.outcomes(overwrite):
-        tally.add(outcome)
-        outcomes.append(outcome)
-    logger.info("%s", "\n".join(tally.finish()))
-    return outcomes
+    return FolderRun(
+        videos,
+        Path(output),
+        options,
+        overwrite=overwrite,
+        file_format=format,
+        ray=address,
+        ray_workers=ray_workers,
+    ).complete()
 
 
-class FolderRun:
-    """One run's jobs, validated before any work. `unlisted` has an error for each unlistable subfolder."""
+class FolderRun(Run):
+    """A run into a folder of feature files."""
 
     def __init__(
         self,
         videos: Paths,
         output: Path,
-        keywords: dict[str, Any],
+        keywords: Mapping[str, object],
         *,
+        overwrite: bool,
         file_format: str,
         ray: str | None,
         ray_workers: int | None,
         segment_seconds: float | None = None,
     ) -> None:
         check_choice("format", file_format, FORMATS)
-        names = ("live", "max_delay_seconds", "timeout_seconds")
-        self._streaming = {name: keywords.pop(name) for name in names if name in keywords}
-        self._arguments, self._options = split_options(keywords)
+        given = validated(LiveRunOptions, keywords)
+        self._arguments, self._options = among(EncoderOptions, given), among(SourceOptions, given)
+        self._streaming = among(LiveOptions, given)
         self._output, self._ray, self._ray_workers = output, ray, ray_workers
-        self.unlisted = list[VideoError]()
-        found = find_files(videos, unlisted=self.unlisted.append)
+        self._overwrite, self.errors = overwrite, []
+        found = find_files(videos, unlisted=self.errors.append)
         if segment_seconds is not None:  # which no rerun looks up by name
             found = name_urls_apart(found)
         paths = output_paths(found, output, f".{file_format}")
         sources = {path: sys.stdin.buffer if name == STANDARD_INPUT else name for path, name in paths.items()}
         self.jobs = [Job(source_name(source), source, path) for path, source in sources.items()]
+        self.total = len(self.jobs)
         self._live = live = [job for job in self.jobs if is_live(job.source, self._streaming.get("live"))]
         if segment_seconds is not None:
-            check_seconds("--segment-seconds", segment_seconds, least=0.001, most=_LONGEST_SEGMENT_SECONDS)
+            check_number("segment_seconds", segment_seconds, least=0.001, most=_LONGEST_SEGMENT_SECONDS)
             if ray or file_format != "npz":
-                other = "--ray" if ray else f"--format {file_format}"
-                raise OptionError(f"--segment-seconds does not go with {other}. Leave one of them out.")
+                raise OptionError(
+                    "Segments are npz files, written without Ray.",
+                    "Leave out {option}.",
+                    option="ray" if ray else "format",
+                )
         elif live and "end" not in self._options:
-            raise OptionError(f"{live[0].name} is live, so it has no end. Give --segment-seconds or --end.")
+            raise OptionError(
+                f"{live[0].name} is live, so it has no end.",
+                "Give {option}, or write it in segments.",
+                option="end",
+            )
         if live and file_format == "npy":
             raise OptionError(f"{live[0].name} is live and may have gaps, which npy cannot show. Use npz.")
         if file_format == "parquet":
             require_parquet()
         if ray_workers and not ray:
-            raise OptionError("--ray-workers is for Ray. Add --ray.")
+            raise OptionError("Workers are for Ray.", "Add {option}.", option="ray")
         if ray:
             self._check_fit_for_ray()
 
-    def outcomes(
-        self, overwrite: bool, on_seconds: Callable[[float], object] = float
-    ) -> Generator[Outcome, None, None]:
-        """Yield each job's outcome. Any thread may call `on_seconds`, with the seconds just encoded."""
+    def outcomes(self, on_seconds: Callable[[float], object]) -> Generator[Outcome, None, None]:
         if not self._ray:
             with Encoder(**self._arguments) as encoder:
-                worker = Worker(encoder, self._options, streaming=self._streaming, overwrite=overwrite)
+                worker = Worker(encoder, self._options, streaming=self._streaming, overwrite=self._overwrite)
                 self._prepare()
                 yield from worker.run(self.jobs, on_seconds)
         else:
@@ -134,7 +137,7 @@ class FolderRun:
                     self._arguments,
                     self._options,
                     folder=self._output,
-                    overwrite=overwrite,
+                    overwrite=self._overwrite,
                     address=self._ray,
                     workers=self._ray_workers,
                 )
@@ -154,11 +157,17 @@ class FolderRun:
     def _check_fit_for_ray(self) -> None:
         if "device" in self._arguments:
             raise OptionError(
-                "Ray gives each worker its GPU. Leave out --device, or set CUDA_VISIBLE_DEVICES."
+                "Ray gives each worker its GPU.",
+                "Leave out {option}, or set CUDA_VISIBLE_DEVICES.",
+                option="device",
             )
         for job in self.jobs:
             if is_stream(job.source, self._streaming.get("live")):
-                raise OptionError(f"{job.name} is a pipe or is live, and Ray takes files. Leave out --ray.")
+                raise OptionError(
+                    f"{job.name} is a pipe or is live, and Ray takes files.",
+                    "Leave out {option}.",
+                    option="ray",
+                )
         require_extra("ray", "ray", "pyarrow", "pandas")
 
     def _prepare(self) -> None:

@@ -13,9 +13,8 @@ from unicodedata import normalize
 from urllib.parse import unquote
 
 from rvit_deploy.errors import OptionError, VideoError
-from rvit_deploy.utils.atomic_writes import ignores_case
-from rvit_deploy.utils.suffixes import ARRAY_SUFFIX, FEATURES_SUFFIX, SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES
-from rvit_deploy.video.source.sources import is_camera, is_url, source_name
+from rvit_deploy.utils import ARRAY_SUFFIX, FEATURES_SUFFIX, SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES, ignores_case
+from rvit_deploy.video import is_camera, is_url, source_name
 
 logger = logging.getLogger(__name__)
 

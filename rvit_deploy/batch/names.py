@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 
 from rvit_deploy.batch.folders import Found
 from rvit_deploy.errors import RvitError
-from rvit_deploy.utils.suffixes import SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES
-from rvit_deploy.video.source.sources import is_url, source_name
+from rvit_deploy.utils import SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES
+from rvit_deploy.video import is_url, source_name
 
 _ACTIVITYNET_PREFIX = "v_"
 _KINETICS_TIMES = re.compile(r"_\d{6}_\d{6}$")

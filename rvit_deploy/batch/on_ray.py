@@ -12,16 +12,16 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeAlias
 
-from rvit_deploy.backends.choice import GPU_BACKENDS
+from rvit_deploy.backends import GPU_BACKENDS, uses_gpu, without_gpu
 from rvit_deploy.batch.ray_session import LOCAL, ray_session
 from rvit_deploy.batch.worker import Job, Outcome, Worker
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import BackendError, OptionError, OutputError, RvitError
-from rvit_deploy.runtime.settings import Settings, SourceOptions
-from rvit_deploy.utils.atomic_writes import held_file
-from rvit_deploy.utils.cores import usable_cores
-from rvit_deploy.video.source.sources import is_url, source_name
+from rvit_deploy.options import EncoderOptions, SourceOptions
+from rvit_deploy.runtime import Settings
+from rvit_deploy.utils import held_file, usable_cores
+from rvit_deploy.video import is_url, source_name
 
 logger = logging.getLogger(__name__)
 
@@ -42,11 +42,9 @@ def plan_pool(
     nodes: list[dict[str, float]], *, backend: str, workers: int | None, threads: int | None, grows: bool
 ) -> Pool:
     """One worker for each GPU, or else as many as the cores allow. `nodes` are Ray's resources."""
-    gpus = int(backend != "cpu" and any(node.get("GPU") for node in nodes))
+    gpus = int(uses_gpu(backend) and any(node.get("GPU") for node in nodes))
     if backend in GPU_BACKENDS and not gpus and not (grows and workers):
-        raise BackendError(
-            f"The {backend} backend needs an NVIDIA GPU, and Ray has none. Pass --backend cpu."
-        )
+        raise without_gpu(f"The {backend} backend needs an NVIDIA GPU, and Ray has none.")
     gpus = gpus or int(backend in GPU_BACKENDS)
     sizes = [(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in nodes]
     sizes = [(cpus, cards) for cpus, cards in sizes if cpus and (cards or not gpus)]
@@ -61,13 +59,16 @@ def plan_pool(
             threads -= 1
     if not (workers or room(threads)):
         raise OptionError(
-            f"No node of Ray has room for a worker of {threads} threads. "
-            "Lower --threads, or give --ray-workers if the cluster grows on demand."
+            f"No node of Ray has room for a worker of {threads} threads.",
+            "Ask for fewer, or give {option} if the cluster grows on demand.",
+            option="ray_workers",
         )
     if workers and workers > room(threads):
         if not grows:
             raise OptionError(
-                f"--ray-workers cannot be {workers}. This machine has room for {room(threads)}."
+                f"ray_workers cannot be {workers}.",
+                f"This machine has room for {room(threads)}.",
+                option="ray_workers",
             )
         logger.warning(
             "Ray has room for %d of %d workers. The rest wait for it to grow.", room(threads), workers
@@ -77,7 +78,7 @@ def plan_pool(
 
 def run_on_ray(
     jobs: Sequence[Job],
-    encoder: dict[str, Any],
+    encoder: EncoderOptions,
     options: SourceOptions,
     *,
     folder: Path,
@@ -90,7 +91,7 @@ def run_on_ray(
     Settings.resolve(options, SourceOptions, bundle.manifest)  # fail before Ray has started
     cache = encoder.get("engine_cache")
     encoder = encoder | {"bundle": bundle.folder, "engine_cache": cache and Path(cache).absolute()}
-    cpus = max(usable_cores(), (workers or 1) * encoder.get("threads", 1))
+    cpus = max(usable_cores(), (workers or 1) * (encoder.get("threads") or 1))
     with ray_session(address, local_cpus=cpus), held_file(folder.absolute() / "marker") as (marker, _):
         import ray
 
@@ -117,7 +118,7 @@ def run_on_ray(
                 said.add(message)
                 logger.log(reply.levelno, "%s", message)
     for job in waiting.values():
-        reason = f"{job.name}: Its Ray worker failed or kept dying. Try it without --ray."
+        reason = f"{job.name}: Its Ray worker failed or kept dying. Try it without Ray."
         yield Outcome(name=job.name, output=job.output, state="failed", reason=reason)
 
 
@@ -177,7 +178,7 @@ class _RayWorker:
     """The Ray actor. It returns errors and log records as replies, so the output is as without Ray."""
 
     def __init__(
-        self, marker: Path, encoder: dict[str, Any], options: SourceOptions, overwrite: bool
+        self, marker: Path, encoder: EncoderOptions, options: SourceOptions, overwrite: bool
     ) -> None:
         self._log: SimpleQueue[logging.LogRecord] = SimpleQueue()
         logging.getLogger("rvit_deploy").addHandler(QueueHandler(self._log))

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TextIO
 
 from rvit_deploy.errors import BackendError, OptionError
-from rvit_deploy.video.source.sources import source_name
+from rvit_deploy.video import source_name
 
 LOCAL = "local"
 _ADDRESS = re.compile(r"auto|(\[[0-9a-fA-F:]+\]|[\w.-]+):\d{1,5}")
@@ -23,16 +23,19 @@ _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 def check_address(address: str) -> None:
     if address.startswith("ray://"):
-        raise OptionError("Ray Data does not run over ray://. Run on a node of the cluster, with --ray auto.")
+        cause = "Ray Data does not run over ray://."
+        raise OptionError(cause, "Run on a node of the cluster, with {option}.", option="ray", value="auto")
+    cause, remedy = (
+        f"ray took {source_name(address)} for its address",
+        "If it is a video, put {option} after the videos.",
+    )
     if not _ADDRESS.fullmatch(address):
-        raise OptionError(
-            f"--ray took {source_name(address)} for its address, which must be HOST:PORT or auto. "
-            "If it is a video, put --ray after the videos."
-        )
+        raise OptionError(f"{cause}, which must be HOST:PORT or auto.", remedy, option="ray")
     if os.path.exists(address):  # noqa: PTH110 (never raises)
         raise OptionError(
-            f"--ray took {address} for its address, but there is also such a file or folder. "
-            "Put --ray after the videos, or run from another folder."
+            f"{cause}, but there is also such a file or folder.",
+            f"{remedy} If not, run from another folder.",
+            option="ray",
         )
 
 

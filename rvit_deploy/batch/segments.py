@@ -8,11 +8,9 @@ from pathlib import Path, PurePosixPath
 
 from rvit_deploy.batch.folders import Found
 from rvit_deploy.errors import VideoError
-from rvit_deploy.live.feed import POLL_SECONDS
-from rvit_deploy.live.segments import into_segments, segment_paths
-from rvit_deploy.live.stream import Stream, parts_and_outages
-from rvit_deploy.utils.signals import stopping_on_signals
-from rvit_deploy.video.source.sources import is_url, source_name
+from rvit_deploy.live import POLL_SECONDS, Stream, into_segments, parts_and_outages, segment_paths
+from rvit_deploy.utils import stopping_on_signals
+from rvit_deploy.video import is_url, source_name
 
 logger = logging.getLogger(__name__)
 

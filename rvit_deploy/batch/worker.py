@@ -9,21 +9,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from rvit_deploy.encoder import Encoder, pipeline_of
+from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import FeaturesError, OutputError, RvitError, VideoError
-from rvit_deploy.features import plain_array
-from rvit_deploy.features.reading import read_pieces
-from rvit_deploy.features.results import Features
-from rvit_deploy.features.writing import write_features
-from rvit_deploy.live.stream import is_live
-from rvit_deploy.runtime.decoder_pool import as_they_finish
-from rvit_deploy.runtime.pipeline import Progress
-from rvit_deploy.runtime.settings import Settings, SourceOptions
-from rvit_deploy.utils.atomic_writes import is_disk_fault
-from rvit_deploy.utils.suffixes import ARRAY_SUFFIX
-from rvit_deploy.video.options import Source
-from rvit_deploy.video.source.provenance import describe_source_file, is_same_file, other_video, recorded_path
-from rvit_deploy.video.source.sources import is_url, source_name
+from rvit_deploy.features import Features, plain_array, read_pieces, write_features
+from rvit_deploy.live import is_live
+from rvit_deploy.options import LiveOptions, SourceOptions
+from rvit_deploy.runtime import Progress, as_they_finish
+from rvit_deploy.utils import ARRAY_SUFFIX, is_disk_fault
+from rvit_deploy.video import (
+    Source,
+    describe_source_file,
+    is_same_file,
+    is_url,
+    other_video,
+    recorded_path,
+    source_name,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,16 +54,14 @@ def is_stream(source: Source, live: bool | None) -> bool:
 
 
 class Worker:
-    """Encodes videos whose outputs are missing or stale. `streaming` holds arguments of Encoder.stream."""
+    """Encodes videos whose outputs are missing or stale."""
 
     def __init__(
-        self, encoder: Encoder, options: SourceOptions, *, streaming: dict[str, Any], overwrite: bool
+        self, encoder: Encoder, options: SourceOptions, *, streaming: LiveOptions, overwrite: bool
     ) -> None:
-        self._encoder, self._pipeline = encoder, pipeline_of(encoder)
+        self._encoder, self._pipeline = encoder, encoder.pipeline
         self._options, self._streaming, self._overwrite = options, streaming, overwrite
-        self._recipe = self._pipeline.recipe(
-            Settings.resolve(options, SourceOptions, self._pipeline.manifest)
-        )
+        self._recipe = self._pipeline.recipe(self._pipeline.settings(options))
 
     def run(
         self, jobs: Sequence[Job], on_seconds: Callable[[float], object] = float
@@ -81,8 +80,12 @@ class Worker:
         yield from as_they_finish(attempt, files, self._pipeline.decoding_threads)
 
     def why_other_recipe(self, recipe: dict[str, Any] | None) -> str | None:
-        """How features with this recipe differ from those that this worker makes, or None."""
-        others = [name for name, value in self._recipe.items() if (recipe or {}).get(name) != value]
+        """How features with this recipe differ from those that this worker makes, or None.
+
+        An option that is newer than the recipe is not compared.
+        """
+        ours = self._recipe
+        others = [name for name in ours if not recipe or recipe.get(name, ours[name]) != ours[name]]
         return f"it was made with another {', '.join(others)}" if others else None
 
     def _attempt(self, job: Job, check_wanted: Progress, *, on_seconds: Callable[[float], object]) -> Outcome:
@@ -142,8 +145,8 @@ class Worker:
             metadata.get("source_file"), job.source
         ):
             raise OutputError(
-                f"{job.output} holds the features of {other}. "
-                "Encode into another folder, or replace them with --overwrite."
+                f"{job.output} holds the features of {other}.",
+                "Encode into another folder, or overwrite them.",
             )
         if live or describe_source_file(job.source) is None:
             return "only a local file can be told to be unchanged"

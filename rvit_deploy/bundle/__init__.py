@@ -1,1 +1,44 @@
 """The bundle format: a model's contract, its graphs' inputs and outputs, and the folder's reader."""
+
+from rvit_deploy.bundle.architecture import (
+    P_ENCODERS,
+    Activation,
+    PEncoder,
+    ResizeFilter,
+    Role,
+    TextConfig,
+    TokenizerConfig,
+    TransformerConfig,
+    VisionConfig,
+)
+from rvit_deploy.bundle.graph_io import (
+    Port,
+    input_ports,
+    output_ports,
+    roles,
+    state_ports,
+    text_port,
+    token_rows,
+)
+from rvit_deploy.bundle.manifest import (
+    FORMAT_VERSION,
+    Defaults,
+    GraphEntry,
+    Manifest,
+    Preprocessing,
+    QualityCalibration,
+    from_json,
+)
+from rvit_deploy.bundle.reader import (
+    CALIBRATION,
+    DEFAULT_FOLDER,
+    LABELS,
+    MANIFEST,
+    REFERENCE,
+    TOKEN_TABLE,
+    TOKENIZER,
+    Bundle,
+    describe_file,
+)
+from rvit_deploy.bundle.reductions import DEFAULT_DROP, REDUCTIONS, Reduction, ReductionKind, ReductionOptions
+from rvit_deploy.bundle.weight_file import Extent, read_extents, read_weight_file

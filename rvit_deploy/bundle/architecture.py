@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, get_args
 
+from pydantic import PositiveInt
+
 from rvit_deploy.bundle.reductions import Reduction
 
 Activation: TypeAlias = Literal["gelu", "gelu_tanh", "quick_gelu"]
 PEncoder: TypeAlias = Literal["residual", "cached"]
 P_ENCODERS: tuple[PEncoder, ...] = get_args(PEncoder)
 
-Fit: TypeAlias = Literal["crop", "pad", "stretch"]
 ResizeFilter: TypeAlias = Literal["bicubic", "bilinear"]
-ScheduleName: TypeAlias = Literal["fixed", "adaptive", "quality"]
 
 # "i" is the plain ViT. "i_cached" is the same, and also returns each layer's keys and values.
 Role: TypeAlias = Literal["i", "i_cached", "p", "text"]
@@ -19,13 +19,13 @@ Role: TypeAlias = Literal["i", "i_cached", "p", "text"]
 
 @dataclass(frozen=True, kw_only=True)
 class TransformerConfig:
-    width: int
-    layers: int
-    heads: int
-    mlp_width: int
+    width: PositiveInt
+    layers: PositiveInt
+    heads: PositiveInt
+    mlp_width: PositiveInt
     activation: Activation
     norm_eps: float
-    feature_size: int
+    feature_size: PositiveInt
 
     @property
     def head_width(self) -> int:
@@ -34,15 +34,15 @@ class TransformerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class VisionConfig(TransformerConfig):
-    image_size: int
-    patch_size: int
+    image_size: PositiveInt
+    patch_size: PositiveInt
     pre_norm: bool
     projection: bool
     # The feature is the class token, or else what one learned probe gathers by attending to every token.
     pooling: Literal["class_token", "attention"] = "class_token"
     prefix_tokens: Literal[0, 1] = 1  # learned tokens ahead of the patches
     # The output width of each linear layer of the residual tokenizer; empty if there is none.
-    residual_widths: tuple[int, ...] = ()
+    residual_widths: tuple[PositiveInt, ...] = ()
     reduction: Reduction = field(default_factory=Reduction)
 
     def __post_init__(self) -> None:
@@ -97,8 +97,8 @@ class TokenizerConfig:
 class TextConfig(TransformerConfig):
     """The defaults are CLIP's."""
 
-    vocabulary_size: int
-    context_length: int
+    vocabulary_size: PositiveInt
+    context_length: PositiveInt
     causal: bool = True
     pooling: Literal["end_token", "last_row"] = "end_token"
     projection_bias: bool = False

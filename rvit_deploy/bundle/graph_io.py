@@ -6,7 +6,7 @@ import numpy as np
 
 from rvit_deploy.bundle.architecture import Role, TextConfig
 from rvit_deploy.bundle.manifest import Manifest
-from rvit_deploy.utils.arrays import Indices
+from rvit_deploy.utils import Indices
 
 
 @dataclass(frozen=True)

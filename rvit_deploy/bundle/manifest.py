@@ -1,21 +1,16 @@
 """A bundle's `manifest.json`: what export wrote, and the runtime reads."""
 
 import json
-import sys
-from dataclasses import MISSING, Field, asdict, dataclass, field, fields, is_dataclass
-from types import UnionType
-from typing import Any, Literal, Union, cast, get_args, get_origin, get_type_hints
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any, TypeVar
 
-from rvit_deploy.bundle.architecture import (
-    Fit,
-    PEncoder,
-    ResizeFilter,
-    ScheduleName,
-    TextConfig,
-    VisionConfig,
-)
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
+
+from rvit_deploy.bundle.architecture import PEncoder, ResizeFilter, TextConfig, VisionConfig
+from rvit_deploy.options import Fit, ScheduleName
 
 FORMAT_VERSION = 2
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,21 +50,21 @@ class Defaults:
 class QualityCalibration:
     """What the quality schedule knows of the model before it has seen a video."""
 
-    scale: float  # the 1 - cosine of two frames, over the distance of their sketches
-    precision_errors: dict[str, float]  # each lower precision's mean 1 - cosine to FP32
+    scale: PositiveFloat  # the 1 - cosine of two frames, over the distance of their sketches
+    precision_errors: dict[str, NonNegativeFloat]  # each lower precision's mean 1 - cosine to FP32
 
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     """All that differs between models. Fields that format 1 lacks default to its behaviour."""
 
-    format_version: int
+    format_version: PositiveInt
     source: str
     fingerprint: str
     random_weights: bool
     collapsed: bool
     p_encoder: PEncoder
-    drop: float
+    drop: Annotated[float, Field(ge=0, lt=1)]
     kept_patches: int
     preprocessing: Preprocessing
     vision: VisionConfig
@@ -85,19 +80,13 @@ class Manifest:
     @classmethod
     def parse(cls, content: Any) -> "Manifest":
         """Build a manifest from parsed JSON, or raise a ValueError that names the field at fault."""
-        manifest = cast(Manifest, convert(content, cls, "manifest"))
-        if not 0 <= manifest.drop < 1:
-            raise ValueError(f"drop cannot be {manifest.drop}")
+        manifest = from_json(content, cls)
         if manifest.kept_patches != manifest.vision.kept_patches(manifest.drop):
             raise ValueError("kept_patches does not follow from drop")
         if (manifest.p_encoder == "residual") != bool(manifest.vision.residual_widths):
             raise ValueError("p_encoder does not agree with residual_widths")
         if manifest.vision.reduction.kind != "drop" and (manifest.drop or manifest.p_encoder != "residual"):
             raise ValueError("the reduction does not agree with drop and p_encoder")
-        if (quality := manifest.quality) and (
-            quality.scale <= 0 or min(quality.precision_errors.values(), default=0) < 0
-        ):
-            raise ValueError("quality has a number that is too small")
         for name in manifest.files:
             if "/" in name or "\\" in name:
                 raise ValueError(f"{name!r} is not a file name")
@@ -118,30 +107,11 @@ class Manifest:
         return manifest
 
 
-def _at_default(field: Field[Any], content: dict[str, Any]) -> bool:
-    """An earlier release did not write the fields that have a default. Only a default number may be 0."""
-    if field.name not in content:
-        return field.default is not MISSING or field.default_factory is not MISSING
-    return type(content[field.name]) is type(field.default) and content[field.name] == field.default
-
-
-def convert(value: Any, kind: Any, where: str) -> Any:
+def from_json(value: object, kind: type[T]) -> T:
     """Parsed JSON as the type `kind`, or a ValueError that names the field at fault."""
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin in (Union, UnionType):
-        return None if value is None else convert(value, arguments[0], where)
-    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
-        hints = get_type_hints(kind)
-        given = [f for f in fields(kind) if not _at_default(f, value)]
-        return kind(**{f.name: convert(value.get(f.name), hints[f.name], f.name) for f in given})
-    if origin is dict and isinstance(value, dict):
-        return {key: convert(item, arguments[1], key) for key, item in value.items()}
-    if origin is tuple and isinstance(value, list):
-        return tuple(convert(item, arguments[0], where) for item in value)
-    if origin is Literal and any(type(value) is type(each) and value == each for each in arguments):
-        return value
-    if kind is float and type(value) in (int, float) and abs(value) <= sys.float_info.max:
-        return float(value)
-    if kind is not float and type(value) is kind and (kind is not int or value > 0):
-        return value
-    raise ValueError(f"{where} is missing" if value is None else f"{where} cannot be {value!r:.60}")
+    try:
+        return TypeAdapter(kind).validate_json(json.dumps(value, allow_nan=False), strict=True)
+    except ValidationError as error:
+        first = error.errors()[0]
+        fault = "is missing" if first["type"] == "missing" else f"cannot be {first['input']!r:.60}"
+        raise ValueError(f"{'.'.join(map(str, first['loc'])) or 'it'} {fault}: {first['msg']}") from None

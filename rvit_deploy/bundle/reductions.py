@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
+from pydantic import NonNegativeInt
+
 from rvit_deploy.errors import OptionError
-from rvit_deploy.utils.validation import check_choice, check_count
+from rvit_deploy.utils import check_choice, check_count
 
 ReductionKind: TypeAlias = Literal["drop", "merge", "resize"]
 REDUCTIONS: tuple[ReductionKind, ...] = get_args(ReductionKind)
@@ -20,9 +22,9 @@ class Reduction:
     """Under `drop` the host chooses patches. Under the others it sends all, and the P graph reduces them."""
 
     kind: ReductionKind = "drop"
-    merge_tokens: int = 0  # the most that one layer merges away: the paper's r
-    resize_pixels: int = 0
-    lora_rank: int = 0  # of the adapter on the patch embedding of resized frames
+    merge_tokens: NonNegativeInt = 0  # the most that one layer merges away: the paper's r
+    resize_pixels: NonNegativeInt = 0
+    lora_rank: NonNegativeInt = 0  # of the adapter on the patch embedding of resized frames
 
     def __post_init__(self) -> None:
         resizes = self.kind == "resize"
@@ -47,7 +49,9 @@ class Reduction:
         """The share of the patches that the host leaves out."""
         if self.kind != "drop":
             if drop is not None:
-                raise OptionError(f"--drop is for --reduction drop. `{self.kind}` reads every patch.")
+                raise OptionError(
+                    f"drop has no use under `{self.kind}`, which reads every patch.", option="drop"
+                )
             return 0.0
         if drop is None:
             return DEFAULT_DROP if default is None else default
@@ -72,10 +76,9 @@ class ReductionOptions:
             check_choice("reduction", self.kind, REDUCTIONS)
         for name, kind in (("merge_tokens", "merge"), ("resize_pixels", "resize"), ("lora_rank", "resize")):
             if (value := getattr(self, name)) is not None:
-                flag = f"--{name.replace('_', '-')}"
-                check_count(flag, value, minimum=0)
+                check_count(name, value, minimum=0)
                 if self.kind != kind:
-                    raise OptionError(f"{flag} is for --reduction {kind}.")
+                    raise OptionError(f"{name} is for the reduction `{kind}`.", option=name)
 
     def allows(self, reduction: Reduction) -> bool:
         return all(value in (None, getattr(reduction, name)) for name, value in vars(self).items())
@@ -91,12 +94,14 @@ class ReductionOptions:
             pixels = usual if self.resize_pixels is None else self.resize_pixels
             if pixels % patch_size or not 0 < pixels <= grid * patch_size:
                 raise OptionError(
-                    f"--resize-pixels cannot be {pixels}. Give a multiple of this model's patch size, "
-                    f"{patch_size}, up to {grid * patch_size}, such as {usual}."
+                    f"resize_pixels cannot be {pixels}. Give a multiple of this model's patch size, "
+                    f"{patch_size}, up to {grid * patch_size}, such as {usual}.",
+                    option="resize_pixels",
                 )
             if (self.lora_rank or 0) > (values := 3 * patch_size**2):
                 raise OptionError(
-                    f"--lora-rank cannot be {self.lora_rank}. Give at most {values}, the values in a patch."
+                    f"lora_rank cannot be {self.lora_rank}. Give at most {values}, the values in a patch.",
+                    option="lora_rank",
                 )
             return Reduction(kind="resize", resize_pixels=pixels, lora_rank=self.lora_rank or 0)
         return Reduction()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rvit_deploy.utils.arrays import Array
+from rvit_deploy.utils import Array
 
 _DTYPES = {"F32": "<f4", "F16": "<f2", "I8": "i1"}
 

@@ -6,13 +6,21 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Literal, TypeAlias
 
-from rvit_deploy.backends import choice
-from rvit_deploy.backends.cuda.drivers import CUDA_DRIVERS, open_device
-from rvit_deploy.backends.cuda.probe import Gpu, NoGpuError, find_gpu
-from rvit_deploy.backends.cuda.wheels import check_driver
+from rvit_deploy.backends import (
+    CUDA_DRIVERS,
+    EngineCache,
+    Gpu,
+    NoGpuError,
+    PlanState,
+    check_driver,
+    choice,
+    find_gpu,
+    gpu_precision,
+    open_device,
+    plan_states,
+)
 from rvit_deploy.backends.tensorrt import bindings
-from rvit_deploy.backends.tensorrt.plans import EngineCache, PlanState, gpu_precision, plan_states
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import BackendError, BundleError, OptionError, RvitError, as_flag
 
 # A note is something absent that is not needed to run.

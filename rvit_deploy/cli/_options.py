@@ -1,22 +1,22 @@
-"""Flags that several commands share. Each has the name of the library keyword that validates it."""
+"""Makes flags from the declarations in `options.py`, and holds the others that several commands share."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Collection
 from functools import reduce
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
 
-from rvit_deploy.backends.choice import BACKENDS
-from rvit_deploy.backends.cuda.drivers import CUDA_DRIVERS
-from rvit_deploy.bundle.reductions import DEFAULT_DROP, REDUCTIONS
-from rvit_deploy.schedules.fixed import SCHEDULES
-from rvit_deploy.schedules.keep import KEEP_STRATEGIES
-from rvit_deploy.video.options import FITS, DecoderKind, MotionReader
+from rvit_deploy.backends import BACKEND_NAMES, CUDA_DRIVERS
+from rvit_deploy.bundle import DEFAULT_DROP, REDUCTIONS
+from rvit_deploy.errors import as_flag
+from rvit_deploy.options import Option, declared
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path, readable=False)
+_CHOICES = {"backend": BACKEND_NAMES, "cuda_driver": CUDA_DRIVERS}
 
 
 class WholeNumbers(click.ParamType[tuple[int, ...]]):
@@ -35,62 +35,42 @@ def together(*options: Callable[[Function], Function]) -> Callable[[Function], F
     return lambda function: reduce(lambda wrapped, option: option(wrapped), reversed(options), function)
 
 
-bundle_flag = click.option("--bundle", type=PATH, help="[default: $RVIT_BUNDLE, or the only one in engines/]")
-threads_flag = click.option("--threads", type=click.IntRange(1), help="[default: the cores that may be used]")
+def option_flags(
+    kind: type, *only: str, without: Collection[str] = (), **defaults: object
+) -> Callable[[Function], Function]:
+    """A flag for each option of a class, or for those named. One that is not given is None."""
+    names = [name for name in only or declared(kind) if name not in without]
+    return together(*(_flag(name, *declared(kind)[name], defaults.get(name)) for name in names))
+
+
+def _flag(name: str, hint: Any, option: Option, default: object) -> Callable[[Function], Function]:
+    flag, kind = as_flag(name, None), click.Choice(_CHOICES[name]) if name in _CHOICES else _click_type(hint)
+    notes = [f"under {each}" + (f": {value}" if value else "") for each, value in option.schedules.items()]
+    notes += [f"default: {option.default}"] * bool(option.default and not default)
+    meaning = option.meaning + (f"  [{'; '.join(notes)}]" if notes else "")
+    if kind is bool:
+        return click.option(
+            flag + f"/--no-{flag[2:]}" * (option.default is None), is_flag=True, default=None, help=meaning
+        )
+    return click.option(flag, type=kind, default=default, help=meaning)
+
+
+def _click_type(hint: Any) -> Any:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Literal:
+        return click.Choice(arguments)
+    if origin is tuple:
+        return WholeNumbers()
+    if os.PathLike[str] in arguments:
+        return PATH
+    return _click_type(arguments[0]) if arguments else hint
+
+
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
-device_flag = click.option("--device", type=click.IntRange(0), help="Which GPU.  [default: 0]")
-engine_cache_flag = click.option("--engine-cache", type=PATH, help="A folder for plans, if not the bundle.")
-
-backend_flags = together(
-    bundle_flag,
-    click.option("--backend", type=click.Choice(BACKENDS), default="auto"),
-    click.option("--precision", help="One that the bundle has.  [default: fp16 on a GPU, else the bundle's]"),
-    device_flag,
-    click.option("--cuda-driver", type=click.Choice(CUDA_DRIVERS), help="[default: cuda-bindings]"),
-    engine_cache_flag,
-    threads_flag,
+query_flags = together(
+    click.option("--query", multiple=True, help="A sentence, or a classifier's label. May be repeated."),
+    click.option("--image", type=PATH, multiple=True, help="A picture to look for. May be repeated."),
 )
-encoder_flags = together(
-    backend_flags,
-    click.option("--batch-size", type=click.IntRange(1), help="The most frames in one batch."),
-)
-source_flags = together(
-    click.option("--fps", type=float, help="Frames to sample each second.  [default: 3]"),
-    click.option(
-        "--interleave",
-        type=int,
-        help="Under fixed: P-frames after each I-frame; 0 is the plain ViT.  [default: 2]",
-    ),
-    click.option(
-        "--schedule",
-        type=click.Choice(SCHEDULES),
-        help="Which frames get a pass.  [default: the bundle's]",
-    ),
-    click.option(
-        "--quality", type=float, help="Under quality: the mean cosine to the full model.  [default: 0.98]"
-    ),
-    click.option(
-        "--budget",
-        type=float,
-        help="Under adaptive: the most mean cost, as a share of a full pass.  [default: 0.5]",
-    ),
-    click.option(
-        "--keep",
-        type=click.Choice(KEEP_STRATEGIES),
-        help="Which patches a P-frame keeps.  [default: motion for residual, change for cached]",
-    ),
-    click.option(
-        "--fit", type=click.Choice(FITS), help="How a picture becomes a square.  [default: the bundle's]"
-    ),
-    click.option("--region", type=WholeNumbers(), metavar="X,Y,W,H", help="Use only these displayed pixels."),
-    click.option("--start", type=float, help="Seconds from the first frame."),
-    click.option("--end", type=float, help="Seconds from the first frame."),
-    click.option("--video-stream", type=int, help="Which video stream, counted from 0."),
-    click.option("--strict", is_flag=True, help="Fail on a damaged video, and do not decode on."),
-    click.option("--motion-reader", type=click.Choice(get_args(MotionReader)), help="[default: pyav]"),
-    click.option("--decoder", type=click.Choice(get_args(DecoderKind)), help="[default: software]"),
-)
-
 reduction_flags = together(
     click.option(
         "--reduction", type=click.Choice(REDUCTIONS), help="How a P-frame gets fewer tokens.  [default: drop]"

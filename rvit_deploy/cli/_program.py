@@ -41,7 +41,9 @@ def program() -> None:
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.capitalize()}: " if record.levelno > logging.INFO else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        errors = [each for each in record.args or () if isinstance(each, RvitError)]
+        text = errors[0].worded(as_flag) if errors and record.msg == "%s" else record.getMessage()
+        tqdm.write(prefix + text, file=sys.stderr)
 
 
 @contextmanager
@@ -71,7 +73,7 @@ def run(command: click.Command) -> None:
             if _was_interrupted(error):
                 click.echo("Aborted!", err=True)
             elif isinstance(error, RvitError):
-                logger.error("%s", error.worded(as_flag))
+                logger.error("%s", error)
             else:
                 logger.error("%r. This is a bug; RVIT_DEBUG=1 shows where.", error)
             sys.exit(2 if isinstance(error, OptionError) else 1)

@@ -3,11 +3,13 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO
 
+import click
 from tqdm import tqdm
 
-from rvit_deploy.runtime.pipeline import Progress
+from rvit_deploy.batch import Outcome, Run
+from rvit_deploy.runtime import Progress
 
 _KNOWN = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} s [{elapsed}<{remaining}]"
 _UNKNOWN = "{desc}: {n:.0f} s [{elapsed}]"
@@ -25,7 +27,28 @@ def video_progress(name: str) -> Iterator[Progress]:
         yield report
 
 
-class RunProgress:
+def follow(run: Run, results: TextIO, *, names_outputs: bool, counts_seconds: bool = False) -> int:
+    """Do a run's work under a bar, and return the exit code. On Ray, seconds are counted by the file."""
+    failed = False
+
+    def say(text: str) -> None:
+        with tqdm.external_write_mode():
+            click.echo(text, results)
+
+    def report(outcome: Outcome) -> None:
+        nonlocal failed
+        failed |= outcome.state == "failed"
+        progress.advance(outcome.video_seconds * counts_seconds, files=1)
+        if names_outputs and outcome.state == "encoded":
+            say(click.format_filename(outcome.output))
+
+    with tqdm(total=run.total, unit="file", leave=False, disable=None, miniters=0) as bar:
+        progress = _RunProgress(bar)
+        run.follow(report, say, progress.advance)
+    return int(failed or bool(run.errors))
+
+
+class _RunProgress:
     """Thread-safe updates of a run's bar: files done, and seconds of video to move during a long file."""
 
     def __init__(self, bar: "tqdm[Any]") -> None:

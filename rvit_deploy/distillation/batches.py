@@ -13,8 +13,8 @@ from rvit_deploy.distillation.corpus import Clips
 from rvit_deploy.distillation.recipe import Recipe
 from rvit_deploy.distillation.store import Store
 from rvit_deploy.model.vit import ViT
-from rvit_deploy.schedules.keep import to_patches
-from rvit_deploy.utils.arrays import Array, Indices
+from rvit_deploy.schedules import to_patches
+from rvit_deploy.utils import Array, Indices
 
 # Tokens in one forward pass, which bounds activation memory. Gradients accumulate over a batch's passes.
 _TOKENS_PER_PASS = {"cpu": 1024, "cuda": 4096}

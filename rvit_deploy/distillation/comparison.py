@@ -4,16 +4,16 @@ import numpy as np
 import torch
 
 from rvit_deploy.backends.torch.eager import EagerBackend
-from rvit_deploy.bundle.reductions import DEFAULT_DROP
+from rvit_deploy.bundle import DEFAULT_DROP
 from rvit_deploy.distillation.batches import Batches
 from rvit_deploy.distillation.corpus import Clips
 from rvit_deploy.distillation.recipe import Progress
 from rvit_deploy.distillation.report import HeldOut
 from rvit_deploy.distillation.store import Store
 from rvit_deploy.model.vit import ViT
-from rvit_deploy.schedules.keep import Keep
-from rvit_deploy.schedules.planner import Planner
-from rvit_deploy.utils.arrays import Array, Floats
+from rvit_deploy.options import Keep
+from rvit_deploy.schedules import Planner
+from rvit_deploy.utils import Array, Floats
 
 _MEASURED_CLIPS = 128
 

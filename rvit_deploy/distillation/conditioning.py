@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rvit_deploy.utils.arrays import Floats
+from rvit_deploy.utils import Floats
 
 NOISE = 0.5  # its length, beside a unit feature
 _MOMENTUM = 0.95

@@ -8,19 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rvit_deploy.batch.folders import STANDARD_INPUT, Found, find_files
-from rvit_deploy.batch.names import match_videos
+from rvit_deploy.batch import STANDARD_INPUT, Found, find_files, match_videos
 from rvit_deploy.distillation.recipe import Progress, Recipe
 from rvit_deploy.distillation.store import Cut, Store, Video, digest
 from rvit_deploy.errors import OptionError, RvitError, VideoError
-from rvit_deploy.runtime.settings import DEFAULT_INTERLEAVE
-from rvit_deploy.video.options import VideoOptions
-from rvit_deploy.video.source.sources import is_url, source_name
+from rvit_deploy.video import VideoOptions, is_url, source_name
 
 logger = logging.getLogger(__name__)
 
 # Held-out videos are cut as `encode` cuts them by default, since that is how the tokenizer will be used.
-_HELD_OUT_FPS, _HELD_OUT_FRAMES = VideoOptions.fps, DEFAULT_INTERLEAVE + 1
+_HELD_OUT_FPS, _HELD_OUT_FRAMES = VideoOptions.fps, 3  # one group of the fixed schedule's default
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _CLIPS_PER_HELD_OUT = 0.2, 100, 20
 
 

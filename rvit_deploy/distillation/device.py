@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rvit_deploy.backends.cuda.probe import NoGpuError, find_gpu
+from rvit_deploy.backends import NoGpuError, find_gpu
 from rvit_deploy.backends.torch.executor import check_torch
 from rvit_deploy.errors import BackendError, OptionError
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeAlias, get_args
 
-from rvit_deploy.bundle.architecture import Fit
-from rvit_deploy.bundle.reductions import ReductionOptions
+from rvit_deploy.bundle import ReductionOptions
 from rvit_deploy.errors import OptionError
-from rvit_deploy.utils.validation import check_choice, check_count
-from rvit_deploy.video.options import VideoOptions
+from rvit_deploy.options import Fit
+from rvit_deploy.utils import check_choice, check_count
+from rvit_deploy.video import VideoOptions
 
 RecipeName: TypeAlias = Literal["fast", "paper"]
 Loss: TypeAlias = Literal["mse", "ce"]

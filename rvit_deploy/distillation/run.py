@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from rvit_deploy.batch.folders import Found
+from rvit_deploy.batch import Found
 from rvit_deploy.distillation.batches import Batches
 from rvit_deploy.distillation.comparison import compare, training_cosine
 from rvit_deploy.distillation.corpus import gather
@@ -21,7 +21,7 @@ from rvit_deploy.errors import ExportError, OptionError, OutputError, RvitError
 from rvit_deploy.model import distilled
 from rvit_deploy.model.backbone import Backbone
 from rvit_deploy.model.tensors import read_content
-from rvit_deploy.utils.atomic_writes import check_writable
+from rvit_deploy.utils import check_writable
 
 
 def check_output(path: Path) -> None:

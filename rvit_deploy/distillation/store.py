@@ -13,16 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from rvit_deploy.bundle.architecture import Fit
 from rvit_deploy.errors import RvitError
 from rvit_deploy.model.backbone import Backbone
-from rvit_deploy.runtime.pipeline import log_warnings
-from rvit_deploy.utils.arrays import Array, Floats
-from rvit_deploy.utils.atomic_writes import check_writable, staged_file
-from rvit_deploy.video.decode.sampling import Sample
-from rvit_deploy.video.options import VideoOptions
-from rvit_deploy.video.reader import open_video
-from rvit_deploy.video.source.provenance import describe_source_file
+from rvit_deploy.options import Fit
+from rvit_deploy.runtime import log_warnings
+from rvit_deploy.utils import Array, Floats, check_writable, staged_file
+from rvit_deploy.video import Sample, VideoOptions, describe_source_file, open_video
 
 _LAYOUT_VERSION = 1
 _TEACHER_BATCH = 16

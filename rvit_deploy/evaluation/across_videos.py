@@ -6,16 +6,20 @@ from itertools import takewhile
 
 import numpy as np
 
-from rvit_deploy.batch.folders import Found
+from rvit_deploy.batch import Found
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.evaluation.annotations import Annotation
 from rvit_deploy.evaluation.retrieval import Retrieved, encode_sentences, read_videos
-from rvit_deploy.grounding.confidence import check_min_confidence
-from rvit_deploy.grounding.metrics import RANKS, Span
-from rvit_deploy.grounding.moments import Grounded, Moment
-from rvit_deploy.grounding.presets import find_preset
-from rvit_deploy.grounding.ranking import Ranking
-from rvit_deploy.grounding.similarity import compare_pieces
+from rvit_deploy.grounding import (
+    RANKS,
+    Grounded,
+    Moment,
+    Ranking,
+    Span,
+    check_min_confidence,
+    compare_pieces,
+    find_preset,
+)
 
 LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)
 _ELSEWHERE: Span = (-2, -1)  # stands for a moment of another video, and overlaps nothing

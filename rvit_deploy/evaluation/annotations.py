@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from itertools import chain
 
 from rvit_deploy.evaluation.json_records import is_json, json_records
-from rvit_deploy.evaluation.lines import FilePath, Line, TextFileError, read_lines
+from rvit_deploy.evaluation.lines import Line, TextFileError, read_lines
 from rvit_deploy.evaluation.records import SENTENCE, VIDEO, Record
 from rvit_deploy.evaluation.tables import SEPARATORS, find_table, split_cells
-from rvit_deploy.grounding.metrics import Span
+from rvit_deploy.grounding import Span
+from rvit_deploy.options import FilePath
 
 logger = logging.getLogger(__name__)
 
@@ -151,7 +152,7 @@ def _check(queries: list[Annotation]) -> None:
     by_id: dict[str, Annotation] = {}
     for query in queries:
         if query.qid is not None and (earlier := by_id.setdefault(query.qid, query)) is not query:
-            raise query.line.error(f"qid {query.qid} is also on line {earlier.line.number}. Remove one.")
+            raise query.line.error(f"qid {query.qid} is also on {earlier.line.where}. Remove one.")
     if empty := [query for query in queries if any(start >= end for start, end in query.windows)]:
         logger.warning(
             "%s: A window of %s does not end after its start, so nothing can hit it. Queries with one: %d.",

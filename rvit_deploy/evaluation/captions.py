@@ -4,9 +4,10 @@ import logging
 from collections.abc import Iterator
 
 from rvit_deploy.evaluation.json_records import is_json, json_records
-from rvit_deploy.evaluation.lines import FilePath, Line, TextFileError, read_lines
+from rvit_deploy.evaluation.lines import Line, TextFileError, read_lines
 from rvit_deploy.evaluation.records import SENTENCE, VIDEO, Record
 from rvit_deploy.evaluation.tables import find_table
+from rvit_deploy.options import FilePath
 
 logger = logging.getLogger(__name__)
 

@@ -8,18 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from rvit_deploy.batch.folders import Found, find_files, reads_once
-from rvit_deploy.encoder import Encoder, pipeline_of
+from rvit_deploy.batch import Found, find_files, reads_once
+from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import OptionError, RvitError, VideoError
 from rvit_deploy.evaluation.label_lists import Labelled
 from rvit_deploy.evaluation.labels import classes_of, read_labels, truth_from_folders, truth_from_rows
 from rvit_deploy.evaluation.queries import class_vectors, has_text_tower, unit_mean
-from rvit_deploy.features.results import Features
-from rvit_deploy.runtime.settings import Settings, SourceOptions, split_options
-from rvit_deploy.utils.arrays import Floats
-from rvit_deploy.video.limits import MAX_FPS, MAX_ROWS
-from rvit_deploy.video.reader import open_video
-from rvit_deploy.video.source.sources import is_url, source_name
+from rvit_deploy.features import Features
+from rvit_deploy.options import MAX_FPS, EncoderOptions, SourceOptions, among
+from rvit_deploy.utils import Floats
+from rvit_deploy.video import MAX_ROWS, is_url, open_video, source_name
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +37,7 @@ def classify(
     """Rank the classes in `labels` for each video. An unreadable one is logged, and gets no ranking."""
     if frames > MAX_ROWS:
         raise OptionError(f"frames cannot be {frames}. The limit is {MAX_ROWS:,}.", option="frames")
-    arguments, options = split_options(keywords)
+    arguments, options = among(EncoderOptions, keywords), among(SourceOptions, keywords)
     rows = read_labels(labels)
     distinct = classes_of(rows)
     classes = [each.label for each in distinct]
@@ -92,8 +90,8 @@ def _true_labels(
 
 def encode_evenly(encoder: Encoder, source: str, frames: int, options: SourceOptions) -> Features:
     """Split the video into `frames` equal parts, and encode the middle frame of each."""
-    settings = Settings.resolve(options, SourceOptions, pipeline_of(encoder).manifest).video
-    threads = pipeline_of(encoder).threads
+    settings = encoder.pipeline.settings(options).video
+    threads = encoder.pipeline.threads
     # A header may give no duration or a wrong one, so a first pass decodes the video to measure it.
     with open_video(source, replace(settings, fps=1e-6), size=16, motion_grid=None, threads=threads) as video:
         for _ in video:

@@ -1,15 +1,12 @@
 """Records from JSON: one on each line, a list of them, or an object of them by name."""
 
 import json
-import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from rvit_deploy.evaluation.lines import Line
+from rvit_deploy.evaluation.lines import Line, TextFileError
 from rvit_deploy.evaluation.records import Record, field_key
-
-_CONTAINER = re.compile(r'\s*(\[|\{\s*"(\\.|[^"\\])*"\s*:\s*\{)')
-_BETWEEN_VALUES = re.compile(r"[\s,:]*")
 
 
 def is_json(first: Line) -> bool:
@@ -17,66 +14,41 @@ def is_json(first: Line) -> bool:
 
 
 def json_records(first: Line, lines: Iterator[Line]) -> Iterator[Record]:
-    if not _is_whole_record(first.text):
-        held = list(lines)
-        text = "".join(line.text for line in held)
-        if _CONTAINER.match(text):
-            yield from _contained(first, text)
-            return
-        lines = iter(held)
-    for line in lines:
-        if line.text.strip():
-            yield _record(line, _parse(line, line.text.rstrip()))
-
-
-def _is_whole_record(text: str) -> bool:
+    """A record of a list or an object is known by its number or its name, and any other by its line."""
+    held = list(lines)
     try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(value, dict) and not (_CONTAINER.match(text) and _holds_records(value))
-
-
-def _holds_records(value: dict[str, Any]) -> bool:
-    return 2 * sum(isinstance(item, dict) for item in value.values()) >= len(value)
+        content = _parse(first, "".join(line.text for line in held))
+    except TextFileError:
+        if not first.text.lstrip().startswith("{") or not first.text.rstrip().endswith(("}", "]")):
+            raise
+        return (_record(line, _parse(line, line.text)) for line in held if line.text.strip())
+    if isinstance(content, list):
+        return (_record(first, value, f"record {number}") for number, value in enumerate(content, 1))
+    if isinstance(content, dict) and 2 * sum(isinstance(each, dict) for each in content.values()) >= len(
+        content
+    ):
+        return (_record(first, value, repr(key), key) for key, value in content.items())
+    return iter([_record(first, content)])
 
 
 def _parse(first: Line, text: str) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(pairs)) < len(pairs):  # the parser would keep the last, and say nothing
+            name = Counter(name for name, _ in pairs).most_common(1)[0][0]
+            raise first.error(f"{name!r} is there twice. Merge the two, or remove one.")
+        return found
+
     try:
-        return json.loads(text)
+        return json.loads(text.rstrip(), object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         line = Line(first.path, first.number + error.lineno - 1)
-        near = text[max(error.pos - 20, 0) : error.pos + 20].strip()
-        raise line.error(f"This is not valid JSON ({error.msg}: column {error.colno}, {near!r}).") from None
+        raise line.error(f"This is not valid JSON ({error.msg}: column {error.colno}).") from None
     except (ValueError, RecursionError) as error:
         raise first.error(f"This JSON cannot be read ({error}).") from None
 
 
-def _contained(first: Line, text: str) -> Iterator[Record]:
-    container = _parse(first, text.rstrip())
-    values = _values_with_lines(first, text)
-    if isinstance(container, list):
-        yield from (_record(line, value) for line, value in values)
-        return
-    seen = set()
-    for (line, key), (_, value) in zip(values, values, strict=True):
-        if key in seen:  # a JSON parser would keep the last, and say nothing
-            raise line.error(f"{key!r} is there twice. Merge the two, or remove one.")
-        seen.add(key)
-        yield _record(line, value, key)
-
-
-def _values_with_lines(first: Line, text: str) -> Iterator[tuple[Line, Any]]:
-    """The items of a valid JSON list, or an object's keys and values in turn."""
-    decoder = json.JSONDecoder()
-    number, counted, end = first.number, 0, len(text) - len(text.lstrip()) + 1
-    while (between := _BETWEEN_VALUES.match(text, end)) and text[start := between.end()] not in "]}":
-        number, counted = number + text.count("\n", counted, start), start
-        value, end = decoder.raw_decode(text, start)
-        yield Line(first.path, number), value
-
-
-def _record(line: Line, value: Any, key: str | None = None) -> Record:
+def _record(line: Line, value: Any, within: str = "", key: str | None = None) -> Record:
+    line = Line(line.path, line.number, within=within)
     if not isinstance(value, dict):
-        raise Record(line, {}, key).error(f"A record must be a JSON object, not {value!r:.60}.")
-    return Record(Line(line.path, line.number), {field_key(name): item for name, item in value.items()}, key)
+        raise line.error(f"A record must be a JSON object, not {value!r:.60}.")
+    return Record(line, {field_key(name): item for name, item in value.items()}, key)

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from rvit_deploy.evaluation.lines import Line, tidy
 from rvit_deploy.evaluation.records import VIDEO, field_key
 from rvit_deploy.evaluation.tables import SEPARATORS, TITLE_LINES
-from rvit_deploy.utils.suffixes import VIDEO_SUFFIXES
+from rvit_deploy.utils import VIDEO_SUFFIXES
 
 logger = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from rvit_deploy.batch.folders import Found
-from rvit_deploy.batch.names import full_path, match_videos
+from rvit_deploy.batch import Found, full_path, match_videos
 from rvit_deploy.evaluation.json_records import is_json, json_records
 from rvit_deploy.evaluation.label_lists import LABEL, Labelled, read_list
-from rvit_deploy.evaluation.lines import FilePath, Line, TextFileError, read_lines, tidy
+from rvit_deploy.evaluation.lines import Line, TextFileError, read_lines, tidy
 from rvit_deploy.evaluation.records import VIDEO, Record
 from rvit_deploy.evaluation.tables import find_table
+from rvit_deploy.options import FilePath
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def truth_from_rows(
             absent.append(row)
         elif by_key[label_key((earlier := truth.setdefault(files[row.video], row)).label)] != label:
             raise row.line.error(
-                f"{row.video} is {row.label!r} here, but {earlier.label!r} on line {earlier.line.number}."
+                f"{row.video} is {row.label!r} here, but {earlier.label!r} on {earlier.line.where}."
             )
     if absent:
         logger.warning(

@@ -2,18 +2,15 @@
 
 import io
 import json
-import os
 import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import TypeAlias
 
 from rvit_deploy.errors import RvitError
-
-FilePath: TypeAlias = str | os.PathLike[str]
+from rvit_deploy.options import FilePath
 
 # A byte that did not decode, or the mark of a binary file.
 _NOT_TEXT = re.compile("[\udc80-\udcff\0]")
@@ -29,10 +26,15 @@ class Line:
     path: Path
     number: int
     text: str = ""  # with its line end
+    within: str = ""  # which record, in a file that is one JSON value
+
+    @property
+    def where(self) -> str:
+        return self.within or f"line {self.number}"
 
     @property
     def place(self) -> str:
-        return f"{self.path}, line {self.number}"
+        return f"{self.path}, {self.where}"
 
     def error(self, cause: str) -> TextFileError:
         return TextFileError(f"{self.place}: {cause}")

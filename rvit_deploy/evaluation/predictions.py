@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
-from rvit_deploy.batch.names import plain_name
+from rvit_deploy.batch import plain_name
 from rvit_deploy.evaluation.annotations import Annotation
 from rvit_deploy.evaluation.json_records import json_records
-from rvit_deploy.evaluation.lines import FilePath, Line, read_lines
+from rvit_deploy.evaluation.lines import Line, read_lines
 from rvit_deploy.evaluation.records import SENTENCE, VIDEO, Record
-from rvit_deploy.grounding.metrics import Span
+from rvit_deploy.grounding import Span
+from rvit_deploy.options import FilePath
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ class _Pairing:
                 self._claimed[index] = record.line
                 return index
         raise record.error(
-            f"Line {self._claimed[candidates[0]].number} already answers this query. Remove one of the two."
+            f"{self._claimed[candidates[0]].where.capitalize()} already answers this query. Remove one."
         )
 
     def _candidates(self, record: Record) -> list[int]:

@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
-from rvit_deploy.bundle.reader import LABELS, Bundle
-from rvit_deploy.encoder import Encoder, pipeline_of
+from rvit_deploy.bundle import LABELS, Bundle
+from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import OptionError
 from rvit_deploy.evaluation.label_lists import Labelled
-from rvit_deploy.utils.arrays import Floats
+from rvit_deploy.options import FilePath
+from rvit_deploy.utils import Floats
 
 # Class names are actions ("playing guitar") or things ("archery"), so there are wordings for both.
 TEMPLATES = (
@@ -29,7 +29,7 @@ TEMPLATES = (
 _CAPITALISED_WORD = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])")
 
 
-def has_text_tower(bundle: Path | None) -> bool:
+def has_text_tower(bundle: FilePath | None) -> bool:
     """Whether the bundle has a text tower. False for a classifier with labels; with neither, it raises."""
     manifest = Bundle(bundle).manifest
     if not manifest.text and LABELS not in manifest.files:
@@ -47,7 +47,7 @@ def class_vectors(encoder: Encoder, classes: Sequence[Labelled], *, templates: b
         words = _CAPITALISED_WORD.sub(" ", each.label.replace("_", " "))
         texts = [template.format(words) for template in TEMPLATES] if templates else [each.label]
         try:
-            rows.append(unit_mean(pipeline_of(encoder).queries.vectors(texts)))
+            rows.append(unit_mean(encoder.pipeline.queries.vectors(texts)))
         except OptionError as error:
             raise each.line.error(str(error)) from None
     return np.stack(rows)

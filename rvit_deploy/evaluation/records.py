@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from rvit_deploy.evaluation.lines import Line, TextFileError, tidy
-from rvit_deploy.grounding.metrics import Span
+from rvit_deploy.grounding import Span
 
 # The names that a field goes by, most likely first.
 VIDEO = ("video", "vid", "video_id", "video_name", "youtube_id", "file", "file_name", "video_path", "path")
@@ -32,7 +32,7 @@ class Record:
     key: str | None = None  # its name, in a file that is one JSON object of records
 
     def error(self, cause: str) -> TextFileError:
-        return self.line.error(cause if self.key is None else f"In {self.key!r}: {cause}")
+        return self.line.error(cause)
 
     def find(self, *names: str) -> str | None:
         """The first of these fields that the record has."""

@@ -9,21 +9,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from rvit_deploy.batch.folders import Found, find_files
-from rvit_deploy.batch.names import match_videos
+from rvit_deploy.batch import Found, find_files, match_videos
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import FeaturesError, OptionError, VideoError
 from rvit_deploy.evaluation.annotations import Annotation
-from rvit_deploy.features.results import Features, Query
-from rvit_deploy.grounding.metrics import RANKS, Span
-from rvit_deploy.grounding.moments import Grounded
-from rvit_deploy.grounding.presets import find_preset
-from rvit_deploy.grounding.similarity import compare_pieces
-from rvit_deploy.utils.suffixes import SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES
+from rvit_deploy.features import Features, Query
+from rvit_deploy.grounding import RANKS, Grounded, Span, compare_pieces, find_preset
+from rvit_deploy.options import FrameOptions, declared
+from rvit_deploy.utils import SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES
 
 logger = logging.getLogger(__name__)
 
-_COMPARED_SETTINGS = ("fps", "schedule", "interleave", "budget", "quality", "keep", "fit", "precision")
+_COMPARED_SETTINGS = (*declared(FrameOptions), "precision")
 
 
 @dataclass(frozen=True, kw_only=True)

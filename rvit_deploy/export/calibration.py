@@ -5,13 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rvit_deploy.batch.folders import find_files
-from rvit_deploy.bundle.manifest import Manifest
-from rvit_deploy.utils.arrays import Pixels
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
-from rvit_deploy.utils.suffixes import VIDEO_SUFFIXES
-from rvit_deploy.video.pictures import read_picture
-from rvit_deploy.video.reader import open_for
+from rvit_deploy.batch import find_files
+from rvit_deploy.bundle import Manifest
+from rvit_deploy.utils import SAMPLE_VIDEO, VIDEO_SUFFIXES, Pixels
+from rvit_deploy.video import open_for, read_picture
 
 _PICTURE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
 _MOST_PICTURES, _FROM_THE_CLIP = 32, 8

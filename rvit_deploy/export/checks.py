@@ -7,18 +7,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from rvit_deploy.backends.onnx_session import open_session
-from rvit_deploy.bundle.architecture import Role
-from rvit_deploy.bundle.graph_io import input_ports, state_ports
-from rvit_deploy.bundle.manifest import Manifest
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.backends import open_session
+from rvit_deploy.bundle import Bundle, Manifest, Role, input_ports, state_ports
 from rvit_deploy.export.true_fp16 import TrueFp16
 from rvit_deploy.model.steps import StepModule
-from rvit_deploy.schedules.keep import keep_changed, to_patches
+from rvit_deploy.schedules import keep_changed, to_patches
 from rvit_deploy.text.sentences import SentenceTokenizer
-from rvit_deploy.utils.arrays import Array, Floats, Pixels
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO, SCENES
-from rvit_deploy.video.reader import open_for
+from rvit_deploy.utils import SAMPLE_VIDEO, SCENES, Array, Floats, Pixels
+from rvit_deploy.video import open_for
 
 MIN_COSINE = {"fp32": 0.9999, "fp16": 0.999, "int8": 0.97}  # to the FP32 module
 ROWS = 3  # not the batch size that graphs are traced at

@@ -11,8 +11,7 @@ from rvit_deploy.model.backbone import Backbone, build_tower
 from rvit_deploy.model.text import TextTower
 from rvit_deploy.text.phrases import embed_phrases
 from rvit_deploy.text.sentences import SentenceTokenizer
-from rvit_deploy.utils.arrays import Floats
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
+from rvit_deploy.utils import SAMPLE_VIDEO, Floats
 
 # Written for this project. None is a caption of any data set.
 _SENTENCES = SAMPLE_VIDEO.with_name("sentences.txt")

@@ -4,10 +4,10 @@ import json
 import re
 from pathlib import Path
 
-from rvit_deploy.backends.tensorrt.plans import is_build_output
-from rvit_deploy.bundle.reader import DEFAULT_FOLDER, MANIFEST
+from rvit_deploy.backends import is_build_output
+from rvit_deploy.bundle import DEFAULT_FOLDER, MANIFEST
 from rvit_deploy.errors import OutputError
-from rvit_deploy.utils.atomic_writes import check_writable
+from rvit_deploy.utils import check_writable
 
 
 def default_destination(backbone: str) -> Path:

@@ -5,15 +5,13 @@ from pathlib import Path
 
 from torch import nn
 
-from rvit_deploy.bundle.architecture import Role
-from rvit_deploy.bundle.graph_io import roles
-from rvit_deploy.bundle.manifest import GraphEntry, Manifest
+from rvit_deploy.bundle import GraphEntry, Manifest, Role, roles
 from rvit_deploy.export import checks, graphs
 from rvit_deploy.export.int8_graphs import int8_weights, write_int8_graph
 from rvit_deploy.export.quantisation import quantise
 from rvit_deploy.model.backbone import Backbone
 from rvit_deploy.model.rebuild import to_precision
-from rvit_deploy.utils.arrays import Array, Pixels
+from rvit_deploy.utils import Array, Pixels
 
 logger = logging.getLogger(__name__)
 

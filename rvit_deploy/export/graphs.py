@@ -12,10 +12,7 @@ import torch
 from onnx_ir.passes import common
 from torch import Tensor, nn
 
-from rvit_deploy.bundle.architecture import Role
-from rvit_deploy.bundle.graph_io import input_ports, output_ports
-from rvit_deploy.bundle.manifest import GraphEntry, Manifest
-from rvit_deploy.bundle.weight_file import Extent, read_extents
+from rvit_deploy.bundle import Extent, GraphEntry, Manifest, Role, input_ports, output_ports, read_extents
 from rvit_deploy.errors import OutputError
 from rvit_deploy.export.narrowing import narrow
 from rvit_deploy.model.steps import StepModule

@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 from torch import Tensor
 
-from rvit_deploy.bundle.manifest import GraphEntry
+from rvit_deploy.bundle import GraphEntry
 from rvit_deploy.export.graphs import save_graph
 from rvit_deploy.export.quantisation import Quantised, RoundedLayer
-from rvit_deploy.utils.arrays import Array
+from rvit_deploy.utils import Array
 
 _RUNTIME_DOMAIN = "com.microsoft"
 

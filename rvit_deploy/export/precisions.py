@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 
 from rvit_deploy.errors import OptionError
-from rvit_deploy.utils.validation import check_choice
+from rvit_deploy.utils import check_choice
 
 logger = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from rvit_deploy.model.backbone import build_tower
 from rvit_deploy.model.transformer import AttentionPool
 from rvit_deploy.model.vit import ViT
-from rvit_deploy.schedules.keep import keep_uniform, to_patches
-from rvit_deploy.utils.arrays import Pixels
+from rvit_deploy.schedules import keep_uniform, to_patches
+from rvit_deploy.utils import Pixels
 
 _WEIGHT_LIMIT = 127
 # The mean 1 - cosine to FP32 that all the rounded layers together may cause.

@@ -5,18 +5,19 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from rvit_deploy.backends.cuda.probe import NoGpuError, find_gpu
-from rvit_deploy.backends.tensorrt.bindings import is_installed
-from rvit_deploy.backends.tensorrt.build import build_plans
-from rvit_deploy.backends.tensorrt.plans import build_command, default_precision
-from rvit_deploy.bundle.architecture import P_ENCODERS, PEncoder
-from rvit_deploy.bundle.reader import Bundle
-from rvit_deploy.bundle.reductions import ReductionKind, ReductionOptions
-from rvit_deploy.errors import BackendError, ExportError, RvitError
+from rvit_deploy.backends import (
+    NoGpuError,
+    build_command,
+    build_plans,
+    default_precision,
+    find_gpu,
+    is_installed,
+)
+from rvit_deploy.bundle import P_ENCODERS, Bundle, PEncoder, ReductionKind, ReductionOptions
+from rvit_deploy.errors import BackendError, ExportError, RvitError, as_flag
 from rvit_deploy.export.destination import check_destination, default_destination
 from rvit_deploy.export.precisions import check_precisions
-from rvit_deploy.utils.extras import require_export
-from rvit_deploy.utils.validation import check_choice
+from rvit_deploy.utils import check_choice, require_export
 
 logger = logging.getLogger(__name__)
 
@@ -106,7 +107,7 @@ def export_bundle(
     except ExportError as error:
         if not (is_free_to_choose and name.upper() in PAPER_SIZES):
             raise
-        obstacle = str(error)
+        obstacle = error.worded(as_flag)
         logger.warning("%s Exporting the same CLIP weights from the hub, with `cached`.", error.cause)
     written = written or write("cached")
     report(written.describe())

@@ -7,9 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rvit_deploy.bundle.architecture import Role
-from rvit_deploy.bundle.manifest import Defaults, Manifest
-from rvit_deploy.bundle.reader import (
+from rvit_deploy.bundle import (
     CALIBRATION,
     LABELS,
     MANIFEST,
@@ -17,6 +15,9 @@ from rvit_deploy.bundle.reader import (
     TOKEN_TABLE,
     TOKENIZER,
     Bundle,
+    Defaults,
+    Manifest,
+    Role,
     describe_file,
 )
 from rvit_deploy.errors import ExportError, OptionError
@@ -27,10 +28,8 @@ from rvit_deploy.export.destination import check_destination
 from rvit_deploy.export.graph_sets import GraphSets
 from rvit_deploy.export.precisions import PRECISIONS, check_precisions
 from rvit_deploy.model.backbone import Backbone, describe
-from rvit_deploy.schedules.calibration import calibrate_quality
-from rvit_deploy.utils.arrays import Array
-from rvit_deploy.utils.atomic_writes import staged_folder
-from rvit_deploy.utils.validation import check_threads
+from rvit_deploy.schedules import calibrate_quality
+from rvit_deploy.utils import Array, check_threads, staged_folder
 
 logger = logging.getLogger(__name__)
 
@@ -95,14 +94,14 @@ def write_bundle(
     manifest = describe(backbone, drop)
     if backbone.distilled_drop not in (None, manifest.drop):
         logger.warning(
-            "The tokenizer was distilled at --drop %g, not %g. Check the result with: rvit-deploy verify",
+            "The tokenizer was distilled at a drop of %g, not %g. Check the result with: rvit-deploy verify",
             backbone.distilled_drop,
             manifest.drop,
         )
     int8_is_optional = precisions is None and not calibration
     precisions = check_precisions(PRECISIONS if precisions is None else precisions)
     if calibration and "int8" not in precisions:
-        raise OptionError("--calibration is for INT8. Add --precision int8.")
+        raise OptionError("Calibration is for INT8.", "Add {option}.", option="precision", value="int8")
     tokenizer = backbone.sentence_tokenizer() if backbone.text else None
     pictures = calibration_pictures(calibration, manifest) if "int8" in precisions else None
     check_destination(output)
@@ -122,7 +121,8 @@ def write_bundle(
                 raise ExportError(
                     f"The P-features of {backbone.source} have collapsed: only {fidelity.in_own_scene} of "
                     f"{fidelity.frames} are nearest their own scene (mean cosine {fidelity.cosine:.3f}).",
-                    "Use a better trained --checkpoint or --p-encoder cached, or pass --allow-collapse.",
+                    "Use a better trained checkpoint or the `cached` P-encoder, or pass {option}.",
+                    option="allow_collapse",
                 )
         reference = inputs | {f"{role}_features": rows for role, rows in features.items()}
         reference = {name: rows[: checks.ROWS] for name, rows in reference.items()}
@@ -211,10 +211,11 @@ def _check_graphs(
             compared = slice(None if precision == "fp32" else 1)
             cosine = cosines[graph.file] = checks.worst_cosine(found[compared], outputs[compared])
             if not cosine >= checks.MIN_COSINE[precision]:
-                remedy = "" if precision == "fp32" else f" Or leave {precision} out of --precision."
+                remedy = "" if precision == "fp32" else f" Or leave {precision} out of {{option}}."
                 raise ExportError(
                     f"{graph.file} differs from the torch module: cosine {cosine:.6f}.",
                     f"The weights overflow, or this version of torch or ONNX Runtime is at fault.{remedy}",
+                    option="precision",
                 )
         if role == i_role:
             error = float(1 - np.vecdot(found[0], outputs[0]).mean())

@@ -1,6 +1,6 @@
 """Puts the cosines of every model and of every kind of query on one scale: the match.
 
-At a match of zero the odds are even. docs/measurements/grounding.md says what the constants were fitted on.
+At a match of zero the odds are even. docs/measurements.md says what the constants were fitted on.
 """
 
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from typing import Self, cast
 
 import numpy as np
 
-from rvit_deploy.utils.arrays import Array, Floats
+from rvit_deploy.utils import Array, Floats
 
 SENTENCE_WORDS = 3  # a text that says this much is a sentence
 # Stands in for `unrelated_distance` where there is no calibration. CLIP's and SigLIP's are close to it.

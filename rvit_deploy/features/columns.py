@@ -5,7 +5,7 @@ import os
 from typing import Any, Protocol
 
 from rvit_deploy.errors import FeaturesError
-from rvit_deploy.utils.arrays import Array
+from rvit_deploy.utils import Array
 
 FORMAT_VERSION = 1
 

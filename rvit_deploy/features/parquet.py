@@ -5,9 +5,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from rvit_deploy.features.columns import Columns, stored_metadata
-from rvit_deploy.utils.arrays import Array
-from rvit_deploy.utils.atomic_writes import staged_file
-from rvit_deploy.utils.extras import require_extra
+from rvit_deploy.utils import Array, require_extra, staged_file
 
 MAGIC = b"PAR1"
 _GROUP_ROWS = 4096  # a reader holds one group at a time

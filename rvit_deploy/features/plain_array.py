@@ -10,7 +10,7 @@ import numpy as np
 
 from rvit_deploy.errors import FeaturesError
 from rvit_deploy.features.columns import Columns
-from rvit_deploy.utils.atomic_writes import staged_file
+from rvit_deploy.utils import staged_file
 
 
 def write(features: Columns, path: Path) -> None:

@@ -13,8 +13,7 @@ import numpy as np
 from rvit_deploy.errors import FeaturesError, RvitError
 from rvit_deploy.features import parquet
 from rvit_deploy.features.columns import FORMAT_VERSION, Columns
-from rvit_deploy.utils.arrays import Array
-from rvit_deploy.utils.npy import read_array, read_header
+from rvit_deploy.utils import Array, read_array, read_header
 
 # 2 MB at 512 dimensions, so a piece is still in the processor's cache when it is checked and compared.
 PIECE_ROWS = 1024

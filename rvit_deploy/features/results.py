@@ -16,7 +16,7 @@ from rvit_deploy.errors import FeaturesError, OptionError
 from rvit_deploy.features.calibration import Calibration
 from rvit_deploy.features.reading import read_pieces
 from rvit_deploy.features.writing import save
-from rvit_deploy.utils.arrays import Array, Floats
+from rvit_deploy.utils import Array, Floats
 
 # Rows that lie more than this many sampling steps apart have a gap between them.
 GAP_STEPS = 1.5

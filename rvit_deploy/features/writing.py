@@ -7,8 +7,7 @@ import numpy as np
 from rvit_deploy.errors import OptionError
 from rvit_deploy.features import parquet, plain_array
 from rvit_deploy.features.columns import Columns, stored_metadata
-from rvit_deploy.utils.atomic_writes import staged_file
-from rvit_deploy.utils.suffixes import ARRAY_SUFFIX, VIDEO_SUFFIXES
+from rvit_deploy.utils import ARRAY_SUFFIX, VIDEO_SUFFIXES, staged_file
 
 
 def _write_npz(features: Columns, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Judges a row against what one camera usually shows. docs/measurements/watching.md has the fit."""
+"""Judges a row against what one camera usually shows. docs/measurements.md has its figures."""
 
 import math
 from collections import deque
@@ -6,8 +6,8 @@ from statistics import median
 
 import numpy as np
 
-from rvit_deploy.features.results import Query
-from rvit_deploy.utils.arrays import Floats
+from rvit_deploy.features import Query
+from rvit_deploy.utils import Floats
 
 # Evidence is in log odds, and is the lesser of two. First: how far the match is over a line. A sentence that
 # shares a word with something small in the usual scene is the commonest false alarm. So it needs more than a

@@ -1,13 +1,12 @@
-"""From evidence to a confidence between 0 and 1. docs/guide/04-search.md says what each level means."""
+"""From evidence to a confidence between 0 and 1. docs/search.md says what each level means."""
 
 from collections.abc import Iterable
-from numbers import Real
 
 import numpy as np
 
 from rvit_deploy.errors import OptionError
-from rvit_deploy.features.results import Query
-from rvit_deploy.utils.arrays import Array
+from rvit_deploy.features import Query
+from rvit_deploy.utils import Array, check_number
 
 WEAK = 0.5  # a hit under this is marked
 _SLOPE = 2
@@ -20,14 +19,11 @@ def confidence_of(evidence: Array | float) -> Array:
 
 
 def check_min_confidence(value: object, queries: Iterable[Query]) -> float:
-    if not isinstance(value, Real) or isinstance(value, bool) or not 0 <= float(value) <= 1:
-        raise OptionError(
-            f"min_confidence cannot be {value!r}.", "Give a number from 0 to 1.", option="min_confidence"
-        )
+    least = check_number("min_confidence", value, 0, 1)
     if not all(query.calibration for query in queries):
         raise OptionError(
             "This query has no confidence, since it is a bare vector or its bundle has no calibration.",
             "Export the bundle again, which keeps its features valid, or do without {option}.",
             option="min_confidence",
         )
-    return float(value)
+    return least

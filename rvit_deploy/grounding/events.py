@@ -1,7 +1,7 @@
 """From a stream's rows to the start and the end of each occurrence of a query, in bounded memory.
 
 An occurrence opens when a second of rows gives enough evidence, and ends when no row has reached a lower
-level for a while. Its rows stay out of the background. docs/guide/12-watching.md has the rule for users.
+level for a while. Its rows stay out of the background. docs/cameras.md has the rule for users.
 """
 
 import math
@@ -13,10 +13,10 @@ from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from rvit_deploy.features.results import GAP_STEPS, Features, Query
+from rvit_deploy.features import GAP_STEPS, Features, Query
 from rvit_deploy.grounding.background import Background, Judge
 from rvit_deploy.grounding.similarity import compare_pieces
-from rvit_deploy.utils.arrays import Floats
+from rvit_deploy.utils import Floats
 
 Reason: TypeAlias = Literal["gone", "outage", "max_seconds", "stopped"]
 Frame = TypeVar("Frame")  # whatever the caller keeps of a row, such as its picture

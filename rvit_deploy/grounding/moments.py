@@ -13,7 +13,7 @@ from rvit_deploy.grounding.presets import Preset
 from rvit_deploy.grounding.shots import Shots
 from rvit_deploy.grounding.similarity import Similarity
 from rvit_deploy.grounding.smoothing import Scores
-from rvit_deploy.utils.times import utc_text
+from rvit_deploy.utils import utc_text
 
 
 @dataclass(frozen=True)

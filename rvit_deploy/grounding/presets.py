@@ -2,14 +2,16 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias, get_args
 
-from rvit_deploy.bundle.manifest import Manifest
-from rvit_deploy.runtime.settings import SourceOptions
-from rvit_deploy.schedules.keep import Keep
-from rvit_deploy.utils.validation import check_choice
+from rvit_deploy.bundle import Manifest
+from rvit_deploy.options import Keep, SourceOptions
+from rvit_deploy.utils import check_choice
 
 logger = logging.getLogger(__name__)
+
+
+PresetName: TypeAlias = Literal["charades", "activitynet", "mad", "default"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,15 +43,14 @@ PRESETS = {
         Preset(name="mad", fps=5, keep="center", window=7, rule="range", level=0.7),
     )
 }
-DEFAULT_RULE = "default"
-RULES = (*PRESETS, DEFAULT_RULE)
+RULES: tuple[PresetName, ...] = get_args(PresetName)
 
 
 def find_preset(name: str | None) -> Preset | None:
     """None stands for the default rule."""
     if name is not None:
         check_choice("preset", name, RULES)
-    return PRESETS.get(name or DEFAULT_RULE)
+    return PRESETS.get(name or "default")
 
 
 def preset_options(name: str | None, manifest: Manifest, given: SourceOptions) -> SourceOptions:
@@ -57,7 +58,7 @@ def preset_options(name: str | None, manifest: Manifest, given: SourceOptions) -
     if (preset := find_preset(name)) is None:
         return given
     usual: SourceOptions = {"fps": preset.fps, "fit": manifest.preprocessing.trained_fit}
-    by_quality = given.get("quality") is not None or given.get("schedule") == "quality"
+    by_quality = given.keys() & {"quality", "budget"} or given.get("schedule", "fixed") != "fixed"
     if manifest.p_encoder == "residual" and not by_quality:
         usual |= {"schedule": "fixed", "keep": preset.keep}
     return usual | given

@@ -4,19 +4,28 @@ from bisect import insort
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from rvit_deploy.errors import OptionError
-from rvit_deploy.features.results import Features, Query
+from rvit_deploy.features import Features, Query
 from rvit_deploy.grounding.confidence import check_min_confidence
 from rvit_deploy.grounding.moments import Grounded, Moment, merit
-from rvit_deploy.grounding.presets import Preset, find_preset
+from rvit_deploy.grounding.presets import Preset, PresetName, find_preset
 from rvit_deploy.grounding.similarity import Similarity, checked, compare_pieces
-from rvit_deploy.utils.validation import check_count
+from rvit_deploy.utils import check_count
 
 PLOTTED_VIDEOS = 4
+
+
+class Ranked(TypedDict):
+    """Which moments a search gives."""
+
+    top: int | None
+    preset: PresetName | None
+    min_confidence: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +39,7 @@ def ground(
     features: Features,
     query: Query | ArrayLike,
     *,
-    preset: str | None = None,
+    preset: PresetName | None = None,
     top: int | None = None,
     min_confidence: float | None = None,
 ) -> list[Moment]:
@@ -57,7 +66,7 @@ def search_features(
     videos: Iterable[Features],
     query: Query | ArrayLike,
     *,
-    preset: str | None = None,
+    preset: PresetName | None = None,
     top: int | None = None,
     min_confidence: float | None = None,
 ) -> list[Moment]:
@@ -78,7 +87,7 @@ def answer(
     videos: Iterable[list[Similarity]],
     queries: Sequence[Query],
     *,
-    preset: str | None = None,
+    preset: PresetName | None = None,
     top: int | None = None,
     min_confidence: float | None = None,
     curves: bool = False,

@@ -2,7 +2,7 @@
 
 The video is cut into shots where its features jump, and nothing is smoothed across a cut. A moment is the
 span around a peak of the evidence that gains most: from rows that match, from edges where the picture
-changes, and from a length like an action's. docs/measurements/grounding.md says what the constants were
+changes, and from a length like an action's. docs/measurements.md says what the constants were
 fitted on.
 """
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from rvit_deploy.grounding.similarity import Similarity
 from rvit_deploy.grounding.smoothing import Scores, moving_average
-from rvit_deploy.utils.arrays import Array, Indices
+from rvit_deploy.utils import Array, Indices
 
 # These are shares of the step between unrelated pictures. On a still camera, a much smaller step than a cut
 # ends a shot too, if it is some times the steps around it: something has come into view, or has left.

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from rvit_deploy.errors import FeaturesError, OptionError
-from rvit_deploy.features.calibration import USUAL_DISTANCE
-from rvit_deploy.features.results import GAP_STEPS, Features, Query
-from rvit_deploy.utils.arrays import Array, Floats, Indices
+from rvit_deploy.features import GAP_STEPS, USUAL_DISTANCE, Features, Query
+from rvit_deploy.utils import Array, Floats, Indices
 
 
 class OtherModelError(FeaturesError):

@@ -5,7 +5,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from rvit_deploy.utils.arrays import Array, Indices
+from rvit_deploy.utils import Array, Indices
 
 Scores: TypeAlias = NDArray[np.float64]
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from rvit_deploy.grounding.presets import Preset
 from rvit_deploy.grounding.smoothing import Scores, moving_average
-from rvit_deploy.utils.arrays import Array, Indices
+from rvit_deploy.utils import Array, Indices
 
 # Equal pictures give cosines that differ by about this much, which must not split a run.
 _ROUNDING = 1e-6

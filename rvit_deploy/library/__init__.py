@@ -1,1 +1,7 @@
 """A library's catalog and its index."""
+
+from rvit_deploy.library.catalog import Entry
+from rvit_deploy.library.indexing import IndexRun
+from rvit_deploy.library.layout import check_marker, is_library
+from rvit_deploy.library.reader import Footage, Hit, LibraryReader, LibraryVideo
+from rvit_deploy.library.vector_index import require_index

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rvit_deploy.errors import FeaturesError, OutputError, VideoError
-from rvit_deploy.video.source.sources import source_name
+from rvit_deploy.video import source_name
 
 ID_PATTERN = "[0-9a-f]{32}"
 _SAMPLES, _SAMPLE_BYTES = 5, 1 << 14

@@ -8,9 +8,8 @@ from typing import TypeAlias
 import numpy as np
 
 from rvit_deploy.errors import FeaturesError
-from rvit_deploy.features.results import Features
-from rvit_deploy.utils.arrays import Array, Indices
-from rvit_deploy.utils.npy import read_header
+from rvit_deploy.features import Features
+from rvit_deploy.utils import Array, Indices, read_header
 
 Excerpt: TypeAlias = tuple[Array, Indices]  # rows, and their numbers
 

@@ -8,7 +8,7 @@ entry that is not yet in the index.
 import logging
 import os
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
@@ -16,23 +16,17 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from rvit_deploy.batch.folders import STANDARD_INPUT, Paths, find_files
-from rvit_deploy.batch.worker import Job, Outcome, Worker
-from rvit_deploy.encoder import Encoder, pipeline_of
+from rvit_deploy.batch import STANDARD_INPUT, Job, Outcome, Paths, Run, Worker, find_files
+from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import FeaturesError, OptionError, OutputError, VideoError
-from rvit_deploy.features.calibration import Bank
-from rvit_deploy.features.reading import read_pieces
-from rvit_deploy.features.results import Features
+from rvit_deploy.features import Bank, Features, read_pieces
 from rvit_deploy.library import layout
 from rvit_deploy.library.catalog import Catalog, Content, Entry, check_unchanged
 from rvit_deploy.library.spans import Spans, summarise
 from rvit_deploy.library.vector_index import VectorIndex, require_index
-from rvit_deploy.runtime.settings import split_options
-from rvit_deploy.utils.atomic_writes import check_writable, clear_leftovers
-from rvit_deploy.utils.suffixes import SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES
-from rvit_deploy.utils.times import utc_text
-from rvit_deploy.video.source.provenance import describe_source_file, is_same_file, recorded_path
-from rvit_deploy.video.source.sources import is_url, source_name
+from rvit_deploy.options import EncoderOptions, RunOptions, SourceOptions, among, validated
+from rvit_deploy.utils import SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES, check_writable, clear_leftovers, utc_text
+from rvit_deploy.video import describe_source_file, is_same_file, is_url, recorded_path, source_name
 
 logger = logging.getLogger(__name__)
 
@@ -41,21 +35,17 @@ _SPANS_A_WRITE, _SECONDS_A_WRITE = 50_000, 60
 _VIDEO_DIGEST = "video_digest"
 
 
-class IndexRun:
-    """One update, validated before any work.
+class IndexRun(Run):
+    """A run into a library."""
 
-    Attributes:
-        files: The videos and feature files that were named.
-        errors: One for each subfolder that cannot be listed, and for each damaged file of the library.
-        pruned, gone: How many entries were removed, and how many more could be.
-    """
-
-    def __init__(self, sources: Paths, folder: Path, keywords: dict[str, Any]) -> None:
+    def __init__(
+        self, sources: Paths, folder: Path, keywords: Mapping[str, object], *, overwrite: bool, prune: bool
+    ) -> None:
         require_index()
         layout.check_fit_for_library(folder)
         self._folder, self._catalog = folder, Catalog(folder)
         self._index = VectorIndex(folder / layout.INDEX)
-        self._arguments, self._options = split_options(keywords)
+        self._options, self._overwrite, self._may_prune = validated(RunOptions, keywords), overwrite, prune
         self.errors, self.pruned, self.gone = list[Exception](), 0, 0
         found = find_files(sources, VIDEO_SUFFIXES | SEARCHABLE_SUFFIXES, unlisted=self.errors.append)
         for each in found:
@@ -66,12 +56,11 @@ class IndexRun:
         inside = os.path.join(os.path.realpath(folder / layout.FEATURES), "")  # noqa: PTH118
         paths = dict.fromkeys(Path(each.source) for each in found)
         self.files = [path for path in paths if not os.path.realpath(path).startswith(inside)]
+        self.total = len(self.files)
         self._waiting, self._written = dict[int, Spans](), time.monotonic()
 
-    def outcomes(
-        self, *, overwrite: bool, prune: bool, on_seconds: Callable[[float], object] = float
-    ) -> Generator[Outcome, None, None]:
-        """Yield each file's outcome. Any thread may call `on_seconds`, with the seconds just encoded."""
+    def outcomes(self, on_seconds: Callable[[float], object]) -> Generator[Outcome, None, None]:
+        overwrite, prune = self._overwrite, self._may_prune
         if prune and self.errors:
             raise OptionError(f"{self.errors[0]} Its videos would count as gone, so nothing is pruned.")
         if prune and (unread := next(filter(_may_hide_videos, self.files), None)):
@@ -79,10 +68,10 @@ class IndexRun:
                 f"{source_name(unread)} is not there, or cannot be read. A video that has moved there would "
                 "count as gone, so nothing is pruned. Correct it, or leave it out."
             )
-        with Encoder(**self._arguments) as encoder:
-            worker = Worker(encoder, self._options, streaming={}, overwrite=True)
-            bundle, self._fingerprint = pipeline_of(encoder).bundle, encoder.fingerprint
-            self._bank = Bank.of(pipeline_of(encoder).queries.stored)
+        with Encoder(**among(EncoderOptions, self._options)) as encoder:
+            worker = Worker(encoder, among(SourceOptions, self._options), streaming={}, overwrite=True)
+            bundle, self._fingerprint = encoder.pipeline.bundle, encoder.fingerprint
+            self._bank = Bank.of(encoder.pipeline.queries.stored)
             with self._locked():
                 self._recover(bundle.manifest.source)
                 tables = [path for path in self.files if path.suffix.lower() in SEARCHABLE_SUFFIXES]
@@ -96,7 +85,7 @@ class IndexRun:
 
     def summary(self) -> list[str]:
         lines = [f"{self.pruned} pruned"] if self.pruned else []
-        return lines + ([f"{self.gone} gone, and kept until --prune"] if self.gone else [])
+        return lines + ([f"{self.gone} gone, and kept until pruned"] if self.gone else [])
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""The files of a library folder. docs/guide/13-library.md describes them."""
+"""The files of a library folder. docs/collections.md describes them."""
 
 import json
 import os
@@ -6,10 +6,9 @@ import re
 from pathlib import Path
 
 from rvit_deploy.errors import FeaturesError, OptionError
-from rvit_deploy.grounding.similarity import OtherModelError
+from rvit_deploy.grounding import OtherModelError
 from rvit_deploy.library.catalog import CATALOG, ID_PATTERN
-from rvit_deploy.utils.atomic_writes import staged_file
-from rvit_deploy.utils.suffixes import FEATURES_SUFFIX
+from rvit_deploy.utils import FEATURES_SUFFIX, staged_file
 
 MARKER, FEATURES, INDEX, LOCK = "rvit-library.json", "features", "index", ".lock"
 STAGED = f"{FEATURES}/.new"

@@ -1,19 +1,16 @@
 """`Library`: a folder of features with an index, which knows its videos by their content."""
 
-import logging
 import os
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
-from rvit_deploy.batch.folders import Paths
-from rvit_deploy.batch.tally import Tally
-from rvit_deploy.batch.worker import Outcome
-from rvit_deploy.features.results import Query
+from rvit_deploy.batch import Outcome, Paths
+from rvit_deploy.features import Query
+from rvit_deploy.grounding import PresetName
 from rvit_deploy.library import layout
 from rvit_deploy.library.indexing import IndexRun
 from rvit_deploy.library.reader import Hit, LibraryReader, LibraryVideo
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.options import RunOptions
 
 
 class Library:
@@ -27,7 +24,12 @@ class Library:
         self._reader = LibraryReader(Path(folder).absolute())
 
     def index(
-        self, videos: Paths = (), *, prune: bool = False, overwrite: bool = False, **options: Any
+        self,
+        videos: Paths = (),
+        *,
+        prune: bool = False,
+        overwrite: bool = False,
+        **options: Unpack[RunOptions],
     ) -> list[Outcome]:
         """Add what is new, and note where each video now is. It needs the `index` extra.
 
@@ -48,24 +50,14 @@ class Library:
             OutputError: No file can be written, or another update is under way.
             BundleError, BackendError: As from `Encoder`.
         """
-        run = IndexRun(videos, self._reader.folder, options)
-        if run.errors:
-            raise run.errors[0]
-        tally, outcomes = Tally(len(run.files)), []
-        for outcome in run.outcomes(overwrite=overwrite, prune=prune):
-            tally.add(outcome)
-            outcomes.append(outcome)
-        logger.info("%s", "\n".join(tally.finish() + run.summary()))
-        if run.errors:
-            raise run.errors[0]
-        return outcomes
+        return IndexRun(videos, self._reader.folder, options, overwrite=overwrite, prune=prune).complete()
 
     def search(
         self,
         query: Query,
         *,
         top: int = 5,
-        preset: str | None = None,
+        preset: PresetName | None = None,
         min_confidence: float | None = None,
         exact: bool = False,
     ) -> list[Hit]:

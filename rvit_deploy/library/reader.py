@@ -1,26 +1,30 @@
 """Reads a library: its videos, and the hits of a search with the present paths of their files."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from rvit_deploy.errors import FeaturesError, OptionError
-from rvit_deploy.features.reading import read_pieces
-from rvit_deploy.features.results import Features, Query
-from rvit_deploy.grounding.confidence import check_min_confidence
-from rvit_deploy.grounding.moments import Moment
-from rvit_deploy.grounding.presets import find_preset
-from rvit_deploy.grounding.ranking import Answer, answer
-from rvit_deploy.grounding.similarity import compare_pieces
+from rvit_deploy.features import Features, Query, read_pieces
+from rvit_deploy.grounding import (
+    Answer,
+    Moment,
+    PresetName,
+    Ranked,
+    answer,
+    check_min_confidence,
+    compare_pieces,
+    find_preset,
+)
 from rvit_deploy.library import layout
 from rvit_deploy.library.catalog import Catalog, Entry
 from rvit_deploy.library.retrieval import Match, Retrieval
 from rvit_deploy.library.vector_index import VectorIndex
-from rvit_deploy.utils.arrays import Floats
-from rvit_deploy.utils.validation import check_count
-from rvit_deploy.video.source.provenance import describe_source_file
+from rvit_deploy.utils import Floats, check_count
+from rvit_deploy.video import describe_source_file
 
 logger = logging.getLogger(__name__)
 
@@ -68,26 +72,27 @@ class Footage:
     fps: float  # of its features
 
 
-def _raise(entry: Entry, error: FeaturesError) -> None:
-    raise error
-
-
 class LibraryReader:
-    """The command line and the service use it directly, since they need more than `Library` shows."""
+    """The command line and the service use it directly, since they need more than `Library` shows.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.catalog = folder, Catalog(folder)
+    With `exact`, every feature is read. `on_error` is given a damaged file's error, which is else raised.
+    """
+
+    def __init__(
+        self, folder: Path, *, exact: bool = False, on_error: Callable[[Exception], object] | None = None
+    ) -> None:
+        self.folder, self.catalog, self._exact, self._on_error = folder, Catalog(folder), exact, on_error
         self._index = VectorIndex(folder / layout.INDEX)
 
     def matches(
         self,
         queries: Sequence[Query],
         *,
-        top: int,
-        preset: str | None = None,
+        top: int | None,
+        preset: PresetName | None = None,
         min_confidence: float | None = None,
         exact: bool = False,
-        unreadable: Callable[[Entry, FeaturesError], object] = _raise,
+        unreadable: Callable[[Entry, FeaturesError], object] | None = None,
         checkpoint: Callable[[], object] = bool,
     ) -> list[list[Match]]:
         for query in queries:
@@ -99,11 +104,12 @@ class LibraryReader:
             catalog=self.catalog,
             index=self._index,
             preset=find_preset(preset),
-            top=check_count("top", top),
+            top=sys.maxsize if top is None else check_count("top", top),
             min_confidence=0 if min_confidence is None else check_min_confidence(min_confidence, queries),
-            unreadable=unreadable,
+            unreadable=unreadable or self._report,
             checkpoint=checkpoint,
         )
+        exact |= self._exact
         if not exact and not self._index.exists and self.catalog.with_index(True):
             logger.warning("The library's index is missing, so every feature is read. Run index again.")
             exact = True
@@ -129,14 +135,14 @@ class LibraryReader:
         moment = replace(match.moment, video=video.video)
         return Hit(**asdict(moment), video_id=video.video_id, missing=video.missing)
 
-    def answers(self, queries: Sequence[Query], **options: Any) -> list[Answer]:
+    def answers(self, queries: Sequence[Query], rule: Ranked) -> list[Answer]:
         """As `matches`, with each moment as a `Hit`."""
         return [
             Answer(query=query, moments=list(map(self.hit, matches)), videos=[])
-            for query, matches in zip(queries, self.matches(queries, **options), strict=True)
+            for query, matches in zip(queries, self.matches(queries, **rule), strict=True)
         ]
 
-    def with_curves(self, answers: list[Answer], **rule: Any) -> list[Answer]:
+    def with_curves(self, answers: list[Answer], rule: Ranked) -> list[Answer]:
         """The same answers for a plot, which compares each of their videos with every query."""
         queries, videos = [each.query for each in answers], []
         ids = dict.fromkeys(cast(Hit, hit).video_id for each in answers for hit in each.moments)
@@ -168,16 +174,10 @@ class LibraryReader:
         row: Floats = min(nearest, key=lambda each: each[0])[1]
         return row
 
+    def _report(self, entry: Entry, error: FeaturesError) -> None:
+        if self._on_error is None:
+            raise error
+        self._on_error(error)
+
     def _features(self, entry: Entry) -> Path:
         return layout.features_path(self.folder, entry.id)
-
-
-def only_library(sources: Sequence[str], options: Mapping[str, object]) -> LibraryReader | None:
-    """The library that a search names, if it names one."""
-    if not (libraries := list(filter(layout.is_library, sources))):
-        return None
-    if len(sources) > 1:
-        raise OptionError(f"{libraries[0]} is a library. Search it alone, or index the others into it.")
-    if unused := [name for name in ("end", "region", "start") if options.get(name)]:
-        raise OptionError(f"--{unused[0]} is for videos, and {libraries[0]} is already encoded.")
-    return LibraryReader(Path(libraries[0]))

@@ -14,13 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from rvit_deploy.errors import FeaturesError
-from rvit_deploy.features.reading import read_pieces
-from rvit_deploy.features.results import Features, Query
-from rvit_deploy.grounding.curves import Curve
-from rvit_deploy.grounding.moments import Moment, merit
-from rvit_deploy.grounding.presets import Preset
-from rvit_deploy.grounding.ranking import Ranking
-from rvit_deploy.grounding.similarity import Similarity, compare, compare_pieces
+from rvit_deploy.features import Features, Query, read_pieces
+from rvit_deploy.grounding import Curve, Moment, Preset, Ranking, Similarity, compare, compare_pieces, merit
 from rvit_deploy.library.catalog import Catalog, Entry
 from rvit_deploy.library.excerpts import join_excerpts, read_excerpt
 from rvit_deploy.library.layout import features_path

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rvit_deploy.features.calibration import USUAL_DISTANCE, Bank, unrelated_distance
-from rvit_deploy.features.results import Features, Query
-from rvit_deploy.utils.arrays import Array, Floats, Indices
+from rvit_deploy.features import USUAL_DISTANCE, Bank, Features, Query, unrelated_distance
+from rvit_deploy.utils import Array, Floats, Indices
 
 # A span ends where a row is this far from its first, as a share of the distance between unrelated pictures.
 _DRIFT = 0.3

@@ -12,7 +12,7 @@ import numpy as np
 
 from rvit_deploy.errors import FeaturesError
 from rvit_deploy.library.spans import Probe, Spans
-from rvit_deploy.utils.extras import require_extra
+from rvit_deploy.utils import require_extra
 
 _TABLE = "spans"
 # Up to this many spans are compared one by one, beside those that are quantised.

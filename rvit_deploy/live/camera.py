@@ -15,14 +15,19 @@ from rvit_deploy.live.clock import LiveClock
 from rvit_deploy.live.connection import Connection, Received
 from rvit_deploy.live.feed import POLL_SECONDS, Arrival, Feed
 from rvit_deploy.live.sampler import LiveSampler
-from rvit_deploy.runtime.pipeline import Pipeline, log_warnings, why_no_motion
-from rvit_deploy.runtime.settings import Settings
-from rvit_deploy.video.decode.decoding import Decoder
-from rvit_deploy.video.decode.sampling import Sample
-from rvit_deploy.video.options import Source
-from rvit_deploy.video.source.damage import Damage
-from rvit_deploy.video.source.opening import UseGpu, exports_motion
-from rvit_deploy.video.source.sources import as_sentence, cause_of, is_url, naming_errors
+from rvit_deploy.runtime import Pipeline, Settings, log_warnings, why_no_motion
+from rvit_deploy.video import (
+    Damage,
+    Decoder,
+    Sample,
+    Source,
+    UseGpu,
+    as_sentence,
+    cause_of,
+    exports_motion,
+    is_url,
+    naming_errors,
+)
 
 if TYPE_CHECKING:
     from av import Packet, VideoStream
@@ -249,11 +254,11 @@ class CameraFeed(Feed):
 
     def _put(self, sample: Sample, arrived: float) -> None:
         now = time.monotonic()
-        with self._changed:
-            queue = self._queue
+        with self.queue.changed:
+            queue = self.queue.items
             if queue and (now - queue[0].queued > self._patience or len(queue) >= _MAX_QUEUED_SAMPLES):
                 # All at once: each gap costs an I-frame, so dropping one at a time would slow us further.
                 self._dropped += len(queue)
                 queue.clear()
-            queue.append(Arrival(sample, arrived, now))
+            self.queue.put(Arrival(sample, arrived, now))
         self.news.set()

@@ -3,7 +3,7 @@
 import math
 import time
 
-from rvit_deploy.utils.times import utc_text
+from rvit_deploy.utils import utc_text
 
 # A timestamp that goes back further, or runs this much ahead of the time that has passed, is a reset.
 _BACK_SECONDS = 1.0

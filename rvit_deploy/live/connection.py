@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import deque
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
 from rvit_deploy.live.feed import JOIN_SECONDS, POLL_SECONDS
-from rvit_deploy.video.options import Source, VideoOptions
+from rvit_deploy.utils import ClosableQueue
+from rvit_deploy.video import Input, Source, VideoOptions, ends_the_file
 from rvit_deploy.video.source import ffmpeg_log, opening, streams
-from rvit_deploy.video.source.packets import ends_the_file
-from rvit_deploy.video.source.sources import Input
 
 if TYPE_CHECKING:
     from av import Packet, VideoStream
@@ -53,23 +51,21 @@ class Connection:
         self._timeout, self._patience = timeout_seconds, patience_seconds
         self.is_recording = False  # it has an end, and is played at its own speed
         self.error: Exception | None = None
-        self._changed = threading.Condition()
-        self._queue: deque[Received] = deque()
+        self._queue = ClosableQueue[Received]()
         self._bytes, self._last_arrived = 0, 0.0
         self._wants_key = True
-        self._skipped = self._ended = False
+        self._skipped = False
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="rvit-receive", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         self._closed.set()
-        self._thread.join(JOIN_SECONDS if self._ended else 3 * POLL_SECONDS)
+        self._thread.join(JOIN_SECONDS if self._queue.is_closed else 3 * POLL_SECONDS)
 
     @property
     def ended(self) -> bool:
-        with self._changed:
-            return self._ended and not self._queue
+        return self._queue.is_closed and not self._queue.items
 
     def skipped_since(self, arrived: float) -> float:
         """The seconds of video after that time, if they were skipped and no key frame has followed."""
@@ -77,16 +73,16 @@ class Connection:
 
     def next_packet(self, wait_seconds: float) -> tuple[Received | None, bool]:
         """A packet if one comes in time, and whether packets before it were skipped."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._queue or self._ended, wait_seconds)
-            if not self._queue:
-                return None, False
-            skipped, self._skipped = self._skipped, False
-            return self._pop(), skipped
+        with self._queue.changed:
+            for received in self._take(1, wait_seconds):
+                skipped, self._skipped = self._skipped, False
+                return received, skipped
+        return None, False
 
-    def _pop(self) -> Received:
-        self._bytes -= self._queue[0].packet.size
-        return self._queue.popleft()
+    def _take(self, most: int | None, wait_seconds: float = 0) -> list[Received]:
+        taken = self._queue.take(most, wait_seconds)
+        self._bytes -= sum(each.packet.size for each in taken)
+        return taken
 
     def _run(self) -> None:
         source = None
@@ -101,9 +97,7 @@ class Connection:
                 source.raise_read_error()
             except Exception as error:
                 self.error = error
-            with self._changed:
-                self._ended = True
-                self._changed.notify_all()
+            self._queue.close()
             if source is not None:
                 self._closed.wait()  # the decoder uses the stream until then
                 source.container.close()
@@ -146,17 +140,15 @@ class Connection:
             self._put(Received(cast("Packet[VideoStream]", packet), arrived))
 
     def _put(self, received: Received) -> None:
-        with self._changed:
-            queue, self._last_arrived = self._queue, received.arrived
+        with self._queue.changed:
+            queue, self._last_arrived = self._queue.items, received.arrived
             if queue and (
                 received.arrived - queue[0].arrived > self._patience or self._bytes > _MAX_QUEUED_BYTES
             ):
                 keys = [at for at, each in enumerate(queue) if at and each.packet.is_keyframe]
-                for _ in range(keys[-1] if keys else len(queue)):
-                    self._pop()
+                self._take(keys[-1] if keys else None)
                 self._skipped, self._wants_key = True, not queue
             if received.packet.is_keyframe or not self._wants_key:
                 self._wants_key = False
-                queue.append(received)
+                self._queue.put(received)
                 self._bytes += received.packet.size
-                self._changed.notify_all()

@@ -1,18 +1,15 @@
 """A thread that reads one source, and the queue through which its samples reach the caller's thread."""
 
+import math
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from rvit_deploy.runtime.pipeline import Pipeline, log_warnings, why_no_motion
-from rvit_deploy.runtime.settings import Settings
-from rvit_deploy.video.decode.sampling import Sample
-from rvit_deploy.video.options import Source
-from rvit_deploy.video.source.provenance import describe_source_file
-from rvit_deploy.video.source.sources import source_name
+from rvit_deploy.runtime import Pipeline, Settings, log_warnings, why_no_motion
+from rvit_deploy.utils import ClosableQueue
+from rvit_deploy.video import Sample, Source, describe_source_file, source_name
 
 # Stopping only sets a flag, so that a signal handler may do it. Every wait looks at the flag this often.
 POLL_SECONDS = 0.1
@@ -36,7 +33,10 @@ class Feed(ABC):
     `without_motion` is set before the first sample, and `error` and `end_seconds` before `ended`.
     """
 
-    def __init__(self, pipeline: Pipeline, source: Source, settings: Settings) -> None:
+    def __init__(
+        self, pipeline: Pipeline, source: Source, settings: Settings, limit: float = math.inf
+    ) -> None:
+        self.queue = ClosableQueue[Arrival](limit)
         self._pipeline, self._source, self._settings = pipeline, source, settings
         self.name = source_name(source)
         self.without_motion: str | None = None
@@ -44,8 +44,6 @@ class Feed(ABC):
         self.end_seconds: float | None = None
         self.stopping = self.ended = self.interrupted = False
         self.news = threading.Event()
-        self._changed = threading.Condition()
-        self._queue: deque[Arrival] = deque()
         self._thread = threading.Thread(target=self._run, name="rvit-feed", daemon=True)
 
     def start(self) -> None:
@@ -53,19 +51,14 @@ class Feed(ABC):
 
     def close(self) -> None:
         self.stopping = True
-        self.take(None)
+        self.queue.close()
+        self.queue.take()
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(JOIN_SECONDS)
 
-    def take(self, most: int | None) -> list[Arrival]:
-        with self._changed:
-            count = len(self._queue) if most is None else min(most, len(self._queue))
-            self._changed.notify_all()
-            return [self._queue.popleft() for _ in range(count)]
-
     @property
     def is_empty(self) -> bool:
-        return not self._queue
+        return not self.queue.items
 
     @abstractmethod
     def describe(self) -> tuple[dict[str, Any], list[str]]:
@@ -88,7 +81,7 @@ class FileFeed(Feed):
     """Reads the same samples as `encode`. It drops none: reading blocks while the queue is full."""
 
     def __init__(self, pipeline: Pipeline, source: Source, settings: Settings) -> None:
-        super().__init__(pipeline, source, settings)
+        super().__init__(pipeline, source, settings, _READ_AHEAD)
         self._metadata: dict[str, Any] = {}
         self._warnings: list[str] = []
 
@@ -102,13 +95,9 @@ class FileFeed(Feed):
             for sample in video:
                 self._metadata = self._metadata or {"source_file": source_file, "video": dict(video.details)}
                 self._warnings = list(video.warnings)
-                with self._changed:
-                    while len(self._queue) >= _READ_AHEAD and not self.stopping:
-                        self._changed.wait(POLL_SECONDS)
-                    if self.stopping:
-                        return
-                    now = time.monotonic()
-                    self._queue.append(Arrival(sample, now, now))
+                now = time.monotonic()
+                if self.stopping or not self.queue.put(Arrival(sample, now, now)):
+                    return
                 self.news.set()
         log_warnings(video.name, video.warnings)
         self._metadata = {"source_file": source_file, "video": video.details}

@@ -10,14 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rvit_deploy.errors import OptionError
-from rvit_deploy.features.results import GAP_STEPS, Features
-from rvit_deploy.runtime.pipeline import DECODED_FRAME, FRAMES, Pipeline
-from rvit_deploy.runtime.settings import Settings, check_seconds
-from rvit_deploy.utils.arrays import Floats, Pixels
-from rvit_deploy.utils.times import utc_text
-from rvit_deploy.video.decode.sampling import Sample
-from rvit_deploy.video.options import VideoOptions
-from rvit_deploy.video.picture.geometry import Axis, Shape, plan_layout
+from rvit_deploy.features import GAP_STEPS, Features
+from rvit_deploy.runtime import DECODED_FRAME, FRAMES, Pipeline, Settings
+from rvit_deploy.utils import Floats, Pixels, check_number, utc_text
+from rvit_deploy.video import Axis, Sample, Shape, VideoOptions, plan_layout
 
 logger = logging.getLogger(__name__)
 
@@ -36,15 +32,13 @@ class PushStream(AbstractContextManager["PushStream"]):
 
     def __init__(self, pipeline: Pipeline, settings: Settings, max_delay_seconds: float) -> None:
         self._pipeline, self._settings = pipeline, settings
-        self._delay = check_seconds("max_delay_seconds", max_delay_seconds)
+        self._delay = check_number("max_delay_seconds", max_delay_seconds)
         self._picker = FramePicker(settings.video.fps)
         self._warnings: list[str] = []
         self._start_utc: str | None = None
         self._lock = threading.Lock()
         cleanup = ExitStack()
-        self._rows = cleanup.enter_context(
-            pipeline.row_collector(settings, lasting=True, live_delay_seconds=self._delay)
-        )
+        self._rows = cleanup.enter_context(pipeline.row_collector(settings, lasting=True, live=True))
         self._release = weakref.finalize(self, cleanup.close)
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
@@ -69,7 +63,7 @@ class PushStream(AbstractContextManager["PushStream"]):
             OptionError: An argument is not valid, or the stream is closed. The stream is left as it was.
             BackendError: The backend failed, or the encoder is closed.
         """
-        seconds = check_seconds("time_seconds", time_seconds, least=-_LATEST_SECONDS, most=_LATEST_SECONDS)
+        seconds = check_number("time_seconds", time_seconds, least=-_LATEST_SECONDS, most=_LATEST_SECONDS)
         with self._lock:
             if not self._release.alive:
                 raise OptionError("This stream is closed. Open another with open_stream.")

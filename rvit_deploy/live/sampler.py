@@ -6,10 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rvit_deploy.video.decode.decoding import Decoded
-from rvit_deploy.video.decode.sampler import Sampler
-from rvit_deploy.video.decode.sampling import Sample
-from rvit_deploy.video.options import VideoOptions
+from rvit_deploy.video import Decoded, Sample, Sampler, VideoOptions
 
 # A picture stays on screen until the next, as a slow camera's must, but a longer silence is a gap.
 _HOLD_SECONDS = 2.0

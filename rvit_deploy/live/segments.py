@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from rvit_deploy.errors import RvitError
-from rvit_deploy.features.results import Features
-from rvit_deploy.utils.arrays import Array
+from rvit_deploy.features import Features
+from rvit_deploy.utils import Array
 
 
 def segment_paths(path: Path) -> Iterator[Path]:

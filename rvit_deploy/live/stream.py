@@ -3,27 +3,19 @@
 import math
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing
 
-from rvit_deploy.errors import OptionError, RvitError, VideoError
-from rvit_deploy.features.results import Features
+from rvit_deploy.errors import RvitError, VideoError
+from rvit_deploy.features import Features
 from rvit_deploy.live.camera import CameraFeed
 from rvit_deploy.live.feed import POLL_SECONDS, Feed, FileFeed
-from rvit_deploy.runtime.pipeline import Pipeline
-from rvit_deploy.runtime.row_collector import RowCollector
-from rvit_deploy.runtime.settings import Settings, check_seconds
-from rvit_deploy.video.options import Source
-from rvit_deploy.video.picture.stills import Still
-from rvit_deploy.video.source.sources import is_camera
-
-MAX_DELAY_SECONDS = 0.5
-TIMEOUT_SECONDS = 10.0
+from rvit_deploy.options import LiveOptions, with_defaults
+from rvit_deploy.runtime import Pipeline, RowCollector, Settings
+from rvit_deploy.video import Source, Still, is_camera
 
 
 def is_live(source: Source, live: bool | None) -> bool:
-    if live is not None and not isinstance(live, bool):
-        raise OptionError(f"live cannot be {live!r}. Give True, False, or None to go by the protocol.")
     return is_camera(source) if live is None else live
 
 
@@ -38,19 +30,12 @@ class Stream(Iterator[Features], AbstractContextManager["Stream"]):
     """
 
     def __init__(
-        self,
-        pipeline: Pipeline,
-        source: Source,
-        settings: Settings,
-        *,
-        live: bool | None = None,
-        max_delay_seconds: float = MAX_DELAY_SECONDS,
-        timeout_seconds: float = TIMEOUT_SECONDS,
+        self, pipeline: Pipeline, source: Source, settings: Settings, options: Mapping[str, object]
     ) -> None:
-        delay = check_seconds("max_delay_seconds", max_delay_seconds)
-        timeout = check_seconds("timeout_seconds", timeout_seconds, least=0.1)
+        live = with_defaults(LiveOptions, options)
+        delay, timeout = live["max_delay_seconds"], live["timeout_seconds"]
         self._feed: Feed
-        if is_live(source, live):
+        if is_live(source, live["live"]):
             self._feed = CameraFeed(
                 pipeline, source, settings, max_delay_seconds=delay, timeout_seconds=timeout
             )
@@ -124,7 +109,7 @@ class _Collector:
                     self._pipeline.row_collector(
                         self._settings,
                         lasting=True,
-                        live_delay_seconds=self._delay if self._live else None,
+                        live=self._live,
                         on_row=feed.news.set,
                     )
                 )
@@ -151,7 +136,7 @@ class _Collector:
             over, interrupted = self._is_over(), feed.interrupted
             at_a_pause = over or (interrupted and not said_outage)
             most = max(0, room - rows.unfinished) if self._live and not at_a_pause else None
-            for each in feed.take(most):
+            for each in feed.queue.take(most):
                 if each.sample.still:
                     self.stills.append(each.sample.still)
                 rows.add(each.sample, within_seconds=each.arrived + self._delay - time.monotonic())

@@ -8,7 +8,7 @@ from rvit_deploy.errors import DownloadError, ExportError, OutputError
 from rvit_deploy.model.backbone import Weights
 from rvit_deploy.model.repository import describe_failure
 from rvit_deploy.model.tensors import read_tensors
-from rvit_deploy.utils.atomic_writes import staged_file
+from rvit_deploy.utils import staged_file
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def read_authors_checkpoint(size: str) -> tuple[Weights, Path]:
             return read_tensors(path), path
         except ExportError as error:
             raise ExportError(
-                str(error), "Delete it to fetch it again, or pass --checkpoint FILE."
+                str(error), "Delete it to fetch it again, or pass a file as {option}.", option="checkpoint"
             ) from error
 
     mirror = os.environ.get("RVIT_CHECKPOINT_MIRROR")
@@ -46,7 +46,7 @@ def read_authors_checkpoint(size: str) -> tuple[Weights, Path]:
         return _download(url, path), path
     except OutputError as error:
         raise DownloadError(
-            str(error), "Set RVIT_CACHE to another folder, or pass --checkpoint FILE."
+            str(error), "Set RVIT_CACHE to another folder, or pass a file as {option}.", option="checkpoint"
         ) from error
     except Exception as error:  # gdown passes on the errors of requests
         cause = (
@@ -56,7 +56,8 @@ def read_authors_checkpoint(size: str) -> tuple[Weights, Path]:
         )
         raise DownloadError(
             f"Cannot fetch the authors' {size} checkpoint from {url}: {cause}.",
-            "Download it yourself, and pass --checkpoint FILE.",
+            "Download it yourself, and pass it as {option}.",
+            option="checkpoint",
         ) from error
 
 

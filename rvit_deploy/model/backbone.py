@@ -13,15 +13,15 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rvit_deploy.bundle.architecture import Fit, ResizeFilter, TextConfig, VisionConfig
-from rvit_deploy.bundle.manifest import FORMAT_VERSION, Manifest, Preprocessing
+from rvit_deploy.bundle import FORMAT_VERSION, Manifest, Preprocessing, ResizeFilter, TextConfig, VisionConfig
 from rvit_deploy.errors import ExportError
 from rvit_deploy.model.resizing import resize_grid
 from rvit_deploy.model.text import TextTower
 from rvit_deploy.model.vit import ViT
+from rvit_deploy.options import Fit
 from rvit_deploy.text.sentences import SentenceTokenizer
 from rvit_deploy.text.vocabulary import tokenizer_json
-from rvit_deploy.utils.arrays import Array
+from rvit_deploy.utils import Array
 
 Tower = TypeVar("Tower", bound=nn.Module)
 Weights = dict[str, Tensor]
@@ -64,7 +64,7 @@ class Blueprint:
 
     @property
     def default_fit(self) -> Fit:
-        """It shows the whole picture. docs/measurements/fidelity.md#fit compares the two that do."""
+        """It shows the whole picture. docs/measurements.md#fit compares the two that do."""
         return "pad" if self.fit == "crop" else self.fit
 
     def with_tokenizer(self, widths: tuple[int, ...]) -> Self:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from rvit_deploy.bundle.architecture import VisionConfig
+from rvit_deploy.bundle import VisionConfig
 from rvit_deploy.model.vit import ViT
 
 

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from rvit_deploy.bundle.manifest import convert
-from rvit_deploy.bundle.reductions import Reduction, ReductionOptions
+from rvit_deploy.bundle import Reduction, ReductionOptions, from_json
 from rvit_deploy.errors import ExportError, OptionError
 from rvit_deploy.model import resizing
 from rvit_deploy.model.backbone import Backbone, Weights, build_tower, shapes
 from rvit_deploy.model.tensors import tensors_of
 from rvit_deploy.model.vit import ViT
-from rvit_deploy.utils.atomic_writes import staged_file
+from rvit_deploy.utils import staged_file
 
 FORMAT, FORMAT_VERSION = "rvit-deploy residual tokenizer", 1
 TRAINED = ("residual_tokenizer.", "resizer.lora.")
@@ -108,14 +107,14 @@ def read_reduction(path: Path, content: Any, options: ReductionOptions) -> Reduc
             "Upgrade rvit-deploy."
         )
     try:
-        reduction: Reduction = convert(content.get("reduction"), Reduction, "reduction")
-        reduction.settle_drop(convert(content.get("drop"), float, "drop") or None)
+        reduction: Reduction = from_json(content.get("reduction"), Reduction)
+        reduction.settle_drop(from_json(content.get("drop"), float) or None)
     except ValueError as error:
         raise ExportError(f"{path} is damaged: {error}.") from error
     if not options.allows(reduction):
         raise OptionError(
             f"{path} was distilled for {reduction}, and fits no other reduction. "
-            "Leave out the reduction's flags, or run distill with them."
+            "Leave out the reduction's options, or run distill with them."
         )
     return reduction
 
@@ -124,7 +123,7 @@ def attach(backbone: Backbone, reduction: Reduction, path: Path, content: Any) -
     if content.get("fingerprint") != backbone.fingerprint:
         raise ExportError(
             f"{path} was distilled for {content.get('backbone')} ({content.get('fingerprint')}), not for "
-            f"{backbone.source} ({backbone.fingerprint}). Name that --backbone, or run distill on this one."
+            f"{backbone.source} ({backbone.fingerprint}). Name that backbone, or run distill on this one."
         )
     trained = {name: tensor.float() for name, tensor in tensors_of(content, path).items()}
     expected = untrained_weights(backbone, reduction, 0)

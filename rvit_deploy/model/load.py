@@ -6,8 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from rvit_deploy.bundle.architecture import PEncoder
-from rvit_deploy.bundle.reductions import ReductionOptions
+from rvit_deploy.bundle import PEncoder, ReductionOptions
 from rvit_deploy.errors import DownloadError, ExportError, OptionError
 from rvit_deploy.model import distilled
 from rvit_deploy.model.authors import read_authors_checkpoint
@@ -41,25 +40,37 @@ def load_backbone(
 ) -> Backbone:
     """Load a model. It has a residual tokenizer if, and only if, its P-encoder is to be `residual`."""
     if checkpoint and random_weights:
-        raise OptionError("--checkpoint and --random-weights exclude each other.")
+        raise OptionError(
+            "A checkpoint and random weights exclude each other.",
+            "Leave out {option}.",
+            option="random_weights",
+        )
     options = reduction or ReductionOptions()
     reduces = options.kind not in (None, "drop")
     if reduces and p_encoder == "cached":
         raise OptionError(
-            f"--reduction {options.kind} is for --p-encoder residual. `cached` can only drop patches."
+            f"`cached` can only drop patches, and cannot {options.kind}.",
+            "Use {option}.",
+            option="p_encoder",
+            value="residual",
         )
     content = read_content(checkpoint) if checkpoint else None
     if checkpoint and distilled.is_distilled(content):
         if p_encoder == "cached":
-            raise OptionError(f"{checkpoint} holds only a tokenizer, which --p-encoder cached does not use.")
+            raise OptionError(
+                f"{checkpoint} holds only a tokenizer, which `cached` does not use.",
+                "Leave out {option}.",
+                option="p_encoder",
+            )
         trained_for = distilled.read_reduction(checkpoint, content, options)
         return distilled.attach(load_backbone(name, p_encoder="cached"), trained_for, checkpoint, content)
     if not reduces:
         return _load_whole(name, checkpoint, content, random_weights, p_encoder)
     if not random_weights:
         raise ExportError(
-            f"--reduction {options.kind} needs a tokenizer that was trained for it. Pass as --checkpoint the "
-            f"file of: rvit-deploy distill VIDEOS --backbone {name} --reduction {options.kind} -o FILE"
+            f"`{options.kind}` needs a tokenizer that was trained for it.",
+            f"Pass as {{option}} the file of: rvit-deploy distill VIDEOS --reduction {options.kind} ...",
+            option="checkpoint",
         )
     plain = load_backbone(name, random_weights=True, p_encoder="cached")
     chosen = options.settle(grid=plain.vision.config.grid, patch_size=plain.vision.config.patch_size)
@@ -83,8 +94,9 @@ def _load_whole(
     if checkpoint:
         if not source.is_open_clip:
             raise OptionError(
-                f"--checkpoint takes an open_clip model's weights, and {name} is not one. "
-                "For any other backbone, it takes only a file from distill."
+                f"checkpoint takes an open_clip model's weights, and {name} is not one.",
+                "For any other backbone, it takes only a file from distill.",
+                option="checkpoint",
             )
         origin = f"{name}, from {checkpoint.name}"
         blueprint, raw = from_open_clip.read_weights(
@@ -92,7 +104,7 @@ def _load_whole(
         )
         if source.quick_gelu_name:  # a state dict does not say which activation it was trained with
             logger.warning(
-                "%s uses plain GELU. If %s holds OpenAI's or the authors' weights, use --backbone %s.",
+                "%s uses plain GELU. If %s holds OpenAI's or the authors' weights, use the backbone %s.",
                 name,
                 checkpoint.name,
                 source.quick_gelu_name,
@@ -111,8 +123,10 @@ def _load_whole(
     elif not blueprint.vision.residual_widths:
         if p_encoder == "residual":
             raise ExportError(
-                f"{origin} has no trained residual tokenizer, and an untrained one gives wrong features. "
-                "Pass a --checkpoint that has one (distill makes them), or use --p-encoder cached."
+                f"{origin} has no trained residual tokenizer, and an untrained one gives wrong features.",
+                "Pass a checkpoint that has one (distill makes them), or use {option}.",
+                option="p_encoder",
+                value="cached",
             )
         if checkpoint:
             logger.warning("%s has no residual tokenizer, so the P-encoder is `cached`.", checkpoint)
@@ -128,7 +142,11 @@ def _locate(name: str) -> _Source:
     if os.path.isdir(name):  # noqa: PTH112 (Path takes "" for the working folder, and raises on a long name)
         return _in_repository(Repository(name, on_hub=False))
     if os.path.isfile(name):  # noqa: PTH113
-        raise OptionError(f"{name} is a file. Pass it as --checkpoint, and name its model with --backbone.")
+        raise OptionError(
+            f"{name} is a file.",
+            "Pass it as {option}, and name its model as the backbone.",
+            option="checkpoint",
+        )
     hub_id = name.removeprefix("hf-hub:")
     if hub_id.count("/") == 1 and ":" not in hub_id and not hub_id.startswith((".", "/", "~", "ViT-")):
         return _in_repository(Repository(hub_id, on_hub=True))
@@ -182,7 +200,9 @@ def _in_open_clip(name: str) -> _Source:
         hub_id, _, file = pretrained.get("hf_hub", "").rpartition("/")
         if not hub_id:
             raise DownloadError(
-                f"{name} is not on the hub. Fetch {pretrained['url']} and pass --checkpoint FILE."
+                f"{name} is not on the hub. Its file is {pretrained['url']}.",
+                "Fetch it, and pass it as {option}.",
+                option="checkpoint",
             )
         return Repository(hub_id, on_hub=True).get(*((file,) if file else _OPEN_CLIP_FILES))
 

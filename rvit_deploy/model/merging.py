@@ -7,7 +7,7 @@ the graph (see export/graphs.py), and runtimes break their ties in different way
 import torch
 from torch import Tensor
 
-from rvit_deploy.bundle.architecture import VisionConfig
+from rvit_deploy.bundle import VisionConfig
 
 
 class Merger:

@@ -5,13 +5,11 @@ from typing import cast
 import torch
 from torch import nn
 
-from rvit_deploy.bundle.architecture import Role
-from rvit_deploy.bundle.reader import Bundle
-from rvit_deploy.bundle.weight_file import read_weight_file
+from rvit_deploy.bundle import Bundle, Role, read_weight_file
 from rvit_deploy.model.backbone import Tower, build_tower
 from rvit_deploy.model.text import TextTower
 from rvit_deploy.model.vit import ViT
-from rvit_deploy.utils.validation import check_choice
+from rvit_deploy.utils import check_choice
 
 # These layers stay in FP32 in an FP16 tower. The patch embedding takes raw pixels, so many of its weights
 # would be subnormal, and its bias cancels most of its sum. The resizer feeds it. The others see one token,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rvit_deploy.bundle.architecture import VisionConfig
+from rvit_deploy.bundle import VisionConfig
 from rvit_deploy.model.transformer import Linear
 
 

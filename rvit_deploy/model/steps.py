@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from rvit_deploy.bundle.architecture import PEncoder, Role
+from rvit_deploy.bundle import PEncoder, Role
 
 
 class StepModule(nn.Module):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from rvit_deploy.bundle.architecture import TextConfig
+from rvit_deploy.bundle import TextConfig
 from rvit_deploy.model.transformer import HIDDEN, Block, unit_length
 
 

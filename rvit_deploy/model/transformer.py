@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rvit_deploy.bundle.architecture import Activation, TransformerConfig
+from rvit_deploy.bundle import Activation, TransformerConfig
 
 # The attention mask's value for a hidden key. Finite, so that it survives FP16.
 HIDDEN = -30000.0

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rvit_deploy.bundle.architecture import VisionConfig
+from rvit_deploy.bundle import VisionConfig
 from rvit_deploy.model.merging import Merger
 from rvit_deploy.model.resizing import Resizer
 from rvit_deploy.model.transformer import HIDDEN, AttentionPool, Block, Linear, for_each_row, unit_length

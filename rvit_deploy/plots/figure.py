@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rvit_deploy.errors import OptionError
-from rvit_deploy.utils.atomic_writes import check_writable, staged_file
-from rvit_deploy.utils.extras import require_extra
+from rvit_deploy.utils import check_writable, require_extra, staged_file
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

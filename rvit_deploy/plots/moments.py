@@ -8,15 +8,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from rvit_deploy.errors import RvitError, VideoError
-from rvit_deploy.grounding.confidence import WEAK
-from rvit_deploy.grounding.moments import Grounded, is_weak, merit
-from rvit_deploy.grounding.ranking import PLOTTED_VIDEOS, Answer
-from rvit_deploy.grounding.similarity import Similarity
+from rvit_deploy.grounding import PLOTTED_VIDEOS, WEAK, Answer, Grounded, Similarity, is_weak, merit
 from rvit_deploy.plots.figure import saved_figure
-from rvit_deploy.utils.arrays import Pixels
-from rvit_deploy.video.options import VideoOptions
-from rvit_deploy.video.reader import open_video
-from rvit_deploy.video.source.provenance import describe_source_file
+from rvit_deploy.utils import Pixels
+from rvit_deploy.video import VideoOptions, describe_source_file, open_video
 
 logger = logging.getLogger(__name__)
 

@@ -17,10 +17,10 @@ from functools import partial
 
 import numpy as np
 
-from rvit_deploy.backends.protocol import MAX_LANES, Backend, Step
+from rvit_deploy.backends import MAX_LANES, Backend, Step
 from rvit_deploy.errors import BackendError, RvitError
-from rvit_deploy.schedules.planner import PlannedFrame
-from rvit_deploy.utils.arrays import Array, Floats
+from rvit_deploy.schedules import PlannedFrame
+from rvit_deploy.utils import Array, Floats
 
 logger = logging.getLogger(__name__)
 

@@ -10,13 +10,12 @@ from functools import partial
 from itertools import islice
 from typing import TypeVar
 
-from rvit_deploy.backends.protocol import MAX_LANES
+from rvit_deploy.backends import MAX_LANES
 from rvit_deploy.errors import RvitError
-from rvit_deploy.features.results import Features
+from rvit_deploy.features import Features
 from rvit_deploy.runtime.pipeline import Progress
-from rvit_deploy.utils.background import POLL_SECONDS, DaemonPool, result_of
-from rvit_deploy.utils.cores import usable_memory_bytes
-from rvit_deploy.video.options import Source
+from rvit_deploy.utils import POLL_SECONDS, DaemonPool, result_of, usable_memory_bytes
+from rvit_deploy.video import Source
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

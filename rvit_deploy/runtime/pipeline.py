@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,25 +12,30 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rvit_deploy.backends.cuda.probe import find_gpu, use_gpu
-from rvit_deploy.backends.protocol import Backend
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.backends import Backend, find_gpu, use_gpu, uses_gpu
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import BackendError, OptionError, VideoError
-from rvit_deploy.features.results import Features
+from rvit_deploy.features import Features
+from rvit_deploy.options import SourceOptions
 from rvit_deploy.runtime.batcher import Batcher
 from rvit_deploy.runtime.queries import QueryMaker
 from rvit_deploy.runtime.row_collector import RowCollector
-from rvit_deploy.runtime.schedules import schedule_maker
 from rvit_deploy.runtime.settings import Settings
-from rvit_deploy.schedules.planner import pass_cost
-from rvit_deploy.utils.arrays import Pixels
-from rvit_deploy.video.decode.sampling import Sample
-from rvit_deploy.video.options import Source
-from rvit_deploy.video.pictures import fit_picture, fit_pictures
-from rvit_deploy.video.reader import VideoReader, open_video
-from rvit_deploy.video.source.opening import REMEDY, UseGpu
-from rvit_deploy.video.source.provenance import describe_source_file
-from rvit_deploy.video.source.sources import is_url, source_name
+from rvit_deploy.schedules import Setup, make_schedule, pass_cost
+from rvit_deploy.utils import Pixels
+from rvit_deploy.video import (
+    REMEDY,
+    Sample,
+    Source,
+    UseGpu,
+    VideoReader,
+    describe_source_file,
+    fit_picture,
+    fit_pictures,
+    is_url,
+    open_video,
+    source_name,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +56,8 @@ class Pipeline:
     def __init__(self, bundle: Bundle, backend: Backend, threads: int, device: int = 0) -> None:
         self.bundle, self._backend, self._device = bundle, backend, device
         self.manifest, self.threads = bundle.manifest, threads
-        most = max(_DECODERS_ON_A_CPU, threads // 2) if backend.name == "cpu" else threads
+        self._on_gpu = uses_gpu(backend.name)
+        most = threads if self._on_gpu else max(_DECODERS_ON_A_CPU, threads // 2)
         self.decoding_threads = min(threads, most)
         self.batcher = Batcher(backend, in_order=self.manifest.p_encoder == "cached")
         weakref.finalize(self, self.batcher.stop)
@@ -61,10 +67,15 @@ class Pipeline:
         self._warm = False
         self._said: dict[str, object] = {}
 
+    def settings(self, options: Mapping[str, object], allowed: type = SourceOptions) -> Settings:
+        return Settings.resolve(options, allowed, self.manifest)
+
     def recipe(self, settings: Settings) -> dict[str, Any]:
         """The requested settings and the graphs' checksum. Resuming compares it with an output's."""
         recipe = self.metadata("", settings, [])["settings"]
         del recipe["backend"]  # backends agree to rounding, so a run may be resumed on another machine
+        if settings.options["schedule"] != "fixed":
+            del recipe["keep"]  # a file gets no P pass
         # The fingerprint covers the backbone alone, and two residual tokenizers may share it.
         graphs = self.manifest.graphs[recipe["precision"]]
         names = {
@@ -76,7 +87,7 @@ class Pipeline:
 
     def warm_up(self, settings: Settings) -> None:
         """Have a GPU backend capture its graphs before NVDEC starts, whose calls could break a capture."""
-        if settings.video.decoder == "nvdec" and self._backend.name != "cpu" and not self._warm:
+        if settings.video.decoder == "nvdec" and self._on_gpu and not self._warm:
             side = self.manifest.vision.image_size
             self.batcher.run("I", [{"pixels": np.zeros((side, side, 3), np.uint8)}])
             self._warm = True
@@ -90,14 +101,13 @@ class Pipeline:
         with self.open_video(source, settings) as video:
             if is_url(source) and video.expected_seconds is None:
                 logger.warning(
-                    "%s states no duration. If it is live, this never ends: use --live with "
-                    "--segment-seconds, or Encoder.stream.",
+                    "%s states no duration. If it is live, this never ends: stream it as live.",
                     video.name,
                 )
             settings, warnings = self.settle_keep(
                 settings, why_no_motion(video.has_motion, video.codec, settings)
             )
-            first_round = _FIRST_ROUND if self._backend.name == "cpu" else None
+            first_round = None if self._on_gpu else _FIRST_ROUND
             with self.row_collector(settings, first_round=first_round) as rows:
 
                 def report() -> None:
@@ -160,21 +170,26 @@ class Pipeline:
         *,
         lasting: bool = False,
         first_round: int | None = None,
-        live_delay_seconds: float | None = None,
+        live: bool = False,
         on_row: Callable[[], object] | None = None,
     ) -> Iterator[RowCollector]:
         """A collector for one video. Leaving the block cancels unfinished rows; ready ones remain."""
         vision = self.manifest.vision
-        new_schedule = schedule_maker(self.manifest, settings, self._backend.precision, live_delay_seconds)
+        setup = Setup(
+            bundle=self.bundle,
+            options=settings.options,
+            restart_at_cuts=settings.restart_at_cuts,
+            precision=self._backend.precision,
+            live=live,
+        )
         with self.batcher.lane(lasting=lasting, first_round=first_round) as lane:
             rows = RowCollector(
-                new_schedule,
+                partial(make_schedule, setup),
                 lane,
                 fps=settings.video.fps,
                 p_cost=pass_cost(
                     "P", kept=vision.p_tokens(self.manifest.kept_patches), patches=vision.patches
                 ),
-                live=live_delay_seconds is not None,
                 on_row=on_row,
             )
             try:
@@ -184,7 +199,7 @@ class Pipeline:
 
     def settle_keep(self, settings: Settings, without_motion: str | None) -> tuple[Settings, list[str]]:
         """Replace `motion` by `change`, with a warning, if `without_motion` names a cause for it."""
-        if not self._drops and settings.keep_given:
+        if not self._drops and "keep" in settings.given:
             warning = f"This bundle's `{self._reduction.kind}` reads every patch, so keep has no effect."
         elif self._drops and without_motion is not None and settings.needs_motion:
             warning = f"{without_motion} gives no motion vectors, so patches are kept by `change`."
@@ -193,7 +208,7 @@ class Pipeline:
         mine = object()
         if self._said.setdefault(warning, mine) is mine:  # atomic, so that only one thread says it
             logger.warning(warning)
-        return replace(settings, keep="change"), [warning]
+        return replace(settings, options=settings.options | {"keep": "change"}), [warning]
 
     def metadata(self, source: str, settings: Settings, warnings: list[str]) -> dict[str, Any]:
         model: dict[str, Any] = {"p_encoder": self.manifest.p_encoder, "drop": self.manifest.drop}

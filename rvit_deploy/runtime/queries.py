@@ -5,16 +5,14 @@ from functools import cached_property
 
 import numpy as np
 
-from rvit_deploy.bundle.reader import CALIBRATION, LABELS, Bundle
+from rvit_deploy.bundle import CALIBRATION, LABELS, Bundle
 from rvit_deploy.errors import OptionError
-from rvit_deploy.features.calibration import SENTENCE_WORDS, Bank, Calibration, unrelated_distance
-from rvit_deploy.features.results import Query
+from rvit_deploy.features import SENTENCE_WORDS, Bank, Calibration, Query, unrelated_distance
 from rvit_deploy.runtime.batcher import Batcher
 from rvit_deploy.text import phrases
 from rvit_deploy.text.labels import Labels
 from rvit_deploy.text.sentences import SentenceTokenizer
-from rvit_deploy.utils.arrays import Array, Floats
-from rvit_deploy.utils.npy import load_arrays
+from rvit_deploy.utils import Array, Floats, load_arrays
 
 
 class QueryMaker:
@@ -70,12 +68,14 @@ class QueryMaker:
             return None
         if not self._manifest.text:
             return Calibration.for_text(vector, bank)
+        subject = phrases.find_subject(text)
         if (words := phrases.count_words(text, self.tokenizer.count_word_tokens)) < SENTENCE_WORDS:
-            return Calibration.for_text(vector + self.vectors([phrases.as_caption(text)])[0], bank, words)
-        if (subject := phrases.find_subject(text)) and subject not in self._subjects:
+            vector = vector + self.vectors([phrases.as_caption(text)])[0]
+            subject = subject if phrases.names_a_place(text) else None
+        if subject and subject not in self._subjects:
             both_ways = self.vectors([subject, phrases.as_caption(subject)])
             self._subjects[subject] = Calibration.for_text(both_ways.sum(0), bank, 1)
-        return replace(Calibration.for_text(vector, bank), subject=self._subjects.get(subject))
+        return replace(Calibration.for_text(vector, bank, words), subject=self._subjects.get(subject))
 
     @cached_property
     def _labels(self) -> Labels:

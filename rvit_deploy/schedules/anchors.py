@@ -1,21 +1,23 @@
 """What both quality schedules remember of a video: its latest anchors, and the scale of its errors."""
 
-from concurrent.futures import Future
+import math
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
 from rvit_deploy.schedules.appearance import Appearance
 from rvit_deploy.schedules.cuts import CutFinder
 from rvit_deploy.schedules.kriging import Kriging
-from rvit_deploy.schedules.planner import PlannedFrame
 from rvit_deploy.schedules.sketch import differing_cells, distances, sketch_of
-from rvit_deploy.utils.arrays import Array, Floats, Pixels
+from rvit_deploy.utils import Array, Floats, Pixels
 
 # With this many frames, a pass has earned its time if it removes the error that each of them is allowed.
 # It is then run although the mean is already good enough, which also tests a scale that may be too low.
 PRICE_FRAMES = 6
+# Each this many frames get a pass at least. A file is planned as many at a time.
+WINDOW_FRAMES = 32
+# How much unspent budget is kept, so that a still night does not buy a day at full cost.
+_SAVINGS_SECONDS = 60
 # How many anchors of the current shot are kept for later frames.
 _KEPT = 8
 # The bundle's scale counts as much as anchors with this much expected error, about half an anchor's.
@@ -32,14 +34,16 @@ _NEW_SHARE, _PART_OF_ACTIVITY, _RECENT_STEPS = 0.05, 0.6, 8
 _CLEAR_CHANGE, _RESTLESS_SHARE, _RESTLESS_STEPS = 1.0, 0.2, 32
 
 
-class Passes(Protocol):
-    """How a schedule is handed features."""
+class Budget:
+    """How many more full passes a mean cost of `share` allows. Forced passes may leave it in debt."""
 
-    def put(self, frame: PlannedFrame) -> Future[Floats]:
-        """Queue a pass."""
+    def __init__(self, share: float | None, fps: float) -> None:
+        self._share = math.inf if share is None else share
+        self._most_saved = max(1.0, self._share * fps * _SAVINGS_SECONDS)
+        self.passes = 0.0
 
-    def flush(self) -> None:
-        """Start the queued passes, without waiting for a full batch."""
+    def earn(self, frames: int) -> None:
+        self.passes = min(self.passes, self._most_saved) + self._share * frames + 1e-9
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,21 @@
-"""Guesses from pixels how far apart two frames' features are.
+"""Describes a frame in a way that tells a cut from a pan or a change of light.
 
 Features ignore exposure and small shifts, and plain pixel differences do not. So a frame is described by
 where it has texture, how much it has, and which colours. The constants were fitted to dinov2-small on the
-tuning clips of docs/measurements/fidelity.md.
+tuning clips of docs/measurements.md.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from rvit_deploy.utils.arrays import Array, Floats, Pixels
+from rvit_deploy.utils import Array, Floats, Pixels
 
 _SIDE = 56  # of the thumbnail
 _COARSE, _FINE = 7, 14  # cells a side
 NOISE_VARIANCE = 9
 _DARK = 16  # added to a frame's brightness before anything is divided by it
 _TEXTURE_MAP, _TEXTURE_LEVELS, _COLOUR_LEVELS = 0.07, 0.45, 3.2  # their weights
-_POWER = 0.6
 _BRIGHTNESS_BINS = (0.25, 0.5, 0.75, 1, 1.3, 1.8)
 _COLOUR_BINS = (-0.3, -0.12, -0.04, 0.04, 0.12, 0.3)
 
@@ -65,30 +63,6 @@ class Appearance:
             palette=np.sqrt(np.bincount(bins.ravel(), minlength=7**3) / bins.size, dtype=np.float32),
             detail=fine - fine.mean(1, keepdims=True),
         )
-
-
-def distances(frames: Sequence[Appearance]) -> Array:
-    """`[n, n]`: the expected 1 - cosine of each pair's features."""
-    rows = np.stack([frame.summary for frame in frames]).astype(np.float64)
-    rows -= rows[0]  # so that equal rows give exactly 0
-    # A matrix product this large wakes BLAS's threads, which then spin on the model's cores.
-    products = np.vecdot(rows[:, None], rows)
-    norms = products.diagonal()
-    apart: Array = np.maximum(norms[:, None] + norms - 2 * products, 0) ** _POWER
-    return apart
-
-
-def coverages(frames: Sequence[Appearance], kept_share: float) -> Array:
-    """`[n, n]`: the share of each pair's difference that the `kept_share` of the picture can cover."""
-    details = np.stack([frame.detail.T for frame in frames])
-    dropped = min(round((1 - kept_share) * _FINE**2), _FINE**2 - 1)
-    shares = np.zeros((len(frames), len(frames)), np.float32)
-    for index in range(1, len(frames)):
-        differences = details[:index] - details[index]
-        energy = np.einsum("fpc,fpc->fc", differences, differences)
-        energy.sort()
-        shares[index, :index] = energy[:, dropped:].sum(1) / (energy.sum(1) + 1e-3)
-    return shares + shares.T
 
 
 def block_means(pixels: Pixels, side: int) -> Floats:

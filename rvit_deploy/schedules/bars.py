@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rvit_deploy.utils.arrays import Array, Floats
+from rvit_deploy.utils import Array, Floats
 
 _BLACK_LEVEL, _SPREAD = 24, 2
 # Of a thumbnail. The bars may carry a logo or subtitles, and the picture may have some of their colour.

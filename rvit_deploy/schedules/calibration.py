@@ -4,15 +4,23 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rvit_deploy.bundle.manifest import QualityCalibration
+from rvit_deploy.bundle import REFERENCE, Bundle, QualityCalibration
 from rvit_deploy.schedules.appearance import Appearance
 from rvit_deploy.schedules.sketch import distances, sketch_of
-from rvit_deploy.utils.arrays import Floats, Pixels
+from rvit_deploy.utils import Floats, Pixels, load_arrays
 
 # Frames of one real shot differ this much in their features, for the same distance of their sketches, as a
-# share of what the clip's scenes do. It is fitted on the tuning clips of docs/measurements/fidelity.md.
+# share of what the clip's scenes do. It is fitted on the tuning clips of docs/measurements.md.
 _WITHIN_SHOTS = 0.6
 _LEAST_SCALE = 1e-6
+
+
+def read_calibration(bundle: Bundle) -> QualityCalibration:
+    """A bundle of format 1 has none, but its reference has the same frames and their features."""
+    if bundle.manifest.quality:
+        return bundle.manifest.quality
+    reference = load_arrays(bundle.verified(REFERENCE))
+    return calibrate_quality(reference["pixels"], reference["i_features"], {})
 
 
 def calibrate_quality(frames: Pixels, features: Floats, errors: Mapping[str, float]) -> QualityCalibration:

@@ -1,4 +1,4 @@
-"""Finds cuts from pixels. The constants were fitted on the tuning clips of docs/measurements/fidelity.md."""
+"""Finds cuts from pixels. The constants were fitted on the tuning clips of docs/measurements.md."""
 
 import math
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from rvit_deploy.schedules.appearance import NOISE_VARIANCE, Appearance
 from rvit_deploy.schedules.bars import find_picture
-from rvit_deploy.utils.arrays import Array
+from rvit_deploy.utils import Array
 
 # No pair of frames from two different tuning clips scores under 0.36. Without colour there is less to
 # differ in, so the score that makes a cut falls with the colourfulness.

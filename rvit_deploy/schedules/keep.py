@@ -1,13 +1,13 @@
 """The keep strategies. Each gives `kept` distinct patch positions, row by row from the top left, sorted."""
 
 import math
-from typing import Literal, TypeAlias, get_args
+from typing import get_args
 
 import numpy as np
 
-from rvit_deploy.utils.arrays import Array, Floats, Indices, Pixels
+from rvit_deploy.options import Keep
+from rvit_deploy.utils import Array, Floats, Indices, Pixels
 
-Keep: TypeAlias = Literal["motion", "change", "center", "uniform", "random"]
 KEEP_STRATEGIES: tuple[Keep, ...] = get_args(Keep)
 
 

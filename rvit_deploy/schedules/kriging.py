@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rvit_deploy.utils.arrays import Array
+from rvit_deploy.utils import Array
 
 # Any constant far above the distances does. It makes a shot's weights sum to 1, and keeps shots apart.
 _SILL = 1000.0

@@ -2,11 +2,11 @@
 
 from concurrent.futures import Future
 
-from rvit_deploy.schedules.anchors import PRICE_FRAMES, Anchors, Frame, Frames, Passes
+from rvit_deploy.schedules.anchors import PRICE_FRAMES, WINDOW_FRAMES, Anchors, Budget, Frame, Frames
 from rvit_deploy.schedules.kriging import UNKNOWN, Kriging
 from rvit_deploy.schedules.planner import PlannedFrame, Planner
-from rvit_deploy.schedules.quality import WINDOW_FRAMES
-from rvit_deploy.utils.arrays import Floats, Pixels
+from rvit_deploy.schedules.protocol import Passes, Row
+from rvit_deploy.utils import Floats, Pixels
 
 # A frame may spend this share of the error that earlier ones were allowed, and did not have.
 _SPENT_SHARE = 0.25
@@ -22,15 +22,22 @@ class LiveQualitySchedule:
     """
 
     def __init__(
-        self, passes: Passes, planner: Planner | None, *, fps: float, allowed_error: float, scale: float
+        self,
+        passes: Passes,
+        planner: Planner | None,
+        *,
+        fps: float,
+        allowed_error: float,
+        scale: float,
+        budget: float | None = None,
     ) -> None:
         self._passes, self._planner, self._allowed = passes, planner, allowed_error
         self._frames, self._anchors = Frames(fps), Anchors(scale)
         self._savings = self._since_anchor = 0.0  # sums of errors
-        self._may_run_p = False
+        self._budget, self._may_run_p = Budget(budget, fps), False
         self._running: tuple[Frame, Kriging, Future[Floats]] | None = None
 
-    def add(self, pixels: Pixels, motion: Floats | None = None) -> list[PlannedFrame]:
+    def add(self, pixels: Pixels, motion: Floats | None = None) -> list[Row]:
         frame, anchors = self._frames.describe(pixels), self._anchors
         self._take_anchor()
         frames, kriging = anchors.begin([frame])
@@ -38,22 +45,26 @@ class LiveQualitySchedule:
         limit, price = self._allowed + _SPENT_SHARE * self._savings, PRICE_FRAMES * self._allowed
         self._savings = min(self._savings + self._allowed, price)
         self._since_anchor += error
+        self._budget.earn(1)
         if kriging.errors[-1] < UNKNOWN and frame.index - anchors.frames[-1].index < WINDOW_FRAMES:
-            if error <= limit and self._since_anchor <= price and not anchors.short_events([frame]):
-                self._savings -= error
-                return [PlannedFrame.known("S", kriging.predict([len(frames) - 1], anchors.features)[0])]
+            is_good = error <= limit and self._since_anchor <= price and not anchors.short_events([frame])
+            if is_good or self._budget.passes < 1:
+                self._savings -= min(error, limit)
+                return [Row.known("S", kriging.predict([len(frames) - 1], anchors.features)[0])]
             if self._planner and self._may_run_p and self._planner.coverage(frame.pixels) > _P_COVERAGE:
                 self._savings -= _P_LEAVES * error
+                self._budget.passes -= self._planner.p_cost
                 self._may_run_p = False
-                return [PlannedFrame("P", {}, row=self._passes.put(self._planner.plan("P", frame.pixels)))]
+                return [Row("P", self._passes.put(self._planner.plan("P", pixels, motion)))]
         full = (
             self._planner.plan("I", pixels) if self._planner else PlannedFrame("I", {"pixels": frame.pixels})
         )
         row = self._passes.put(full)
+        self._budget.passes -= 1
         self._running, self._since_anchor, self._may_run_p = (frame, kriging, row), 0.0, True
-        return [PlannedFrame("I", {}, row=row)]
+        return [Row("I", row)]
 
-    def decide(self, *, everything: bool = False) -> list[PlannedFrame]:
+    def finish(self) -> list[Row]:
         return []
 
     def _take_anchor(self) -> None:

@@ -1,15 +1,14 @@
 """Turns frames into the graphs' inputs, once a schedule has decided on their passes."""
 
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from rvit_deploy.bundle.architecture import PEncoder
+from rvit_deploy.bundle import PEncoder
+from rvit_deploy.options import Keep
 from rvit_deploy.schedules import keep as strategies
-from rvit_deploy.schedules.keep import Keep
-from rvit_deploy.utils.arrays import Array, Floats, Indices, Pixels
+from rvit_deploy.utils import Array, Floats, Indices, Pixels
 
 Kind: TypeAlias = Literal["I", "P", "S"]  # a full pass, a partial one, or none
 
@@ -27,15 +26,6 @@ class PlannedFrame:
     kind: Kind
     inputs: dict[str, Array]  # one row of the graph's inputs
     starts_group: bool = False  # an I-frame that P-frames may follow
-    blend: float = 0.0  # the next I-feature's share in this frame's row
-    from_i_frame: bool = False  # with no pass, it starts from the I-frame's row and not the latest pass's
-    row: Future[Floats] | None = None  # from a schedule that runs passes and fills rows itself
-
-    @classmethod
-    def known(cls, kind: Kind, row: Floats) -> "PlannedFrame":
-        future = Future[Floats]()
-        future.set_result(row)
-        return cls(kind, {}, row=future)
 
 
 class Planner:
@@ -44,15 +34,9 @@ class Planner:
     def __init__(self, *, grid: int, kept: int, p_encoder: PEncoder, keep: Keep) -> None:
         self._grid, self._kept, self._keep = grid, kept, keep
         self._remembers_p_frames = p_encoder == "cached"
+        self.p_cost = pass_cost("P", kept=kept, patches=grid**2)
         self._index = -1
         self._reference: Pixels = np.empty(0, np.uint8)  # the pixels that the slot's state stands for
-
-    @property
-    def kept_share(self) -> float:
-        return self._kept / self._grid**2
-
-    def cost(self, kind: Kind) -> float:
-        return pass_cost(kind, kept=self._kept, patches=self._grid**2)
 
     def coverage(self, pixels: Pixels) -> float:
         """The share of the change, since the patches were last encoded, that a P pass could cover."""
@@ -60,8 +44,6 @@ class Planner:
 
     def plan(self, kind: Kind, pixels: Pixels, motion: Floats | None = None) -> PlannedFrame:
         self._index += 1
-        if kind == "S":
-            return PlannedFrame("S", {})
         patches = strategies.to_patches(pixels, self._grid)
         if kind == "I":
             self._reference = patches
@@ -71,6 +53,14 @@ class Planner:
         if self._remembers_p_frames:
             self._reference[positions] = kept
         return PlannedFrame("P", {"patches": kept, "positions": positions})
+
+    def plan_in_group(
+        self, index: int, interleave: int, pixels: Pixels, motion: Floats | None = None
+    ) -> PlannedFrame:
+        """Frame `index` of groups that each have an I-frame and `interleave` P-frames."""
+        if interleave == 0:
+            return PlannedFrame("I", {"pixels": pixels})
+        return self.plan("P" if index % (interleave + 1) else "I", pixels, motion)
 
     def _choose(self, patches: Pixels, motion: Floats | None) -> Indices:
         match self._keep:

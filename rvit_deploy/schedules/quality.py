@@ -8,14 +8,34 @@ import math
 from collections.abc import Generator
 from concurrent.futures import Future
 
-from rvit_deploy.schedules.anchors import PRICE_FRAMES, Anchors, Frame, Frames, Passes
-from rvit_deploy.schedules.kriging import Kriging
+from rvit_deploy.errors import OptionError
+from rvit_deploy.schedules.anchors import PRICE_FRAMES, WINDOW_FRAMES, Anchors, Budget, Frame, Frames
+from rvit_deploy.schedules.calibration import read_calibration
+from rvit_deploy.schedules.kriging import UNKNOWN, Kriging
+from rvit_deploy.schedules.live_quality import LiveQualitySchedule
 from rvit_deploy.schedules.planner import PlannedFrame
-from rvit_deploy.utils.arrays import Array, Floats, Pixels
+from rvit_deploy.schedules.protocol import Passes, Row, Schedule, Setup
+from rvit_deploy.utils import Array, Floats, Pixels
 
-WINDOW_FRAMES = 32
 # A round runs this share of the passes that seem needed, and then looks again.
 _ROUND_SHARE = 0.6
+
+
+def make(setup: Setup, passes: Passes) -> Schedule:
+    options, known = setup.options, read_calibration(setup.bundle)
+    quality, loss = options["quality"] or 1, known.precision_errors.get(setup.precision, 0.0)
+    if quality > (most := round(1 - loss, 6)):
+        raise OptionError(
+            f"quality cannot be {quality:g} in {setup.precision}, which reaches {most:g} at most.",
+            "Ask for less, or use {option}.",
+            option="precision",
+            value="fp32",
+        )
+    target = {"fps": options["fps"], "allowed_error": max(1 - quality - loss, 0.0), "scale": known.scale}
+    if not setup.live:
+        return QualitySchedule(passes, **target, budget=options["budget"])
+    planner = setup.planner() if setup.bundle.manifest.p_encoder == "cached" else None
+    return LiveQualitySchedule(passes, planner, **target, budget=options["budget"])
 
 
 class QualitySchedule:
@@ -24,44 +44,47 @@ class QualitySchedule:
     Each decision waits for the features that it needs, so the rows do not depend on timing.
     """
 
-    def __init__(self, passes: Passes, *, fps: float, allowed_error: float, scale: float) -> None:
-        self._passes, self._allowed = passes, allowed_error
+    def __init__(
+        self, passes: Passes, *, fps: float, allowed_error: float, scale: float, budget: float | None = None
+    ) -> None:
+        self._passes, self._allowed, self._budget = passes, allowed_error, Budget(budget, fps)
         self._frames, self._anchors = Frames(fps), Anchors(scale)
         self._savings = 0.0  # the error that earlier windows were allowed, and did not have
         self._filling: list[Frame] = []
-        self._rounds: Generator[list[Future[Floats]], None, list[PlannedFrame]] | None = None
+        self._rounds: Generator[list[Future[Floats]], None, list[Row]] | None = None
         self._running: list[Future[Floats]] = []
 
-    def add(self, pixels: Pixels, motion: Floats | None = None) -> list[PlannedFrame]:
+    def add(self, pixels: Pixels, motion: Floats | None = None) -> list[Row]:
         self._filling.append(self._frames.describe(pixels))
         if len(self._filling) < WINDOW_FRAMES:
             return self._advance(wait=False)
         return self._advance(wait=True) + self._start_window()
 
-    def decide(self, *, everything: bool = False) -> list[PlannedFrame]:
+    def finish(self) -> list[Row]:
         return self._advance(wait=True) + self._start_window() + self._advance(wait=True)
 
-    def _start_window(self) -> list[PlannedFrame]:
+    def _start_window(self) -> list[Row]:
         if self._filling:
             self._rounds, self._filling = self._plan(self._filling), []
         return self._advance(wait=False)
 
-    def _advance(self, *, wait: bool) -> list[PlannedFrame]:
+    def _advance(self, *, wait: bool) -> list[Row]:
         while self._rounds and (wait or all(future.done() for future in self._running)):
             try:
                 self._running = next(self._rounds)
             except StopIteration as finished:
                 self._rounds, self._running = None, []
-                planned: list[PlannedFrame] = finished.value
+                planned: list[Row] = finished.value
                 return planned
         return []
 
-    def _plan(self, window: list[Frame]) -> Generator[list[Future[Floats]], None, list[PlannedFrame]]:
+    def _plan(self, window: list[Frame]) -> Generator[list[Future[Floats]], None, list[Row]]:
         """Yields each round's passes once they have started, and returns the window's rows."""
         anchors = self._anchors
         earlier = len(anchors.frames)
         frames, kriging = anchors.begin(window)
         allowance = self._allowed * len(window) + self._savings
+        self._budget.earn(len(window))
         while True:
             scales = anchors.scales(frames, kriging)
             scales[:earlier] = 0
@@ -71,9 +94,11 @@ class QualitySchedule:
                 allowance,
                 PRICE_FRAMES * self._allowed,
                 least=len(kriging.anchors) == earlier,
+                most=(most := int(min(max(self._budget.passes, 0), len(window)))),
             )
-            if not (chosen := chosen or [earlier + at for at in anchors.short_events(window)]):
+            if not (chosen := chosen or [earlier + at for at in anchors.short_events(window)[:most]]):
                 break
+            self._budget.passes -= len(chosen)
             passes = [self._passes.put(PlannedFrame("I", {"pixels": frames[at].pixels})) for at in chosen]
             self._passes.flush()
             yield passes
@@ -88,14 +113,21 @@ class QualitySchedule:
         rows = dict(zip(places, kriging.predict(places, anchors.features), strict=True))
         rows |= zip(kriging.anchors, anchors.features, strict=True)
         anchors.forget(kriging)
-        return [PlannedFrame.known("I" if at in kriging.anchors else "S", rows[at]) for at in places]
+        return [Row.known("I" if at in kriging.anchors else "S", rows[at]) for at in places]
 
 
-def _choose(kriging: Kriging, scales: Array, allowance: float, price: float, *, least: bool) -> list[int]:
-    """The next round's anchors: the best of those that are needed for the allowance, or worth their price."""
+def _choose(
+    kriging: Kriging, scales: Array, allowance: float, price: float, *, least: bool, most: int
+) -> list[int]:
+    """The next round's anchors: the best of those that are needed for the allowance, or worth their price.
+
+    Past `most`, only a shot that has no anchor gets one.
+    """
     chosen: list[int] = []
     while len(kriging.anchors) < len(scales):
         before = scales @ kriging.errors
+        if max(least, most) <= len(chosen) and kriging.errors.max() < UNKNOWN:
+            break
         kriging.add(kriging.best_anchor(scales))
         if before <= allowance and before - scales @ kriging.errors < price and least <= len(chosen):
             break

@@ -1,12 +1,12 @@
 """A frame as a small grid of brightness, colour and sharpness, whose distances follow those of features.
 
-The weights were fitted to SigLIP 2 on the tuning clips of docs/measurements/fidelity.md.
+The weights were fitted to SigLIP 2 on the tuning clips of docs/measurements.md.
 """
 
 import numpy as np
 
 from rvit_deploy.schedules.appearance import Appearance, block_means
-from rvit_deploy.utils.arrays import Array, Floats, Pixels
+from rvit_deploy.utils import Array, Floats, Pixels
 
 _GRID = 14
 _DARK = 16  # added to a frame's brightness before anything is divided by it

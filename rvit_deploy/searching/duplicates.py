@@ -8,11 +8,10 @@ import re
 import sys
 from dataclasses import replace
 
-from rvit_deploy.batch.folders import Found
-from rvit_deploy.grounding.similarity import Similarity
-from rvit_deploy.utils.suffixes import SEARCHABLE_SUFFIXES
-from rvit_deploy.video.source.provenance import has_changed, recorded_path
-from rvit_deploy.video.source.sources import is_url, source_name
+from rvit_deploy.batch import Found
+from rvit_deploy.grounding import Similarity
+from rvit_deploy.utils import SEARCHABLE_SUFFIXES
+from rvit_deploy.video import has_changed, is_url, recorded_path, source_name
 
 logger = logging.getLogger(__name__)
 

@@ -4,21 +4,17 @@ import csv
 import html
 import io
 import logging
-import os
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rvit_deploy.errors import VideoError
-from rvit_deploy.grounding.moments import Moment
-from rvit_deploy.grounding.similarity import Similarity
-from rvit_deploy.library.reader import Footage
-from rvit_deploy.utils.atomic_writes import staged_file
-from rvit_deploy.video.clips.cutting import find_cuts, write_clip
-from rvit_deploy.video.source.provenance import is_same_file, recorded_path
+from rvit_deploy.grounding import Moment
+from rvit_deploy.library import Footage
+from rvit_deploy.utils import staged_file
+from rvit_deploy.video import find_cuts, write_clip
 
 logger = logging.getLogger(__name__)
 
@@ -57,31 +53,6 @@ def as_vtt(hits: Iterable[tuple[str, Moment]]) -> str:
 def _timestamp(seconds: float) -> str:
     minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
     return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}"
-
-
-class FootageFinder:
-    """Notes the file behind each name that a search of videos and feature files gives its moments."""
-
-    def __init__(self) -> None:
-        self._files: dict[str, set[Footage | None]] = defaultdict(set)
-
-    def noting(self, videos: Iterable[list[Similarity]]) -> Iterator[list[Similarity]]:
-        for similarities in videos:
-            self._files[similarities[0].video].add(_footage_of(similarities[0]))
-            yield similarities
-
-    def find(self, moment: Moment) -> Footage | None:
-        if len(self._files[moment.video]) > 1:
-            raise VideoError(f"{moment.video} names several videos, so it gets no clip. Search them apart.")
-        return next(iter(self._files[moment.video]))
-
-
-def _footage_of(video: Similarity) -> Footage | None:
-    recorded = video.metadata.get("source_file")
-    if not (path := recorded_path(recorded)) or not is_same_file(recorded, path):
-        return None
-    stream = video.metadata["settings"].get("video_stream")
-    return Footage(Path(os.path.realpath(path)), stream, video.offset_seconds, video.fps)
 
 
 def cut_clips(

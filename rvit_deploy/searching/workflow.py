@@ -1,34 +1,37 @@
 """Searches videos, feature files and folders of either."""
 
 import os
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from numpy.typing import ArrayLike
 
-from rvit_deploy.batch.folders import STANDARD_INPUT, Found, Paths, find_files
-from rvit_deploy.encoder import Encoder
+from rvit_deploy.batch import Found, find_files
 from rvit_deploy.errors import FeaturesError, OptionError, VideoError
-from rvit_deploy.features.reading import read_pieces
-from rvit_deploy.features.results import Features, Query
-from rvit_deploy.grounding.moments import Moment
-from rvit_deploy.grounding.ranking import answer, search_features
-from rvit_deploy.grounding.similarity import OtherModelError, Similarity, compare_pieces
-from rvit_deploy.library.layout import is_library
-from rvit_deploy.library.library import Library
-from rvit_deploy.runtime.pipeline import Progress
-from rvit_deploy.runtime.settings import SourceOptions
+from rvit_deploy.features import Features, Query, read_pieces
+from rvit_deploy.grounding import (
+    Answer,
+    Moment,
+    OtherModelError,
+    PresetName,
+    Ranked,
+    Similarity,
+    answer,
+    compare_pieces,
+    search_features,
+)
+from rvit_deploy.library import Footage, LibraryReader, is_library
 from rvit_deploy.searching.duplicates import Seen, named
-from rvit_deploy.utils.suffixes import ARRAY_SUFFIX, SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES
-from rvit_deploy.video.source.sources import is_url, source_name
+from rvit_deploy.utils import ARRAY_SUFFIX, SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES
+from rvit_deploy.video import is_same_file, is_url, recorded_path, source_name
 
 
 def search(
     videos: Iterable[Features] | str | os.PathLike[str],
     query: Query | ArrayLike,
     *,
-    preset: str | None = None,
+    preset: PresetName | None = None,
     top: int | None = None,
     min_confidence: float | None = None,
 ) -> list[Moment]:
@@ -53,70 +56,109 @@ def search(
         return search_features(videos, query, preset=preset, top=top, min_confidence=min_confidence)
     if not isinstance(query, Query):
         raise OptionError("A search of files needs a Query, whose fingerprint is compared with theirs.")
-    if is_library(videos):
-        every = sys.maxsize if top is None else top
-        return [
-            *Library(videos).search(
-                query, top=every, preset=preset, min_confidence=min_confidence, exact=top is None
-            )
-        ]
-    found = find_files(videos, SEARCHABLE_SUFFIXES)
-    compared = compare_sources(found, [query], lambda each: read_pieces(each.source, Features))
-    return answer(compared, [query], preset=preset, top=top, min_confidence=min_confidence)[0].moments
+    found: Files | LibraryReader
+    found = (
+        LibraryReader(Path(videos), exact=top is None)
+        if is_library(videos)
+        else Files(find_files(videos, SEARCHABLE_SUFFIXES))
+    )
+    return found.answers([query], Ranked(top=top, preset=preset, min_confidence=min_confidence))[0].moments
 
 
-def find_sources(sources: Paths, unlisted: Callable[[VideoError], object]) -> list[Found]:
-    """The videos and feature files to search, each once. A video is left out if its features are listed."""
-    by_path = {
-        os.path.abspath(each.source): each  # noqa: PTH100 (it folds `..`)
-        for each in find_files(sources, VIDEO_SUFFIXES | SEARCHABLE_SUFFIXES, unlisted=unlisted)
-    }
-    return [
+def open_collection(
+    sources: Sequence[str],
+    options: Mapping[str, object],
+    *,
+    exact: bool,
+    on_error: Callable[[Exception], object],
+    plotted: bool,
+) -> "Files | LibraryReader":
+    """A library, or videos and feature files, each once. A video is left out if its features are listed."""
+    encoded = list(filter(is_library, sources))
+    if encoded and len(sources) > 1:
+        raise OptionError(f"{encoded[0]} is a library. Search it alone, or index the others into it.")
+    listed = [] if encoded else find_files(sources, VIDEO_SUFFIXES | SEARCHABLE_SUFFIXES, unlisted=on_error)
+    by_path = {os.path.abspath(each.source): each for each in listed}  # noqa: PTH100 (it folds `..`)
+    found = [
         each
         for path, each in by_path.items()
         if not any(path + suffix in by_path for suffix in SEARCHABLE_SUFFIXES)
     ]
+    for source in encoded or [
+        each.source for each in found if each.name.suffix.lower() in SEARCHABLE_SUFFIXES
+    ]:
+        for name in filter(options.get, ("end", "region", "start")):
+            raise OptionError(
+                f"{name} is for videos, and {source_name(source)} is already encoded.", option=name
+            )
+    if encoded:
+        return LibraryReader(Path(encoded[0]), exact=exact, on_error=on_error)
+    return Files(found, on_error=on_error, plotted=plotted)
 
 
-def compare_sources(
-    found: Iterable[Found],
-    queries: list[Query],
-    read: Callable[[Found], Iterable[Features]],
-    unreadable: Callable[[Exception], object] | None = None,
-) -> Iterator[list[Similarity]]:
-    """Each video's similarity to each query. A source's error goes to `unreadable`, if that is given."""
-    seen = Seen()
-    for each in found:
-        try:
-            similarities = compare_pieces(read(each), queries)
-        except OtherModelError as error:
-            raise OtherModelError(f"{source_name(each.source)}: {error}") from error
-        except (FeaturesError, VideoError) as error:
-            if unreadable is None:
-                raise
-            unreadable(error)
-        else:
-            if seen.is_new(each, similarities[0]):
-                yield named(each, similarities)
-    seen.report()
+@dataclass
+class Files:
+    """Videos and feature files, which are searched as a `LibraryReader` is.
 
+    Attributes:
+        on_error: Is given the error of a file that cannot be read. Without it, that is raised.
+        plotted: Whether answers keep their best videos' curves.
+        encode: Makes a video's features. Without it, every file is read as features.
+        counting: Wraps the files, as a progress bar does.
+    """
 
-def read_source(
-    found: Found,
-    encoder: Encoder,
-    options: SourceOptions,
-    video_progress: Callable[[str], AbstractContextManager[Progress | None]],
-) -> Iterable[Features]:
-    """Read a feature file in chunks, or encode a video."""
-    suffix = found.name.suffix.lower()
-    if suffix in SEARCHABLE_SUFFIXES | {ARRAY_SUFFIX} and is_url(found.source):
-        raise FeaturesError(f"{source_name(found.source)} holds features, and is no local file. Download it.")
-    if suffix == ARRAY_SUFFIX:
-        raise FeaturesError(f"{found.source} has no times or fingerprint. To search, encode as npz.")
-    if suffix in SEARCHABLE_SUFFIXES:
-        if unused := [name for name in ("end", "region", "start") if options.get(name)]:
-            raise OptionError(f"--{unused[0]} is for videos, and {found.source} is already encoded.")
+    found: list[Found]
+    on_error: Callable[[Exception], object] | None = None
+    plotted: bool = False
+    encode: Callable[[Found], Features] | None = None
+    counting: Callable[[list[Found]], Iterable[Found]] = iter
+    searched: dict[str, set[Footage | None]] = field(default_factory=dict)  # the files behind each name
+
+    def answers(self, queries: Sequence[Query], rule: Ranked) -> list[Answer]:
+        return answer(self._compare(queries), queries, curves=self.plotted, **rule)
+
+    def with_curves(self, answers: list[Answer], rule: Ranked) -> list[Answer]:
+        return answers
+
+    def footage(self, moment: Moment) -> Footage | None:
+        if len(self.searched[moment.video]) > 1:
+            raise VideoError(f"{moment.video} names several videos, so it gets no clip. Search them apart.")
+        return next(iter(self.searched[moment.video]))
+
+    def _compare(self, queries: Sequence[Query]) -> Iterator[list[Similarity]]:
+        seen = Seen()
+        for each in self.counting(self.found):
+            try:
+                similarities = compare_pieces(self._read(each), queries)
+            except OtherModelError as error:
+                raise OtherModelError(f"{source_name(each.source)}: {error}") from error
+            except (FeaturesError, VideoError) as error:
+                if self.on_error is None:
+                    raise
+                self.on_error(error)
+            else:
+                if seen.is_new(each, similarities[0]):
+                    first, *_ = similarities = named(each, similarities)
+                    self.searched.setdefault(first.video, set()).add(_footage_of(first))
+                    yield similarities
+        seen.report()
+
+    def _read(self, found: Found) -> Iterable[Features]:
+        suffix = found.name.suffix.lower()
+        if self.encode and suffix not in SEARCHABLE_SUFFIXES | {ARRAY_SUFFIX}:
+            return [self.encode(found)]
+        if is_url(found.source):
+            raise FeaturesError(
+                f"{source_name(found.source)} holds features, and is no local file. Download it."
+            )
+        if suffix == ARRAY_SUFFIX:
+            raise FeaturesError(f"{found.source} has no times or fingerprint. To search, encode as npz.")
         return read_pieces(found.source, Features)
-    with video_progress(found.name.name) as progress:
-        video = sys.stdin.buffer if found.source == STANDARD_INPUT else found.source
-        return [encoder.encode(video, progress=progress, **options)]
+
+
+def _footage_of(video: Similarity) -> Footage | None:
+    recorded = video.metadata.get("source_file")
+    if not (path := recorded_path(recorded)) or not is_same_file(recorded, path):
+        return None
+    stream = video.metadata["settings"].get("video_stream")
+    return Footage(Path(os.path.realpath(path)), stream, video.offset_seconds, video.fps)

@@ -1,1 +1,1 @@
-"""The HTTP service behind `rvit-deploy serve`. Only `access` and `limits` import without the serve extra."""
+"""The HTTP service behind `rvit-deploy serve`. Only `limits` imports without the serve extra."""

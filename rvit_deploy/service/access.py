@@ -6,13 +6,13 @@ import logging
 import os
 import re
 import socket
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from errno import EADDRNOTAVAIL, EAFNOSUPPORT
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from itsdangerous import BadSignature, TimestampSigner
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import Scope
@@ -104,16 +104,15 @@ def check_key(scope: Scope, key: bytes) -> None:
     if scheme.lower() == "bearer" and hmac.compare_digest(token.encode("latin-1").strip(), key):
         return
     if scope["method"] in ("GET", "HEAD") and scope["path"].startswith(_MEDIA):
-        until, _, signature = request.cookies.get(_cookie_name(key), "").partition(".")
-        if hmac.compare_digest(signature.encode(), _sign(key, until).encode()) and time.time() < int(until):
+        with suppress(BadSignature):
+            TimestampSigner(key).unsign(request.cookies.get(_cookie_name(key), ""), _COOKIE_SECONDS)
             return
     raise Refusal(401, "The key is missing or wrong. Send the header `Authorization: Bearer KEY`.")
 
 
 def set_media_cookie(response: Response, key: bytes, *, secure: bool) -> None:
     """An <img> or a <video> can send no header. With no path, the cookie is for the library's routes."""
-    until = str(int(time.time()) + _COOKIE_SECONDS)
-    value = f"{until}.{_sign(key, until)}"
+    value = TimestampSigner(key).sign("media").decode()
     response.set_cookie(_cookie_name(key), value, path=None, secure=secure, httponly=True, samesite="strict")
 
 
@@ -132,7 +131,3 @@ def check_host(scope: Scope) -> None:
 def _cookie_name(key: bytes) -> str:
     """Browsers share cookies between a host's ports, where two servers may have two keys."""
     return f"rvit_media_{hmac.new(key, b'name', 'sha256').hexdigest()[:8]}"
-
-
-def _sign(key: bytes, until: str) -> str:
-    return hmac.new(key, f"media until {until}".encode(), "sha256").hexdigest()

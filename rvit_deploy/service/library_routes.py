@@ -8,8 +8,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.params import Depends as Dependency
 from fastapi.responses import FileResponse
 
-from rvit_deploy.library.catalog import Entry
-from rvit_deploy.library.reader import Footage
+from rvit_deploy.library import Entry, Footage
 from rvit_deploy.service import library_schemas as schemas
 from rvit_deploy.service import limits
 from rvit_deploy.service.access import LIBRARY, set_media_cookie

@@ -5,17 +5,10 @@ from typing import Self
 from fastapi import UploadFile
 from pydantic import BaseModel, Field, model_validator
 
-from rvit_deploy.grounding.presets import RULES
-from rvit_deploy.service.limits import MAX_MOMENTS
-from rvit_deploy.service.schemas import Moment, Strict, Text
+from rvit_deploy.service.schemas import Moment, SearchOptions, Strict, Text
 
 
-class SearchOptions(Strict):
-    top: int = Field(5, ge=1, le=MAX_MOMENTS, description="The most moments to return.")
-    min_confidence: float | None = Field(
-        None, ge=0, le=1, description="Drop moments whose confidence is lower."
-    )
-    preset: str | None = Field(None, json_schema_extra={"enum": [*RULES]})
+class HitOptions(SearchOptions):
     curves: bool = Field(False, description="Also give each found video's match over time.")
 
 
@@ -24,7 +17,7 @@ class Frame(Strict):
     time_seconds: float = Field(ge=0, description="As a player shows it. The nearest sampled frame is used.")
 
 
-class LibrarySearch(SearchOptions):
+class LibrarySearch(HitOptions):
     """Give `query` or `like`."""
 
     query: Text | None = Field(None, description="A sentence, or a classifier's label.")
@@ -37,7 +30,7 @@ class LibrarySearch(SearchOptions):
         return self
 
 
-class PictureSearch(SearchOptions):
+class PictureSearch(HitOptions):
     file: UploadFile = Field(description="The picture to look for.")
 
 

@@ -8,19 +8,17 @@ from dataclasses import asdict
 from pathlib import PurePath
 from typing import Any, BinaryIO, cast
 
-from rvit_deploy.encoder import Encoder, pipeline_of
+from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import FeaturesError, RvitError
-from rvit_deploy.features.results import Query
-from rvit_deploy.grounding.curves import Curve
-from rvit_deploy.grounding.presets import find_preset
-from rvit_deploy.library.catalog import Entry
-from rvit_deploy.library.reader import Footage, LibraryReader, LibraryVideo
+from rvit_deploy.features import Query
+from rvit_deploy.grounding import Curve, find_preset
+from rvit_deploy.library import Entry, Footage, LibraryReader, LibraryVideo
 from rvit_deploy.service import library_schemas as schemas
 from rvit_deploy.service.limits import CLIP_SIDE, MAX_CLIP_SECONDS
 from rvit_deploy.service.queues import Checkpoint
 from rvit_deploy.service.refusals import Refusal
 from rvit_deploy.service.tasks import Tasks, Upload
-from rvit_deploy.video.clips.cutting import suits_browsers, write_clip, write_thumbnail
+from rvit_deploy.video import suits_browsers, write_clip, write_thumbnail
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +26,7 @@ logger = logging.getLogger(__name__)
 class LibraryTasks:
     def __init__(self, library: LibraryReader, encoder: Encoder, tasks: Tasks) -> None:
         self._library, self._encoder, self._tasks = library, encoder, tasks
-        self._bundle = pipeline_of(encoder).bundle
+        self._bundle = encoder.pipeline.bundle
 
     def warm_up(self) -> None:
         """Load the index, which would otherwise take seconds of the first search."""
@@ -110,10 +108,10 @@ class LibraryTasks:
 
     def _frame(self, entry: Entry, seconds: float) -> Query:
         name = _text(f"{PurePath(entry.name).name} at {seconds:g} s")
-        return pipeline_of(self._encoder).queries.from_picture(name, self._library.row_at(entry, seconds))
+        return self._encoder.pipeline.queries.from_picture(name, self._library.row_at(entry, seconds))
 
     def _hits(
-        self, make: Callable[[], Query], options: schemas.SearchOptions, checkpoint: Checkpoint
+        self, make: Callable[[], Query], options: schemas.HitOptions, checkpoint: Checkpoint
     ) -> schemas.Hits:
         warnings = list(self._bundle.warnings)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 MEGABYTE = 1_000_000
 
 MIN_FPS = 0.001
-MAX_FPS = 60
+MAX_SERVED_FPS = 60
 MAX_MOMENTS = 1000
 MAX_FORM_FIELDS = 32
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rvit_deploy.features.results import Features
+from rvit_deploy.features import Features
 from rvit_deploy.service.refusals import Refusal
 
 JSON, NPZ = "application/json", "application/x-npz"

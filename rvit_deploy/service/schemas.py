@@ -1,17 +1,15 @@
 """Pydantic models of the requests and replies. Their field names are public."""
 
 from collections import Counter
-from typing import Annotated, Any, Literal, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from fastapi import Form, Request, UploadFile
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator
 from pydantic_core import PydanticCustomError
 
-from rvit_deploy.bundle.architecture import Fit, ScheduleName
-from rvit_deploy.grounding.presets import RULES
-from rvit_deploy.runtime.settings import SourceOptions
-from rvit_deploy.schedules.keep import Keep
-from rvit_deploy.service.limits import MAX_FPS, MAX_MOMENTS, MAX_TEXT_CHARACTERS, MAX_TEXTS, MIN_FPS
+from rvit_deploy.grounding import PresetName
+from rvit_deploy.options import SourceOptions, among, declared
+from rvit_deploy.service.limits import MAX_MOMENTS, MAX_SERVED_FPS, MAX_TEXT_CHARACTERS, MAX_TEXTS, MIN_FPS
 from rvit_deploy.service.refusals import Refusal
 
 Text = Annotated[str, Field(min_length=1, max_length=MAX_TEXT_CHARACTERS)]
@@ -22,23 +20,13 @@ class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-class VideoForm(Strict):
-    """A video, and the options of `rvit-deploy encode`, which have the same defaults."""
-
+class _Upload(Strict):
     file: UploadFile
-    # Fields named as in SourceOptions go to the encoder. Add none that selects the server's resources.
-    fps: float | None = Field(None, ge=MIN_FPS, le=MAX_FPS, description="Frames to sample each second.")
-    schedule: ScheduleName | None = Field(None, description="Which frames get a full pass.")
-    interleave: int | None = Field(None, ge=0, description="P-frames after each I-frame.")
-    budget: float | None = Field(None, gt=0, le=1, description="The adaptive schedule's mean cost.")
-    quality: float | None = Field(None, gt=0, le=1, description="The quality schedule's mean cosine.")
-    keep: Keep | None = Field(None, description="Which patches a P-frame keeps.")
-    fit: Fit | None = Field(None, description="How a picture becomes a square.")
+    # A form has no tuples, and a client may ask for less than a local caller.
+    fps: float | None = Field(
+        None, ge=MIN_FPS, le=MAX_SERVED_FPS, description="Frames to sample each second."
+    )
     region: str | None = Field(None, pattern=_REGION, description="X,Y,W,H in displayed pixels.")
-    start: float | None = Field(None, ge=0, description="Seconds from the first frame.")
-    end: float | None = Field(None, gt=0, description="Seconds from the first frame.")
-    video_stream: int | None = Field(None, ge=0, description="Which video stream, counted from 0.")
-    strict: bool | None = Field(None, description="Refuse a damaged video, and do not decode on.")
 
     @field_validator("file", mode="before")
     @classmethod
@@ -48,21 +36,35 @@ class VideoForm(Strict):
         return value
 
     def options(self) -> SourceOptions:
-        given = self.model_dump(include=set(SourceOptions.__annotations__), exclude_none=True)
-        if self.region:
-            given["region"] = tuple(map(int, self.region.split(",")))
-        return cast(SourceOptions, given)
+        region = tuple(map(int, self.region.split(","))) if self.region else None
+        return among(SourceOptions, dict(self) | {"region": region})
 
 
-class SearchForm(VideoForm):
+if TYPE_CHECKING:
+    VideoForm = _Upload
+else:
+    VideoForm = create_model(
+        "VideoForm",
+        __base__=_Upload,
+        __doc__="A video, and the options of `rvit-deploy encode`, which have the same defaults.",
+        **{
+            name: (hint | None, Field(None, description=option.meaning))
+            for name, (hint, option) in declared(SourceOptions).items()
+            if option.served and name not in _Upload.model_fields
+        },
+    )
+
+
+class SearchOptions(Strict):
+    top: int = Field(5, ge=1, le=MAX_MOMENTS, description="The most moments to return.")
+    preset: PresetName | None = None
+    min_confidence: float | None = Field(None, ge=0, le=1, description="Drop the moments under it.")
+
+
+class SearchForm(VideoForm, SearchOptions):
     """A video, what to look for in it, and the options of `rvit-deploy search`."""
 
     query: Text = Field(description="A sentence, or a classifier's label.")
-    top: int = Field(5, ge=1, le=MAX_MOMENTS, description="The most moments to return.")
-    preset: str | None = Field(None, json_schema_extra={"enum": [*RULES]})
-    min_confidence: float | None = Field(
-        None, ge=0, le=1, description="Drop moments whose confidence is lower."
-    )
 
 
 class TextRequest(Strict):

@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from rvit_deploy.backends.self_check import MIN_COSINE, read_reference
-from rvit_deploy.bundle.architecture import Role
-from rvit_deploy.bundle.reader import LABELS, Bundle
+from rvit_deploy.backends import MIN_COSINE, read_reference
+from rvit_deploy.bundle import LABELS, Bundle, Role
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import BackendError
-from rvit_deploy.features.results import Query
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO, SCENES
+from rvit_deploy.features import Query
+from rvit_deploy.utils import SAMPLE_VIDEO, SCENES
 
 # The INT8 threshold of `export.checks`, repeated because that module imports torch.
 MIN_INT8_COSINE = 0.97

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import uvicorn
 
 from rvit_deploy.encoder import Encoder
-from rvit_deploy.library.reader import LibraryReader
+from rvit_deploy.library import LibraryReader
 from rvit_deploy.service.access import url_of
 from rvit_deploy.service.app import create_app
 from rvit_deploy.service.library_tasks import LibraryTasks
@@ -26,7 +26,7 @@ from rvit_deploy.service.limits import (
 from rvit_deploy.service.metrics import Metrics
 from rvit_deploy.service.queues import Queue, limit_free_memory
 from rvit_deploy.service.tasks import Tasks
-from rvit_deploy.utils.signals import stopping_on_signals
+from rvit_deploy.utils import stopping_on_signals
 
 logger = logging.getLogger(__name__)
 

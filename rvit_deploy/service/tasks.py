@@ -13,21 +13,19 @@ from typing import Any, BinaryIO, cast
 
 from fastapi import UploadFile
 
-from rvit_deploy.bundle.reader import LABELS
-from rvit_deploy.encoder import Encoder, pipeline_of
+from rvit_deploy.bundle import LABELS
+from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import FeaturesError, OptionError, RvitError, VideoError
-from rvit_deploy.features.results import Features, Query
-from rvit_deploy.grounding.confidence import check_min_confidence
-from rvit_deploy.grounding.presets import preset_options
-from rvit_deploy.grounding.ranking import ground
-from rvit_deploy.runtime.queries import QueryMaker
-from rvit_deploy.runtime.settings import SourceOptions
+from rvit_deploy.features import Features, Query
+from rvit_deploy.grounding import check_min_confidence, ground, preset_options
+from rvit_deploy.options import SourceOptions
+from rvit_deploy.runtime import QueryMaker
 from rvit_deploy.service import schemas
 from rvit_deploy.service.metrics import Metrics
 from rvit_deploy.service.queues import Checkpoint
 from rvit_deploy.service.refusals import Refusal, server_failed
 from rvit_deploy.service.self_check import self_check
-from rvit_deploy.video.options import VideoOptions
+from rvit_deploy.video import VideoOptions
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +34,7 @@ class Tasks:
     """The routes' work on one encoder. `on_failure` is called, from any thread, if the self-check fails."""
 
     def __init__(self, encoder: Encoder, *, max_frames: int, on_failure: Callable[[Exception], None]) -> None:
-        self._encoder, self._bundle = encoder, pipeline_of(encoder).bundle
+        self._encoder, self._bundle = encoder, encoder.pipeline.bundle
         self._max_frames, self._on_failure = max_frames, on_failure
         self._model = without_folders(self._bundle.manifest.source)
         self.metrics, self.notices = Metrics(), Notices()
@@ -104,7 +102,7 @@ class Tasks:
     def _query_maker(self) -> QueryMaker:
         if not self._bundle.manifest.text and LABELS not in self._bundle.manifest.files:
             raise Refusal(422, f"{self._model} has no text tower and no labels, so it embeds videos only.")
-        return pipeline_of(self._encoder).queries
+        return self._encoder.pipeline.queries
 
     def _encode(self, form: schemas.VideoForm, options: SourceOptions, checkpoint: Checkpoint) -> Features:
         upload, fps = Upload(form.file, checkpoint), options.get("fps", VideoOptions().fps)

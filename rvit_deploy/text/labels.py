@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from rvit_deploy.errors import OptionError
-from rvit_deploy.utils.arrays import Floats
-from rvit_deploy.utils.npy import load_arrays
+from rvit_deploy.utils import Floats, load_arrays
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rvit_deploy.features.calibration import SENTENCE_WORDS
-from rvit_deploy.utils.arrays import Floats
+from rvit_deploy.features import SENTENCE_WORDS
+from rvit_deploy.utils import Floats
 
 # These name nothing that a picture could show.
 _EMPTY = ("a photo", "an image", "a video", "something", "this is it", "lorem ipsum", "kdjfhs", "zxq vvt")
@@ -29,6 +29,7 @@ _SUBJECTS = frozenset(
     | {"package", "parcel", "smoke", "fire"}
 )
 _SUBJECT_WITHIN_WORDS = 4
+_PLACING = frozenset({"at", "by", "in", "on"})  # longer ones count as words, and make a sentence
 _ARTICLES = frozenset(
     [
         "the",
@@ -90,6 +91,11 @@ def count_words(text: str, count_tokens: Callable[[str], int]) -> float:
 def find_subject(text: str) -> str | None:
     """The thing that an English sentence is about, if it is one that comes into a camera's view."""
     return next((word for word in _words(text)[:_SUBJECT_WITHIN_WORDS] if word in _SUBJECTS), None)
+
+
+def names_a_place(text: str) -> bool:
+    """True of "a car on the road", and not of "a car wash"."""
+    return not _PLACING.isdisjoint(_words(text))
 
 
 def _words(text: str) -> list[str]:

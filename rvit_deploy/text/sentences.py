@@ -8,12 +8,9 @@ from typing import Self
 
 import numpy as np
 
-from rvit_deploy.bundle.architecture import TextConfig
-from rvit_deploy.bundle.graph_io import text_port
-from rvit_deploy.bundle.reader import TOKEN_TABLE, TOKENIZER, Bundle
+from rvit_deploy.bundle import TOKEN_TABLE, TOKENIZER, Bundle, TextConfig, text_port
 from rvit_deploy.errors import BundleError, OptionError
-from rvit_deploy.utils.arrays import Array, Indices
-from rvit_deploy.utils.npy import map_array
+from rvit_deploy.utils import Array, Indices, map_array
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from rvit_deploy.bundle.architecture import TokenizerConfig
+from rvit_deploy.bundle import TokenizerConfig
 
 VOCABULARY_SIZE = 49408
 _WORD_END = "</w>"

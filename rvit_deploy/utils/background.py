@@ -4,8 +4,9 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from queue import SimpleQueue
 from typing import Any, TypeVar
+
+from rvit_deploy.utils.queues import ClosableQueue
 
 T = TypeVar("T")
 
@@ -24,12 +25,13 @@ class DaemonPool:
 
     def __init__(self, size: int, name: str) -> None:
         self._size, self._name = size, name
-        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._jobs = ClosableQueue[tuple[Future[Any], Callable[[], Any]]]()
         self._threads: list[threading.Thread] = []
         self.is_closed = False
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
-        self._jobs.put((future := Future[T](), call))
+        if not self._jobs.put((future := Future[T](), call)):
+            future.cancel()
         if len(self._threads) < self._size:
             self._threads.append(threading.Thread(target=self._serve, name=self._name, daemon=True))
             self._threads[-1].start()
@@ -38,14 +40,14 @@ class DaemonPool:
     def close(self, wait_seconds: float | None = None) -> None:
         """Cancel the calls that have not begun, and wait for the others."""
         self.is_closed, began = True, time.monotonic()
-        for _ in self._threads:
-            self._jobs.put(None)
+        self._jobs.close()
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(wait_seconds and max(0, began + wait_seconds - time.monotonic()))
 
     def _serve(self) -> None:
-        while job := self._jobs.get():
+        while taken := self._jobs.take(1, None):
+            job = taken.pop()
             if self.is_closed:
                 job[0].cancel()
             _settle(*job)

@@ -3,7 +3,13 @@
 import logging
 import os
 from collections.abc import Collection
-from numbers import Integral
+from fractions import Fraction
+from functools import cache
+from typing import Annotated, Any
+
+import numpy as np
+from annotated_types import Ge, Le
+from pydantic import TypeAdapter, ValidationError
 
 from rvit_deploy.errors import OptionError
 from rvit_deploy.utils.cores import usable_cores
@@ -19,12 +25,38 @@ def check_choice(name: str, value: object, allowed: Collection[str]) -> None:
         raise OptionError(f"{name} cannot be {value!r}.", f"Choose from: {', '.join(allowed)}.", option=name)
 
 
+def check(name: str, value: object, kind: Any) -> Any:
+    """`value` as a plain Python value of the type `kind`, or an OptionError that names the option."""
+    try:
+        return _adapter(kind).validate_python(_plain(value), strict=True)
+    except ValidationError as error:
+        rule = error.errors()[0]["msg"].replace("Input should", "It should")
+        raise OptionError(f"{name} cannot be {value!r}.", f"{rule}.", option=name) from None
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind, config={"allow_inf_nan": False})
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    return (
+        value.item()
+        if isinstance(value, np.generic)
+        else float(value)
+        if isinstance(value, Fraction)
+        else value
+    )
+
+
 def check_count(name: str, value: object, minimum: int = 1) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < minimum:
-        raise OptionError(
-            f"{name} cannot be {value!r}.", f"Give a whole number, {minimum} or more.", option=name
-        )
-    return int(value)
+    return int(check(name, value, Annotated[int, Ge(minimum)]))
+
+
+def check_number(name: str, value: object, least: float = 0, most: float = 3600) -> float:
+    return float(check(name, value, Annotated[float, Ge(least), Le(most)]))
 
 
 def check_threads(threads: object) -> int:

@@ -1,18 +1,31 @@
 """Decodes video into sampled pictures and motion maps. PyAV is imported on first use."""
 
+from rvit_deploy.video.clips.cutting import find_cuts, suits_browsers, write_clip, write_thumbnail
+from rvit_deploy.video.decode.decoding import Decoded, Decoder
+from rvit_deploy.video.decode.sampler import Sampler
 from rvit_deploy.video.decode.sampling import Sample
+from rvit_deploy.video.limits import MAX_ROWS
 from rvit_deploy.video.options import FITS, Source, VideoOptions
-from rvit_deploy.video.pictures import fit_picture, read_picture
+from rvit_deploy.video.picture.geometry import Axis, Shape, plan_layout
+from rvit_deploy.video.picture.stills import Still
+from rvit_deploy.video.pictures import fit_picture, fit_pictures, read_picture
 from rvit_deploy.video.reader import VideoReader, open_for, open_video
-
-__all__ = [
-    "FITS",
-    "Sample",
-    "Source",
-    "VideoOptions",
-    "VideoReader",
-    "fit_picture",
-    "open_for",
-    "open_video",
-    "read_picture",
-]
+from rvit_deploy.video.source.damage import Damage
+from rvit_deploy.video.source.opening import REMEDY, UseGpu, exports_motion
+from rvit_deploy.video.source.packets import ends_the_file
+from rvit_deploy.video.source.provenance import (
+    describe_source_file,
+    has_changed,
+    is_same_file,
+    other_video,
+    recorded_path,
+)
+from rvit_deploy.video.source.sources import (
+    Input,
+    as_sentence,
+    cause_of,
+    is_camera,
+    is_url,
+    naming_errors,
+    source_name,
+)

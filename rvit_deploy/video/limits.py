@@ -4,7 +4,6 @@ from rvit_deploy.errors import VideoError
 
 MAX_PIXELS = 100_000_000
 MAX_PICTURE_BYTES = 1 << 29
-MAX_FPS = 1000
 MAX_ROWS = 5_000_000
 MAX_GAP_SECONDS = 3600
 LONG_GAP_SECONDS = 60

@@ -10,13 +10,12 @@ from functools import partial
 
 import numpy as np
 
-from rvit_deploy.bundle.architecture import Fit, ResizeFilter
+from rvit_deploy.bundle import ResizeFilter
 from rvit_deploy.errors import OptionError, VideoError
-from rvit_deploy.utils.arrays import Pixels
-from rvit_deploy.utils.background import DaemonPool, in_background, result_of
-from rvit_deploy.utils.validation import check_choice, check_count
+from rvit_deploy.options import Fit, Region
+from rvit_deploy.utils import DaemonPool, Pixels, check, check_choice, check_count, in_background, result_of
 from rvit_deploy.video.limits import MAX_PIXELS
-from rvit_deploy.video.options import FITS, Region, Source, VideoOptions, checked_region
+from rvit_deploy.video.options import FITS, Source, VideoOptions
 from rvit_deploy.video.picture.geometry import Shape, plan_layout
 from rvit_deploy.video.picture.pillow_frames import UnknownFormatError, pillow_frames
 from rvit_deploy.video.picture.scaling import Scaler, rgb_frame
@@ -78,7 +77,9 @@ def _begin_fit(
             f"of 1 to {MAX_PIXELS:,} pixels."
         )
     shape = Shape(rgb.shape[1], rgb.shape[0])
-    layout = plan_layout(shape, size=size, fit=fit, view=shape.view_of(checked_region(region)))
+    layout = plan_layout(
+        shape, size=size, fit=fit, view=shape.view_of(check("region", region, Region | None))
+    )
     x, y = layout.x, layout.y
     if x.scaled == x.length and y.scaled == y.length:
         square = layout.place(rgb[y.start : y.start + y.length, x.start : x.start + x.length])

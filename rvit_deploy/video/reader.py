@@ -10,10 +10,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from rvit_deploy.bundle.manifest import Manifest
+from rvit_deploy.bundle import Manifest
 from rvit_deploy.errors import VideoError
-from rvit_deploy.utils.background import in_background, result_of
-from rvit_deploy.utils.validation import check_count
+from rvit_deploy.utils import check_count, in_background, result_of
 from rvit_deploy.video.decode.sampling import Sample, SampleTimes
 from rvit_deploy.video.decode.track import Track
 from rvit_deploy.video.limits import LONG_GAP_SECONDS, MAX_ROWS, check_rows

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Literal
 
-from rvit_deploy.grounding.events import Reason
+from rvit_deploy.grounding import Reason
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,9 +10,9 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 from queue import Empty, Queue
 
-from rvit_deploy.encoder import Encoder, pipeline_of
+from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import OutputError, VideoError
-from rvit_deploy.live.feed import POLL_SECONDS
+from rvit_deploy.live import POLL_SECONDS
 from rvit_deploy.watching.event import Event, json_line
 from rvit_deploy.watching.source import WatchedSource
 from rvit_deploy.watching.webhook import Webhook
@@ -123,7 +123,7 @@ class _Run:
         """A thread for each live source. Files share a few, or only one beside cameras, which cannot wait."""
         turns = [deque([source]) for source in self.sources if source.live]
         files = deque(source for source in self.sources if not source.live)
-        turns += [files] * min(len(files), 1 if turns else pipeline_of(self._encoder).threads)
+        turns += [files] * min(len(files), 1 if turns else self._encoder.pipeline.threads)
         threads = [
             threading.Thread(target=self._work, args=(each,), name="rvit-watch", daemon=True)
             for each in turns

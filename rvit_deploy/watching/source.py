@@ -9,16 +9,13 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
-from rvit_deploy.batch.folders import Found
+from rvit_deploy.batch import Found
 from rvit_deploy.errors import OutputError, VideoError
-from rvit_deploy.features.results import Features, Query
-from rvit_deploy.grounding.events import Detector, Occurrence, Reason, Rule
-from rvit_deploy.live.segments import into_segments, segment_paths
-from rvit_deploy.live.stream import Stream, parts_and_outages, take_stills
-from rvit_deploy.utils.atomic_writes import staged_file
-from rvit_deploy.utils.times import utc_text
-from rvit_deploy.video.picture.stills import Still
-from rvit_deploy.video.source.sources import is_url
+from rvit_deploy.features import Features, Query
+from rvit_deploy.grounding import Detector, Occurrence, Reason, Rule
+from rvit_deploy.live import Stream, into_segments, parts_and_outages, segment_paths, take_stills
+from rvit_deploy.utils import staged_file, utc_text
+from rvit_deploy.video import Still, is_url
 from rvit_deploy.watching.event import Event
 
 _NAME_BYTES = 150  # leaves room for the rest of a file's name

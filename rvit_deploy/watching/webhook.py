@@ -5,22 +5,31 @@ import re
 import threading
 import time
 from base64 import b64encode
-from collections import deque
 from collections.abc import Callable
 from http.client import HTTPException
 from urllib.error import HTTPError, URLError
 from urllib.parse import quote, unquote_to_bytes, urlsplit
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
+from tenacity import (
+    Retrying,
+    retry_if_result,
+    sleep_using_event,
+    stop_after_attempt,
+    stop_when_event_set,
+    wait_exponential,
+)
+
 from rvit_deploy.errors import OptionError
-from rvit_deploy.live.camera import retry_delays
-from rvit_deploy.live.feed import POLL_SECONDS
-from rvit_deploy.video.source.sources import as_sentence, cause_of
+from rvit_deploy.live import POLL_SECONDS
+from rvit_deploy.utils import ClosableQueue, in_background
+from rvit_deploy.video import as_sentence, cause_of
 
 logger = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 5.0
 QUEUE_EVENTS = 1000
+RETRY_SECONDS = 0.5, 10.0  # the first wait, which doubles up to the longest
 ATTEMPTS = 60  # about ten minutes of waits
 # At the end of a run: how long the receiver may accept nothing, and how long it has in all after a stop.
 LAST_WAIT_SECONDS, STOP_WAIT_SECONDS = 60.0, 5.0
@@ -43,80 +52,78 @@ class Webhook:
         self._name, self._url, self._headers = _parse(url)
         self._opener = build_opener(_NoRedirects)
         self.undelivered = 0
-        self._queue: deque[str] = deque()  # the first is the one being posted
-        self._changed = threading.Condition()
-        self._closed = self._overflowing = False
+        self._queue = ClosableQueue[str](QUEUE_EVENTS)  # the first is the one being posted
+        self._closed, self._overflowing = threading.Event(), False
         self._last_cause: str | None = None
         self._progressed = 0.0
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name="rvit-webhook", daemon=True).start()
+        in_background(self._run, "rvit-webhook")
 
     def post(self, body: str) -> None:
         """Queue a body, or count it if the queue is full. It never waits."""
-        with self._changed:
-            if len(self._queue) < QUEUE_EVENTS:
-                self._queue.append(body)
-                self._changed.notify_all()
-                return
-            self.undelivered += 1
-            is_news, self._overflowing = not self._overflowing, True
-        if is_news:
-            logger.warning(
-                "%d events wait for the webhook %s. New ones are dropped.", QUEUE_EVENTS, self._name
-            )
+        with self._queue.changed:
+            if not self._queue.put(body, wait=False):
+                if not self._overflowing:
+                    logger.warning(
+                        "%d events wait for the webhook %s. New ones are dropped.", QUEUE_EVENTS, self._name
+                    )
+                self.undelivered, self._overflowing = self.undelivered + 1, True
 
     def close(self, is_stopped: Callable[[], bool]) -> None:
         """Wait a bounded time for the queue to drain, and count what is left. A second call does nothing."""
-        if self._closed:
+        if self._closed.is_set():
             return
         self._progressed = unstopped = time.monotonic()
-        with self._changed:
-            while self._queue:
+        with self._queue.changed:
+            while self._queue.items:
                 now = time.monotonic()
                 unstopped = unstopped if is_stopped() else now
                 if now - self._progressed > LAST_WAIT_SECONDS or now - unstopped > STOP_WAIT_SECONDS:
                     break
-                self._changed.wait(POLL_SECONDS)
-            self.undelivered += len(self._queue)
-            self._closed = True
-            self._changed.notify_all()
+                self._queue.changed.wait(POLL_SECONDS)
+            self.undelivered += len(self._queue.take())
+            self._queue.close()
+            self._closed.set()
         if self.undelivered:
             logger.warning("Events not delivered to the webhook %s: %d.", self._name, self.undelivered)
 
     def _run(self) -> None:
+        queue = self._queue
+        retrying = Retrying(
+            stop=stop_after_attempt(ATTEMPTS) | stop_when_event_set(self._closed),
+            wait=wait_exponential(multiplier=RETRY_SECONDS[0], max=RETRY_SECONDS[1]),
+            sleep=sleep_using_event(self._closed),
+            retry=retry_if_result(bool),
+            retry_error_callback=lambda _: True,
+        )
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._queue or self._closed)
-                if self._closed:
+            with queue.changed:
+                queue.changed.wait_for(lambda: queue.items or queue.is_closed)
+                if queue.is_closed:
                     return
-            delivered = self._deliver(self._queue[0])
-            with self._changed:
-                if self._closed:
-                    return
-                self._queue.popleft()
-                self.undelivered += not delivered
-                self._overflowing &= bool(self._queue)
+                body = queue.items[0]
+            retrying(self._attempt, body)
+            with queue.changed:
+                if queue.take(1) and self._last_cause:
+                    self.undelivered += 1
+                    logger.warning(
+                        "The webhook %s failed: %s The event is dropped.", self._name, self._last_cause
+                    )
+                self._overflowing &= bool(queue.items)
                 self._progressed = time.monotonic()
-                self._changed.notify_all()
 
-    def _deliver(self, body: str) -> bool:
-        for attempt, delay in enumerate(retry_delays(), 1):
-            cause, may_pass = self._send(body)
-            is_news, self._last_cause = cause != self._last_cause, cause
-            if cause is None:
-                if is_news:
-                    logger.info("The webhook %s works again.", self._name)
-                return True
-            if not may_pass or attempt == ATTEMPTS:
-                logger.warning("The webhook %s failed: %s The event is dropped.", self._name, cause)
-                break
-            if is_news:
-                logger.warning("The webhook %s failed: %s Trying again.", self._name, cause)
-            with self._changed:
-                if self._changed.wait_for(lambda: self._closed, delay):
-                    break
-        return False
+    def _attempt(self, body: str) -> bool:
+        """Whether to try again."""
+        if self._closed.is_set():
+            return False
+        cause, may_pass = self._send(body)
+        is_news, self._last_cause = cause != self._last_cause, cause
+        if is_news and cause is None:
+            logger.info("The webhook %s works again.", self._name)
+        elif is_news and may_pass:
+            logger.warning("The webhook %s failed: %s Trying again.", self._name, cause)
+        return may_pass
 
     def _send(self, body: str) -> tuple[str | None, bool]:
         """Why the post failed, or None; and whether another attempt may succeed."""

@@ -9,25 +9,20 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
-from rvit_deploy.backends.protocol import MAX_LANES
-from rvit_deploy.batch.folders import STANDARD_INPUT, Found, Paths, find_files
-from rvit_deploy.batch.segments import name_urls_apart
-from rvit_deploy.bundle.architecture import Fit
-from rvit_deploy.encoder import Encoder, pipeline_of
+from rvit_deploy.backends import MAX_LANES
+from rvit_deploy.batch import STANDARD_INPUT, Found, Paths, find_files, name_urls_apart
+from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import OptionError
-from rvit_deploy.features.results import Query
-from rvit_deploy.grounding.confidence import WEAK, check_min_confidence
-from rvit_deploy.grounding.events import MAX_SECONDS, MIN_SECONDS, Rule
-from rvit_deploy.live.stream import TIMEOUT_SECONDS, Stream, is_live
-from rvit_deploy.runtime.settings import Settings, SourceOptions, check_seconds, split_options
-from rvit_deploy.utils.arrays import Pixels
-from rvit_deploy.utils.atomic_writes import check_writable
-from rvit_deploy.video.options import Source
-from rvit_deploy.video.source.sources import is_url, source_name
+from rvit_deploy.features import Query
+from rvit_deploy.grounding import MAX_SECONDS, MIN_SECONDS, WEAK, Rule, check_min_confidence
+from rvit_deploy.live import Stream, is_live
+from rvit_deploy.options import EncoderOptions, Fit, LiveRunOptions, SourceOptions, among, validated
+from rvit_deploy.utils import Pixels, check_number, check_writable
+from rvit_deploy.video import Source, is_url, source_name
 from rvit_deploy.watching.run import Watch
 from rvit_deploy.watching.source import Task, WatchedSource
 from rvit_deploy.watching.webhook import Webhook
@@ -51,10 +46,7 @@ def watch(
     snapshots: str | os.PathLike[str] | None = None,
     output: str | os.PathLike[str] | None = None,
     segment_seconds: float | None = None,
-    live: bool | None = None,
-    max_delay_seconds: float = MAX_DELAY_SECONDS,
-    timeout_seconds: float = TIMEOUT_SECONDS,
-    **options: Any,
+    **options: Unpack[LiveRunOptions],
 ) -> Watch:
     """Watch cameras or files, and tell when each query starts and ends.
 
@@ -69,8 +61,7 @@ def watch(
         snapshots: A folder for each event's best frame.
         output: A folder for the features, in segments that `search` reads.
         segment_seconds: Their length. By default 60.
-        live, max_delay_seconds, timeout_seconds: As for `Encoder.stream`.
-        **options: The arguments of `Encoder`, such as `bundle`, and the options of `Encoder.encode`.
+        **options: The arguments of `Encoder`, such as `bundle`, and the options of `Encoder.stream`.
 
     Returns:
         An iterator of `Event`, with `stop`, `close` and `undelivered`. It is a context manager too.
@@ -86,22 +77,23 @@ def watch(
     texts, images = _several(query), _several(image)
     if not texts and not images:
         raise OptionError("There is nothing to look for.", "Give {option}, or a picture.", option="query")
-    least = check_seconds("min_seconds", min_seconds)
-    most = check_seconds("max_seconds", max_seconds, least=max(least, 1), most=_WEEK_SECONDS)
+    least = check_number("min_seconds", min_seconds)
+    most = check_number("max_seconds", max_seconds, least=max(least, 1), most=_WEEK_SECONDS)
     rule = Rule(check_min_confidence(min_confidence, []), least, most)
     if segment_seconds is None:
         segment_seconds = SEGMENT_SECONDS
     elif output is None:
         raise OptionError("segment_seconds is for writing features.", "Add {option}.", option="output")
-    check_seconds("segment_seconds", segment_seconds, least=0.001, most=_WEEK_SECONDS)
+    check_number("segment_seconds", segment_seconds, least=0.001, most=_WEEK_SECONDS)
     receiver = None if webhook is None else Webhook(webhook)
-    found = _find(sources, live)
-    arguments, frame_options = split_options(options)
+    usual: LiveRunOptions = {"max_delay_seconds": MAX_DELAY_SECONDS}
+    options = usual | validated(LiveRunOptions, options)
+    found = _find(sources, live := options.get("live"))
 
     with ExitStack() as on_failure:
-        encoder = on_failure.enter_context(Encoder(**arguments))
-        pipeline = pipeline_of(encoder)
-        settings = Settings.resolve(frame_options, SourceOptions, pipeline.manifest)
+        encoder = on_failure.enter_context(Encoder(**among(EncoderOptions, options)))
+        pipeline = encoder.pipeline
+        settings = pipeline.settings(among(SourceOptions, options))
         settings = replace(settings, video=replace(settings.video, stills=snapshots is not None))
         task = Task(
             queries=_queries(encoder, texts, images, settings.video.fit),
@@ -114,15 +106,8 @@ def watch(
             encoder.encode_image([np.zeros((1, 1, 3), np.uint8)])  # loads the model before frames queue up
         watched = []
         for video, each in found.items():
-            new_stream = partial(
-                Stream,
-                pipeline,
-                sys.stdin.buffer if each.source == STANDARD_INPUT else each.source,
-                settings,
-                live=live,
-                max_delay_seconds=max_delay_seconds,
-                timeout_seconds=timeout_seconds,
-            )
+            source = sys.stdin.buffer if each.source == STANDARD_INPUT else each.source
+            new_stream = partial(Stream, pipeline, source, settings, options)
             watched.append(
                 WatchedSource(new_stream, task, video=video, found=each, live=is_live(each.source, live))
             )

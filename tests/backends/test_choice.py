@@ -10,14 +10,12 @@ from types import SimpleNamespace
 import pytest
 
 from rvit_deploy import BackendError, Encoder, OptionError
-from rvit_deploy.backends import choice
-from rvit_deploy.backends.choice import open_backend
+from rvit_deploy.backends import NoGpuError, choice, open_backend
 from rvit_deploy.backends.cuda import onnx_executor, wheels
-from rvit_deploy.backends.cuda.probe import NoGpuError
 from rvit_deploy.backends.tensorrt import bindings, build
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.checks import doctor
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
+from rvit_deploy.utils import SAMPLE_VIDEO
 from tests.backends.cuda.simulator import GPU, SimulatedDevice
 
 TENSORRT = bindings.TensorRt(None, "TensorRT", "11.4")
@@ -55,7 +53,9 @@ def usable(monkeypatch):
 
 
 def auto(path):
-    with closing(open_backend(Bundle(path), "auto", precision=None, batch_size=None, threads=1)) as backend:
+    with closing(
+        open_backend(Bundle(path), backend="auto", precision=None, batch_size=None, threads=1)
+    ) as backend:
         return backend.name, backend.precision
 
 
@@ -75,9 +75,9 @@ def test_with_no_gpu_a_named_backend_exits_1_with_the_cause(cached_bundle, tmp_p
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run([*command, "-o", tmp_path], env=hidden, capture_output=True, text=True)
     assert done.returncode == 1
-    cause, remedy = done.stderr.splitlines()
+    (cause,) = done.stderr.splitlines()
     assert cause.startswith(f"Error: The {name} backend needs an NVIDIA GPU. The")
-    assert "--backend cpu" in remedy
+    assert cause.endswith("To use the CPU, pass --backend cpu.")
     assert not list(tmp_path.iterdir())
 
 
@@ -86,16 +86,16 @@ def test_auto_takes_the_cpu_only_if_nothing_asks_for_a_gpu(cached_bundle, caplog
     with caplog.at_level(logging.INFO):
         assert auto(cached_bundle) == ("cpu", "fp32")
     assert "cpu, because there is no NVIDIA GPU" in caplog.text
-    with pytest.raises(BackendError, match="--device needs an NVIDIA GPU"):
+    with pytest.raises(BackendError, match="device needs an NVIDIA GPU"):
         Encoder(cached_bundle, device=0)
 
 
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ({"backend": "cpu", "device": 0}, "--device is for a GPU"),
-        ({"backend": "cpu", "cuda_driver": "pycuda"}, "--cuda-driver is for a GPU"),
-        ({"backend": "cpu", "engine_cache": "plans"}, "--engine-cache is for a GPU"),
+        ({"backend": "cpu", "device": 0}, "device is for a GPU"),
+        ({"backend": "cpu", "cuda_driver": "pycuda"}, "cuda_driver is for a GPU"),
+        ({"backend": "cpu", "engine_cache": "plans"}, "engine_cache is for a GPU"),
         ({"backend": "torch", "engine_cache": "plans"}, "TensorRT's plans"),
         ({"device": -1}, "device cannot be -1"),
         ({"device": "cuda:0"}, "device cannot be 'cuda:0'"),
@@ -143,13 +143,13 @@ def test_a_gpu_never_takes_the_int8_that_a_bundle_prefers_on_a_cpu(siglip_bundle
     graphs = {key: bundle.manifest.graphs[key] for key in ("int8", "fp32", expected)}
     defaults = replace(bundle.manifest.defaults, cpu_precision="int8")
     bundle.manifest = replace(bundle.manifest, graphs=graphs, defaults=defaults)
-    with closing(open_backend(bundle, name, precision=None, batch_size=None, threads=1)) as backend:
+    with closing(open_backend(bundle, backend=name, precision=None, batch_size=None, threads=1)) as backend:
         assert backend.precision == expected
 
 
 @pytest.mark.usefixtures("usable")
 def test_auto_fails_on_a_gpu_that_nothing_can_use(cached_bundle):
-    with pytest.raises(BackendError, match=r"(?s)No backend can use GPU 0.*--backend cpu.*torch is absent"):
+    with pytest.raises(BackendError, match=r"(?s)No backend can use GPU 0.*backend='cpu'.*torch is absent"):
         auto(cached_bundle)
 
 

@@ -16,4 +16,6 @@ def test_every_contender_encodes_the_same_rows(cached_bundle, ffmpeg, tmp_path, 
     printed = capsys.readouterr().out
     assert "torch, fp16" in printed
     for name in (gpu_files.RIVAL, *gpu_files.OURS):
-        assert f"| {name} | 12 |" in printed or ("NVDEC" in name and f"Left out: {name}" in printed)
+        # The simulated GPU has no NVDEC, and nothing else may be left out.
+        assert (f"Left out: {name}. " if "NVDEC" in name else f"| {name} | 12 |") in printed
+    assert printed.count("Left out") == printed.count("NVDEC needs an NVIDIA GPU") == 1

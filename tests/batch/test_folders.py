@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 from rvit_deploy import OptionError, VideoError
-from rvit_deploy.batch.encoding import FolderRun
-from rvit_deploy.batch.folders import find_files, output_paths
-from rvit_deploy.utils.suffixes import SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES
+from rvit_deploy.batch import FolderRun, find_files
+from rvit_deploy.batch.folders import output_paths
+from rvit_deploy.utils import SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES
 
 
 def make(root, *names):
@@ -128,5 +128,14 @@ def test_a_folder_without_features_says_what_was_looked_for(tmp_path):
 
 def test_cameras_whose_urls_end_alike_get_segments_of_their_own(tmp_path):
     cameras = ["rtsp://a/live", "rtsp://b/live"]
-    run = FolderRun(cameras, tmp_path, {}, file_format="npz", ray=None, ray_workers=None, segment_seconds=60)
+    run = FolderRun(
+        cameras,
+        tmp_path,
+        {},
+        overwrite=False,
+        file_format="npz",
+        ray=None,
+        ray_workers=None,
+        segment_seconds=60,
+    )
     assert [job.output.name for job in run.jobs] == ["a-live.npz", "b-live.npz"]

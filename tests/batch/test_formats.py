@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy import Features, FeaturesError, OptionError
-from rvit_deploy.features.reading import read_pieces
-from rvit_deploy.features.writing import write_features
+from rvit_deploy.features import read_pieces, write_features
 from tests.support import make_library, random_features
 
 

@@ -1,8 +1,7 @@
 import pytest
 
 from rvit_deploy import RvitError
-from rvit_deploy.batch.folders import find_files
-from rvit_deploy.batch.names import match_videos
+from rvit_deploy.batch import find_files, match_videos
 
 
 def match(names, files):

@@ -15,10 +15,12 @@ import pyarrow as pa
 import pytest
 
 from rvit_deploy import BackendError, OptionError, OutputError
+from rvit_deploy.batch import Job, Outcome
 from rvit_deploy.batch.on_ray import Pool, _RayWorker, plan_pool
-from rvit_deploy.batch.worker import Job, Outcome
 from tests.support import PATIENCE_SECONDS, assert_same_results, make_library, stamps, wait_for
 from tests.video import clips
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -173,7 +175,7 @@ def test_a_worker_keeps_the_only_features_of_a_video_that_has_gone(
     monkeypatch.setattr(logger, "setLevel", lambda level: None)
     worker = _RayWorker(output, {"bundle": cached_bundle, "backend": "cpu", "threads": 1}, {}, False)
     replies = worker(pa.table({"jobs": [pickle.dumps([Job("tuesday", str(tuesday), output)])]}))
-    assert "--overwrite" in pickle.loads(replies["reply"][-1].as_py()).reason
+    assert "overwrite them" in pickle.loads(replies["reply"][-1].as_py()).reason
     assert stamps(Path("out")) == before
 
 
@@ -185,7 +187,7 @@ def test_a_worker_keeps_the_only_features_of_a_video_that_has_gone(
         (["b.mp4", "--ray", "auto"], "there is also such a file"),
         (["b.mp4", "--ray", "ray://127.0.0.1:1"], "does not run over ray://"),
         (["-", "--ray"], "Ray takes files"),
-        (["b.mp4", "--ray", "--segment-seconds", "1"], "does not go with --ray"),
+        (["b.mp4", "--ray", "--segment-seconds", "1"], "Leave out --ray"),
         (["b.mp4", "--ray", "--device", "0"], "Leave out --device"),
         (["b.mp4", "--ray", "--fps", "0"], "fps cannot be 0"),
         (["b.mp4", "--ray-workers", "2"], "Add --ray"),

@@ -13,8 +13,8 @@ import pytest
 
 from rvit_deploy import Encoder, Features
 from rvit_deploy.batch import worker
-from rvit_deploy.bundle.reader import describe_file
-from rvit_deploy.features.writing import FORMATS
+from rvit_deploy.bundle import describe_file
+from rvit_deploy.features import FORMATS
 from tests.live import servers
 from tests.support import PATIENCE_SECONDS, assert_same_results, make_library, stamps, wait_for
 from tests.video import clips
@@ -214,7 +214,7 @@ def test_the_only_features_of_a_video_that_has_gone_are_kept(encode, videos, fil
     fate("monday/001.mp4")
     result = encode("--format", file_format, source="tuesday")
     assert (result.code, stamps(OUT)) == (1, before)
-    assert "monday/001.mp4. Encode into another folder, or replace them with --overwrite" in result.err
+    assert "monday/001.mp4. Encode into another folder, or overwrite them" in result.err
     assert "1 encoded" in encode("--format", file_format, source="moved").out
     assert "1 encoded" in encode("--format", file_format, "--overwrite", source="tuesday").out
 

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy import Encoder
-from rvit_deploy.bundle.manifest import Manifest
-from rvit_deploy.bundle.reader import MANIFEST, Bundle, default_bundle
+from rvit_deploy.bundle import MANIFEST, Bundle, Manifest
+from rvit_deploy.bundle.reader import default_bundle
 from rvit_deploy.errors import BundleError, OptionError
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
+from rvit_deploy.utils import SAMPLE_VIDEO
 from tests import tiny
 
 

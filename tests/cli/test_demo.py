@@ -8,8 +8,10 @@ from rvit_deploy.cli.commands.demo import ABSENT, BACKBONE
 from rvit_deploy.errors import DownloadError
 from rvit_deploy.model import load
 from rvit_deploy.model.repository import Repository
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO, SCENES
+from rvit_deploy.utils import SAMPLE_VIDEO, SCENES
 from tests.tiny import cosines
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_demo_finds_every_scene_by_its_sentence_with_transformers_features(cli, tmp_path):

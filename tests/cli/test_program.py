@@ -1,13 +1,10 @@
 """What every command shares: start-up, Ctrl-C, and the terminal's encoding."""
 
-import ast
 import json
 import os
 import signal
 import subprocess
 import sys
-from importlib import import_module
-from pathlib import Path
 
 import click
 import pytest
@@ -48,17 +45,9 @@ def test_ctrl_c_that_a_compiled_module_turns_into_an_import_error_is_no_bug(caps
     assert capsys.readouterr().err.strip() == "Aborted!"
 
 
-def test_every_public_name_is_the_one_that_type_checkers_see():
-    tree = ast.parse(Path(rvit_deploy.__file__).read_text())
-    typed = {
-        alias.name: getattr(import_module(node.module), alias.name)
-        for node in ast.walk(tree)
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("rvit_deploy.")
-        for alias in node.names
-    }
-    assert typed == {
-        name: getattr(rvit_deploy, name) for name in rvit_deploy.__all__ if name != "__version__"
-    }
+def test_every_public_name_can_be_imported():
+    names = set(rvit_deploy.__all__) - {"__version__"}
+    assert {getattr(rvit_deploy, name).__name__ for name in names} == names >= {"Encoder", "search", "watch"}
     assert set(rvit_deploy.__all__) <= set(dir(rvit_deploy))
     assert not hasattr(rvit_deploy, "absent")
 

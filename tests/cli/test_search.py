@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 from rvit_deploy import Encoder, Features, ground
-from rvit_deploy.bundle.reader import Bundle
-from rvit_deploy.grounding.presets import preset_options
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
+from rvit_deploy.bundle import Bundle
+from rvit_deploy.grounding import preset_options
+from rvit_deploy.utils import SAMPLE_VIDEO
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +108,7 @@ def test_a_bad_file_is_reported_and_the_rest_is_searched(search, encoded, tmp_pa
         (["good.npz", "--query", "a", "--plot", "plot.doc"], 2, ".png"),
         (["good.npz", "--query", " "], 2, "empty"),
         (["good.npz", "--query", "a", "--start", "3"], 2, "already encoded"),
-        (["good.npz", "--query", "a", "--min-confidence", "50"], 2, "from 0 to 1"),
+        (["good.npz", "--query", "a", "--min-confidence", "50"], 2, "confidence cannot be"),
         (["good.npz"], 2, "--query"),
     ],
 )

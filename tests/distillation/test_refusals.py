@@ -15,8 +15,8 @@ from tests.model import originals
     [
         ("--loss ce", "--captions go together"),
         ("--captions x.csv", "--captions go together"),
-        ("--lora-rank 4", "is for --reduction resize"),
-        ("--reduction merge --drop 0.5", "--drop is for --reduction drop"),
+        ("--lora-rank 4", "is for the reduction `resize`"),
+        ("--reduction merge --drop 0.5", "--drop has no use"),
         ("--drop nan", "cannot be nan"),
         ("--train-interleave 0", "cannot be 0"),
         ("--learning-rate nan", "cannot be nan"),
@@ -108,7 +108,7 @@ def test_export_refuses_a_tokenizer_that_does_not_fit(distill, cli, model, tmp_p
     for flags in ("--reduction drop", "--reduction resize", "--reduction merge --merge-tokens 2"):
         assert "was distilled for `merge` of 13 tokens a layer" in refusal(*flags.split())
     assert "does not use" in refusal("--p-encoder", "cached")
-    assert "--drop is for" in refusal("--drop", 0.5)
+    assert "--drop has no use" in refusal("--drop", 0.5)
 
     bias = content["state_dict"]["residual_tokenizer.0.bias"]
     path.write_bytes(data.replace(bias.numpy().tobytes(), (-bias).numpy().tobytes()))

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from rvit_deploy import Encoder
-from rvit_deploy.bundle.reductions import Reduction, ReductionOptions
+from rvit_deploy.bundle import Reduction, ReductionOptions
 from rvit_deploy.distillation import batches, conditioning, corpus, run, store, trainer
 from rvit_deploy.distillation.conditioning import NOISE, Muon, Whitening
 from rvit_deploy.distillation.losses import caption_cross_entropy, squared_error
@@ -21,6 +21,8 @@ from rvit_deploy.model import distilled
 from rvit_deploy.model.load import load_backbone
 from tests import tiny
 from tests.model import originals
+
+pytestmark = pytest.mark.slow
 
 # The program, saving after every step, and killed within its second epoch.
 DIES = """

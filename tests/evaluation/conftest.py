@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rvit_deploy import Encoder
-from rvit_deploy.bundle.reader import LABELS, MANIFEST, describe_file
+from rvit_deploy.bundle import LABELS, MANIFEST, describe_file
 
 COLOURS = {"red": (255, 0, 0), "lime": (0, 255, 0), "blue": (0, 0, 255), "white": (255, 255, 255)}
 COLOURS |= {"black": (0, 0, 0), "yellow": (255, 255, 0), "cyan": (0, 255, 255)}

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy import Encoder, Features, ground
-from rvit_deploy.features.writing import write_features
-from rvit_deploy.grounding.metrics import recall, temporal_iou
+from rvit_deploy.features import write_features
+from rvit_deploy.grounding import recall, temporal_iou
 
 TENTHS = st.tuples(st.integers(0, 30), st.integers(1, 20)).map(lambda pair: (pair[0], sum(pair)))
 

@@ -7,12 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rvit_deploy.batch.folders import Found
-from rvit_deploy.evaluation.annotations import read_annotations
-from rvit_deploy.evaluation.captions import read_captions
+from rvit_deploy.batch import Found
+from rvit_deploy.evaluation import read_annotations, read_captions, read_predictions
 from rvit_deploy.evaluation.labels import classes_of, read_labels, truth_from_folders, truth_from_rows
 from rvit_deploy.evaluation.lines import TextFileError
-from rvit_deploy.evaluation.predictions import read_predictions
 
 
 def json_lines(*records):
@@ -158,11 +156,11 @@ BAD = [
     (queries, GOOD.replace("2.5", "true"), 1, "True is not a number"),
     (queries, GOOD.replace("[[2.5, 7]]", "[2.5, 7]"), 1, "A window must be"),
     (queries, GOOD.replace("relevant_", ""), 1, "no relevant_windows"),
-    (queries, "\n" + json.dumps(MAD, indent=1).replace('"movie": "CD2",', ""), 15, "'8': The field 'movie'"),
+    (queries, "\n" + json.dumps(MAD, indent=1).replace('"movie": "CD2",', ""), "'8'", "The field 'movie'"),
     (queries, json.dumps(MAD, indent=1).replace('"CD2",', '"CD2"'), 16, "not valid JSON"),
     (queries, json.dumps(MAD).replace('"8"', '"7"'), 1, "'7' is there twice"),
-    (queries, json.dumps(ACTIVITYNET).replace("[[0, 3]]", "[]"), 1, "1 sentences, but 0 timestamps"),
-    (queries, '{"a": {"b": 1}}', 1, "neither"),
+    (queries, json.dumps(ACTIVITYNET).replace("[[0, 3]]", "[]"), "'CD2'", "1 sentences, but 0 timestamps"),
+    (queries, '{"a": {"b": 1}}', "'a'", "neither"),
     (queries, "[" * 100_000, 1, "cannot be read"),
     (read_captions, "a.mp4,a cat\n", 1, "video,caption"),
     (read_captions, 'video,caption\na,"two\nlines"\n\nb,a cat, asleep\n', 5, "this row has 3"),
@@ -194,7 +192,7 @@ BAD = [
 
 @pytest.mark.parametrize(("read", "text", "line", "cause"), BAD, ids=range(len(BAD)))
 def test_a_bad_line_is_an_error_with_its_number(write, read, text, line, cause):
-    with pytest.raises(TextFileError, match=f"data.txt, line {line}: ") as raised:
+    with pytest.raises(TextFileError, match=f"data.txt, (line )?{line}: ") as raised:
         read(write(text))
     assert cause in str(raised.value)
 

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from rvit_deploy import Encoder
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.export.true_fp16 import TrueFp16
 from rvit_deploy.model.rebuild import rebuild_tower
 from rvit_deploy.model.transformer import attend

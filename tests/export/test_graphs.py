@@ -6,8 +6,7 @@ import pytest
 import torch
 from onnx.reference import ReferenceEvaluator
 
-from rvit_deploy.bundle.graph_io import input_ports, output_ports, roles
-from rvit_deploy.bundle.reader import REFERENCE, Bundle
+from rvit_deploy.bundle import REFERENCE, Bundle, input_ports, output_ports, roles
 from rvit_deploy.export import checks
 from rvit_deploy.model.rebuild import rebuild_tower, to_precision
 from tests import tiny

@@ -6,12 +6,12 @@ import torch
 from PIL import Image
 
 from rvit_deploy import Encoder, OptionError, VideoError
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.export import quantisation
 from rvit_deploy.export.calibration import calibration_pictures
 from rvit_deploy.export.quantisation import quantise
 from rvit_deploy.model.backbone import describe
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
+from rvit_deploy.utils import SAMPLE_VIDEO
 from tests import tiny
 
 SIDE = tiny.VISION.image_size

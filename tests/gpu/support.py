@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from rvit_deploy.backends.cuda.probe import find_gpu
+from rvit_deploy.backends import find_gpu
 from rvit_deploy.errors import BackendError
 from tests.tiny import cosines
 

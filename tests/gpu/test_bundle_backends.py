@@ -6,10 +6,11 @@ from functools import cache
 from pathlib import Path
 
 from rvit_deploy import Encoder
-from rvit_deploy.backends.choice import check_library, open_backend
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.backends import open_backend
+from rvit_deploy.backends.choice import check_library
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import BackendError
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
+from rvit_deploy.utils import SAMPLE_VIDEO
 from tests import tiny
 from tests.backends.cuda.workload import collect, random_calls, submit_all
 from tests.gpu.support import GpuTest, need_modules, skip
@@ -51,7 +52,7 @@ class TestBundleBackends(GpuTest):
             for precision in ("fp32", "fp16"):
                 with self.subTest(p_encoder=bundle.manifest.p_encoder, precision=precision):
                     if name == "tensorrt":
-                        from rvit_deploy.backends.tensorrt.build import build_plans
+                        from rvit_deploy.backends import build_plans
 
                         build_plans(bundle, gpu=self.gpu, precision=precision, max_batch_size=8)
                     self.compare(bundle, name, precision=precision, cuda_driver=cuda_driver)
@@ -60,7 +61,7 @@ class TestBundleBackends(GpuTest):
         calls = random_calls(bundle.manifest, 12, 60, seed=0, text=bool(bundle.manifest.text))
 
         def run(name, **options):
-            with closing(open_backend(bundle, name, batch_size=12, threads=1, **options)) as backend:
+            with closing(open_backend(bundle, backend=name, batch_size=12, threads=1, **options)) as backend:
                 return collect(submit_all(backend, calls))
 
         def encode(name, **options):

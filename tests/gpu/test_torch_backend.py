@@ -18,7 +18,7 @@ class TorchTest(GpuTest):
     def setUp(self):
         super().setUp()
         need_modules("torch", switch="RVIT_REQUIRE_GPU")
-        from rvit_deploy.backends.cuda.drivers import open_device
+        from rvit_deploy.backends import open_device
         from rvit_deploy.backends.torch.executor import check_torch
 
         try:

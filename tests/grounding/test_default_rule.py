@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy import Encoder, Features, OptionError, Query, ground, search
-from rvit_deploy.features.calibration import Bank, Calibration
+from rvit_deploy.features import Bank, Calibration
 from rvit_deploy.grounding import smoothing
 from tests.tiny import changing_frames
 
@@ -178,7 +178,7 @@ def test_smoothing_in_stretches_equals_a_plain_loop(rows, breaks, reach):
 
 @pytest.mark.parametrize("value", [-0.1, 50, "0.5", True, np.nan])
 def test_a_bad_min_confidence(value):
-    with pytest.raises(OptionError, match="from 0 to 1"):
+    with pytest.raises(OptionError, match="confidence cannot be"):
         ground(film((2, 0)), QUERY, min_confidence=value)
 
 

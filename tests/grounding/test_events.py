@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy import Features, Query
-from rvit_deploy.features.calibration import Bank, Calibration
-from rvit_deploy.grounding.events import Detector, Rule
+from rvit_deploy.features import Bank, Calibration
+from rvit_deploy.grounding import Detector, Rule
 
 # Frames lie in a plane. A text's match is 10 times their first coordinate.
 FIRST = np.float32([1, 0, 0, 0])

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy import Features, FeaturesError, OptionError, Query, ground, search
-from rvit_deploy.grounding.metrics import temporal_iou
+from rvit_deploy.grounding import temporal_iou
 
 QUERY = Query(vector=np.array([1, 0], np.float32), fingerprint="one")
 

@@ -9,7 +9,7 @@ import pytest
 from filelock import FileLock
 
 from rvit_deploy import Encoder, Features, FeaturesError, Library, OptionError, Query, search
-from rvit_deploy.features.calibration import Bank, Calibration
+from rvit_deploy.features import Bank, Calibration
 from rvit_deploy.library import indexing, retrieval, vector_index
 from rvit_deploy.library.catalog import Catalog
 from rvit_deploy.library.vector_index import VectorIndex
@@ -88,7 +88,7 @@ def test_a_video_that_is_gone_or_replaced_is_marked_until_it_is_pruned(index, cl
     shutil.copy(videos[3], videos[1])
     assert {path for path, missing in places(query).values() if missing} == set(videos[:2])
     assert f"{videos[0]}   (missing)" in cli("search", LIBRARY, "--query", "a", "--top", 99, *flags).out
-    assert index("videos").out.endswith("2 gone, and kept until --prune\n")
+    assert index("videos").out.endswith("2 gone, and kept until pruned\n")
     assert len(places(query)) == 4
     assert index("--prune").out == "2 pruned\n"
     assert sorted(places(query).values()) == [(path, False) for path in sorted(videos[2:])]

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy import BackendError, Features, OptionError
-from rvit_deploy.backends.protocol import MAX_LANES
+from rvit_deploy.backends import MAX_LANES
 from rvit_deploy.live.push import FramePicker
 from tests import tiny
 from tests.backend_double import eventually, watched
@@ -97,7 +97,7 @@ def test_a_motion_map_is_cropped_with_its_frame(encoder, options):
     [
         ({"time_seconds": 5}, "must rise"),
         ({"time_seconds": float("nan")}, "time_seconds cannot be nan"),
-        ({"time_seconds": 1.7e12}, "Give seconds"),
+        ({"time_seconds": 1.7e12}, "time_seconds cannot be"),
         ({"frame": FRAMES[0][..., 0]}, "RGB"),
         ({"motion": np.ones(8)}, "2-D"),
         ({"motion": np.full((8, 8), np.nan)}, "finite"),

@@ -14,7 +14,7 @@ from rvit_deploy import Features, VideoError, ground, search
 from tests.backend_double import PATIENCE, eventually, our_threads
 from tests.live.servers import PASSWORD, TOKEN
 
-pytestmark = pytest.mark.usefixtures("patient")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("patient")]
 
 
 def take_rows(stream, count):

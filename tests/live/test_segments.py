@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy import Features, VideoError
-from rvit_deploy.live.segments import into_segments
+from rvit_deploy.live import into_segments
 
 
 def part(rows, dropped=0):

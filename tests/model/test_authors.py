@@ -6,12 +6,14 @@ import zipfile
 import pytest
 import torch
 
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import DownloadError, ExportError
 from rvit_deploy.model import load
 from rvit_deploy.model.authors import cache_folder
 from rvit_deploy.model.load import load_backbone
 from tests.model import originals
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +35,7 @@ def assert_fails(cause, kind=DownloadError):
     with pytest.raises(kind, match=cause) as caught:
         load_backbone("B/32")
     assert len(caught.value.cause) < 250
-    assert "--checkpoint" in caught.value.remedy
+    assert caught.value.option == "checkpoint"
 
 
 def test_the_checkpoint_is_fetched_once(server, cache, checkpoint, capfd):

@@ -12,19 +12,19 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from rvit_deploy import Encoder, Features
-from rvit_deploy.bundle.manifest import Manifest
-from rvit_deploy.bundle.reader import MANIFEST, Bundle
-from rvit_deploy.bundle.reductions import Reduction, ReductionOptions
+from rvit_deploy.bundle import MANIFEST, Bundle, Manifest, Reduction, ReductionOptions
 from rvit_deploy.model.cost import multiply_adds
 from rvit_deploy.model.distilled import untrained_weights, with_tokenizer
 from rvit_deploy.model.load import load_backbone, read_blueprint
 from rvit_deploy.model.merging import Merger
 from rvit_deploy.model.rebuild import rebuild_vision
-from rvit_deploy.schedules.keep import to_patches
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
+from rvit_deploy.schedules import to_patches
+from rvit_deploy.utils import SAMPLE_VIDEO
 from tests import tiny
 from tests.model import originals
 from tests.model.originals import PATCH, SIZE
+
+pytestmark = pytest.mark.slow
 
 GRID = SIZE // PATCH
 REDUCED = {
@@ -188,8 +188,9 @@ def test_files_name_the_reduction_and_options_that_do_not_apply_are_not_ignored(
         assert any("keep has no effect" in line for line in features.metadata["warnings"]) == warned
     if kind == "resize":  # 9 patches and the class token, of 65 tokens
         assert plain.metadata["cost"] == pytest.approx((1 + 2 * 1.4 * 10 / 65) / 3)
-    refused = cli("encode", SAMPLE_VIDEO, "-o", tmp_path / "adaptive", *common, "--schedule", "adaptive")
-    assert (refused.code, "adaptive schedule is for" in refused.err) == (2, True)
+    assert (
+        cli("encode", SAMPLE_VIDEO, "-o", tmp_path / "adaptive", *common, "--schedule", "adaptive").code == 0
+    )
 
 
 @pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="needs tensorrt-rtx-cu13")
@@ -221,9 +222,9 @@ def test_a_manifest_without_a_reduction_drops_and_one_with_a_wrong_one_is_refuse
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--random-weights --reduction merge --p-encoder cached", "is for --p-encoder residual"),
-        ("--random-weights --reduction merge --drop 0.5", "--drop is for --reduction drop"),
-        ("--random-weights --merge-tokens 3", "is for --reduction merge"),
+        ("--random-weights --reduction merge --p-encoder cached", "Use --p-encoder residual"),
+        ("--random-weights --reduction merge --drop 0.5", "--drop has no use"),
+        ("--random-weights --merge-tokens 3", "is for the reduction `merge`"),
         ("--random-weights --reduction merge --merge-tokens -1", "cannot be -1"),
         ("--random-weights --reduction resize --resize-pixels 30", "multiple of this model's patch size, 8"),
         ("--reduction resize", "needs a tokenizer that was trained for it"),

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from rvit_deploy import Encoder
-from rvit_deploy.grounding.ranking import answer
-from rvit_deploy.grounding.similarity import compare_pieces
+from rvit_deploy.grounding import answer, compare_pieces
 from rvit_deploy.plots import moments
 from tests import tiny
 

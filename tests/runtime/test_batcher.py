@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy import BackendError
-from rvit_deploy.backends.protocol import MAX_LANES
-from rvit_deploy.runtime.batcher import Batcher
-from rvit_deploy.schedules.planner import PlannedFrame
+from rvit_deploy.backends import MAX_LANES
+from rvit_deploy.runtime import Batcher
+from rvit_deploy.schedules import PlannedFrame
 from tests.backend_double import PATIENCE, WatchedBackend, eventually
 
 

@@ -15,7 +15,7 @@ expected = encoder.encode_frames(frames).features
 # The worker takes this lock for an instant after its last result. Here a thread keeps it across the fork.
 held, forked = threading.Event(), threading.Event()
 def hold():
-    with encoder._pipeline.batcher._changed:
+    with encoder.pipeline.batcher._changed:
         held.set()
         forked.wait()
 threading.Thread(target=hold).start()

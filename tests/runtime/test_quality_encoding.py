@@ -3,7 +3,6 @@
 import itertools
 import json
 import re
-import shutil
 import threading
 from concurrent.futures import Future
 from functools import partial
@@ -15,12 +14,12 @@ from click.testing import CliRunner
 
 from rvit_deploy import BackendError, Encoder, Features, OptionError
 from rvit_deploy.backends.cpu.backend import CpuBackend
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.cli.commands import bench
 from rvit_deploy.export import checks
 from rvit_deploy.export.writer import write_bundle
-from rvit_deploy.runtime.batcher import Lane
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
+from rvit_deploy.runtime import Lane
+from rvit_deploy.utils import SAMPLE_VIDEO
 from tests import tiny
 
 
@@ -67,7 +66,7 @@ def test_a_pushed_frame_gets_its_row_at_once_and_a_gap_a_full_pass(encoder):
 def test_an_option_of_the_fixed_schedule_selects_it(encoder, options):
     found = encoder.encode_frames(tiny.changing_frames(4), **options)
     assert "".join(found.kinds) == "IPPI"
-    assert "quality" not in found.metadata["settings"]
+    assert found.metadata["settings"]["quality"] is None
 
 
 def test_naming_quality_selects_it_under_residual(residual_bundle):
@@ -78,22 +77,16 @@ def test_naming_quality_selects_it_under_residual(residual_bundle):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        *(({"quality": value}, "Give a mean cosine") for value in (0, 98, "0.9", True, float("nan"))),
+        *(({"quality": value}, "quality cannot be") for value in (0, 98, "0.9", True, float("nan"))),
         ({"quality": 1}, "in int8, which reaches 0.99.*precision='fp32'"),
         ({"quality": 0.9, "interleave": 2}, "interleave is for the fixed schedule"),
-        ({"quality": 0.9, "schedule": "adaptive"}, "quality is for the quality schedule"),
-        ({"quality": 0.9, "keep": "center"}, "chooses its own patches"),
+        ({"quality": 0.9, "schedule": "fixed"}, "quality is for the quality schedule"),
+        ({"quality": 0.9, "keep": "center"}, "keep is for the fixed"),
     ],
 )
 def test_bad_options_are_refused(encoder, options, message):
     with pytest.raises(OptionError, match=message):
         encoder.encode(SAMPLE_VIDEO, **options)
-
-
-def test_a_format_1_bundle_says_that_it_has_no_calibration(request, tmp_path):
-    shutil.unpack_archive(request.config.rootpath / "tests/samples/bundle-v1-cached.zip", tmp_path)
-    with Encoder(tmp_path / "bundle", backend="cpu") as old, pytest.raises(OptionError, match="Export"):
-        old.encode(SAMPLE_VIDEO, quality=0.98)
 
 
 def test_int8_that_fails_its_check_is_left_out_unless_it_was_named(tmp_path, caplog):

@@ -11,13 +11,15 @@ from unittest import mock
 
 import numpy as np
 
-from rvit_deploy import Encoder, Features
+from rvit_deploy import Encoder, Features, Library
 from rvit_deploy.bundle import manifest
 from rvit_deploy.features import columns as features
 from rvit_deploy.features import parquet
+from rvit_deploy.library import layout
 from rvit_deploy.model.backbone import Blueprint, assemble, seeded_weights
 from rvit_deploy.text import vocabulary
 from tests import tiny
+from tests.video import clips
 
 HERE = Path(__file__).parent
 SMALL = {"width": 8, "layers": 1, "mlp_width": 8, "feature_size": 8}
@@ -52,7 +54,22 @@ def write_bundle_sample(path, name):
         shutil.make_archive(str(path.with_suffix("")), "zip", folder)
 
 
+def write_library_sample(path):
+    """A zip of a library, beside a video for each schedule."""
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as model:
+        shutil.unpack_archive(HERE / "bundle-v2-siglip.zip", model)
+        for seed, schedule in enumerate(("adaptive", "fixed", "quality")):
+            video = Path(folder, f"{schedule}.mp4")
+            clips.write(video, tiny.changing_frames(6, seed, size=16), rate=3)
+            Library(Path(folder, "library")).index(
+                video, bundle=Path(model, "bundle"), backend="cpu", schedule=schedule
+            )
+        shutil.make_archive(str(path.with_suffix("")), "zip", folder)
+
+
 if __name__ == "__main__":
+    if not (path := HERE / f"library-v{layout.FORMAT_VERSION}.zip").exists():
+        write_library_sample(path)
     for name in BLUEPRINTS:
         if not (path := HERE / f"bundle-v{manifest.FORMAT_VERSION}-{name}.zip").exists():
             write_bundle_sample(path, name)

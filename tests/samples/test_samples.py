@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rvit_deploy import Encoder, Features
+from rvit_deploy import Encoder, Features, Library
 from rvit_deploy.bundle import manifest
 from rvit_deploy.features import columns as features
+from rvit_deploy.library import layout
 
 HERE = Path(__file__).parent
 
@@ -16,6 +17,8 @@ HERE = Path(__file__).parent
 def test_every_format_version_has_its_samples():
     for version in range(1, manifest.FORMAT_VERSION + 1):
         assert len(list(HERE.glob(f"bundle-v{version}-*.zip"))) >= 2
+    for version in range(1, layout.FORMAT_VERSION + 1):
+        assert (HERE / f"library-v{version}.zip").exists()
     for version in range(1, features.FORMAT_VERSION + 1):
         assert {path.suffix for path in HERE.glob(f"features-v{version}.*")} == {".npz", ".parquet"}
 
@@ -46,3 +49,31 @@ def test_a_feature_file_opens_whole(sample):
         2,
         1.25,
     )
+
+
+@pytest.mark.parametrize("sample", sorted(HERE.glob("library-*.zip")), ids=lambda path: path.stem)
+def test_a_library_opens_whole_and_its_videos_are_not_encoded_again(sample, tmp_path):
+    """Each of its videos is named after the schedule that encoded it."""
+    shutil.unpack_archive(HERE / "bundle-v2-siglip.zip", tmp_path)
+    shutil.unpack_archive(sample, tmp_path)
+    library, videos = Library(tmp_path / "library"), sorted(tmp_path.glob("*.mp4"))
+    assert [(each.video, each.missing) for each in library.videos()] == [
+        (str(path), False) for path in videos
+    ]
+    with Encoder(tmp_path / "bundle", backend="cpu") as encoder:
+        query = encoder.encode_text("a cat")[0]
+    assert library.search(query, top=3) == library.search(query, top=3, exact=True) != []
+    for video in videos:
+        (outcome,) = library.index(video, bundle=tmp_path / "bundle", backend="cpu", schedule=video.stem)
+        assert outcome.state == "skipped"
+
+
+def test_a_bundle_of_format_1_has_the_quality_schedule(tmp_path):
+    shutil.unpack_archive(HERE / "bundle-v1-cached.zip", tmp_path)
+    with (
+        Encoder(tmp_path / "bundle", backend="cpu") as encoder,
+        np.load(tmp_path / "expected.npz") as expected,
+    ):
+        still = encoder.encode_frames([expected["frames"][0]] * 9, schedule="adaptive")
+        np.testing.assert_allclose(still.features, expected["fp32"][[0] * 9], atol=1e-5)
+    assert still.metadata["cost"] < 0.5

@@ -1,13 +1,67 @@
-"""Cuts that most of the picture does not take part in. Plain ones are in test_adaptive.py."""
-
-from itertools import permutations
+from functools import cache
+from itertools import pairwise, permutations
 
 import numpy as np
 import pytest
 
 from rvit_deploy.schedules.appearance import Appearance
-from rvit_deploy.schedules.cuts import CutFinder
-from tests.schedules.test_adaptive import clip, slide
+from rvit_deploy.schedules.cuts import CutFinder, is_cut
+from rvit_deploy.utils import SAMPLE_VIDEO, SCENES
+from rvit_deploy.video import VideoOptions, open_video
+
+
+@cache
+def clip():
+    """Three pictures a second of four scenes, 24 of each."""
+    with open_video(SAMPLE_VIDEO, VideoOptions(), size=112, motion_grid=None, threads=1) as video:
+        return [sample.pixels for sample in video]
+
+
+def test_the_clips_cuts_are_found_and_its_camera_motion_is_no_cut():
+    looks = [Appearance.of(picture) for picture in clip()]
+    cuts = [index / 3 for index, pair in enumerate(pairwise(looks), 1) if is_cut(*pair)]
+    assert cuts == [scene.start_seconds for scene in SCENES[1:]]
+
+
+def letterboxed(picture):
+    boxed = np.zeros_like(picture)
+    boxed[33:79] = picture[np.arange(46) * 112 // 46]
+    return boxed
+
+
+def pillarboxed(picture):
+    return letterboxed(picture.swapaxes(0, 1)).swapaxes(0, 1)
+
+
+def grey(picture):
+    return picture.mean(2, keepdims=True).astype(np.uint8).repeat(3, 2)
+
+
+def dark(picture):
+    return picture // 5
+
+
+@pytest.mark.parametrize("change", [letterboxed, pillarboxed, grey, dark])
+def test_cuts_are_found_between_bars_without_colour_and_in_the_dark(change):
+    looks = [Appearance.of(change(picture)) for picture in clip()]
+    assert [index for index, pair in enumerate(pairwise(looks), 1) if is_cut(*pair)] == [24, 48, 72]
+
+
+def slide(seed):
+    """Rows of dark marks on white."""
+    picture = np.full((112, 112, 3), 255, np.uint8)
+    for row, marks in enumerate(np.random.default_rng(seed).random((6, 48)) < 0.5):
+        picture[10 + 16 * row : 16 + 16 * row, 8:104][:, marks.repeat(2)] = 0
+    return picture
+
+
+def test_a_new_slide_is_a_cut():
+    assert cuts_in([slide(seed) for seed in range(4) for _ in range(7)]) == [7, 14, 21]
+
+
+def test_a_change_of_exposure_and_a_pan_sampled_above_its_own_rate_are_no_cuts():
+    assert cuts_in([clip()[24], (clip()[24] * 0.7).astype(np.uint8)]) == []
+    assert cuts_in([picture for picture in clip()[24:48:3] for _ in range(3)]) == []
 
 
 def cuts_in(pictures, fps=3):

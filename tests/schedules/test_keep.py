@@ -1,17 +1,18 @@
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rvit_deploy.schedules.fixed import FixedSchedule
-from rvit_deploy.schedules.keep import KEEP_STRATEGIES, keep_center, keep_random, keep_uniform, to_patches
-from rvit_deploy.schedules.planner import Planner
+from rvit_deploy.schedules import Planner, keep_uniform, to_patches
+from rvit_deploy.schedules.keep import KEEP_STRATEGIES, keep_center, keep_random
 from tests.tiny import changing_frames
 
 
 def planner(keep="change", *, p_encoder="cached", interleave=2, grid=4, kept=2):
-    schedule = FixedSchedule(Planner(grid=grid, kept=kept, p_encoder=p_encoder, keep=keep), interleave)
-    return lambda *frame: schedule.add(*frame)[0]
+    made, places = Planner(grid=grid, kept=kept, p_encoder=p_encoder, keep=keep), itertools.count()
+    return lambda *frame: made.plan_in_group(next(places), interleave, *frame)
 
 
 def picture(**levels):

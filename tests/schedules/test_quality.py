@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rvit_deploy.schedules import Planner
+from rvit_deploy.schedules.anchors import WINDOW_FRAMES
 from rvit_deploy.schedules.kriging import Kriging
 from rvit_deploy.schedules.live_quality import LiveQualitySchedule
-from rvit_deploy.schedules.planner import Planner
-from rvit_deploy.schedules.quality import WINDOW_FRAMES, QualitySchedule
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
-from rvit_deploy.video.options import VideoOptions
-from rvit_deploy.video.reader import open_video
+from rvit_deploy.schedules.quality import QualitySchedule
+from rvit_deploy.utils import SAMPLE_VIDEO
+from rvit_deploy.video import VideoOptions, open_video
 
 SIDE = 112
 PROJECTION = np.random.default_rng(0).normal(size=(14 * 14 * 3, 256))
@@ -42,16 +42,16 @@ class Passes:
         pass
 
 
-def run(frames, *, live=False, allowed=0.02, passes=None, planner=None):
+def run(frames, *, live=False, allowed=0.02, passes=None, planner=None, budget=None):
     """The kinds, the rows, and the most frames that were ever held."""
-    target, passes = {"fps": 3, "allowed_error": allowed, "scale": 0.07}, passes or Passes()
+    target, passes = {"fps": 3, "allowed_error": allowed, "scale": 0.07, "budget": budget}, passes or Passes()
     schedule = LiveQualitySchedule(passes, planner, **target) if live else QualitySchedule(passes, **target)
     planned, held = [], 0
     for count, pixels in enumerate(frames, 1):
         planned += schedule.add(pixels)
         held = max(held, count - len(planned))
-    planned += schedule.decide(everything=True)
-    return "".join(each.kind for each in planned), np.stack([each.row.result() for each in planned]), held
+    planned += schedule.finish()
+    return "".join(each.kind for each in planned), np.stack([each.feature.result() for each in planned]), held
 
 
 @pytest.fixture(scope="module")
@@ -162,6 +162,14 @@ def test_rows_do_not_depend_on_when_passes_finish(clip, live):
     prompt = run(clip, live=live)
     assert late[0] == prompt[0]
     np.testing.assert_array_equal(late[1], prompt[1])
+
+
+@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.parametrize("budget", [0.01, 0.2, 0.5])
+def test_a_budget_is_exceeded_only_by_the_pass_of_each_shot_and_window(clip, live, budget):
+    kinds, _, _ = run(clip, live=live, allowed=0, budget=budget)
+    assert all("I" in kinds[start : start + 24] for start in range(0, 96, 24))
+    assert budget * 96 - 2 <= kinds.count("I") <= max(budget * 96 + 1, 4 + 96 / WINDOW_FRAMES)
 
 
 @pytest.mark.parametrize("live", [False, True])

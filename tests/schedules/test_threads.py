@@ -8,8 +8,7 @@ import pytest
 WAKINGS = """
 import os, pathlib, time
 import numpy as np
-from rvit_deploy.schedules import PlannedFrame, Planner
-from rvit_deploy.schedules.adaptive import AdaptiveSchedule
+from rvit_deploy.schedules import Row
 from rvit_deploy.schedules.quality import QualitySchedule
 
 def switches():
@@ -20,20 +19,17 @@ def switches():
             return [line for status in statuses for line in status.splitlines() if "ctxt_switches" in line]
         time.sleep(0.05)
 
-planner = Planner(grid=14, kept=29, p_encoder="cached", keep="change")
-schedule = AdaptiveSchedule(planner, fps=3, budget=0.5, look_ahead=64)
 class Passes:
     def put(self, frame):
         row = np.resize(frame.inputs["pixels"], 1152).astype(np.float32)
-        return PlannedFrame.known("I", row / np.linalg.norm(row)).row
+        return Row.known("I", row / np.linalg.norm(row)).feature
     flush = bool
 
 quality = QualitySchedule(Passes(), fps=3, allowed_error=0.001, scale=0.07)
 before = switches()
 for pixels in np.random.default_rng(0).integers(0, 256, (70, 224, 224, 3), np.uint8):
-    schedule.add(pixels)
     quality.add(pixels)
-schedule.decide(everything=True)
+quality.finish()
 print(switches() == before)
 np.ones((512, 512)) @ np.ones((512, 512))  # this does wake them, which shows that the check can fail
 print(switches() == before)

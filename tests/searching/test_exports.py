@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from rvit_deploy import Moment, VideoError
-from rvit_deploy.library.reader import Footage
-from rvit_deploy.searching.exports import _slug, as_csv, as_vtt, cut_clips
-from rvit_deploy.video.clips.cutting import write_clip, write_thumbnail
+from rvit_deploy.library import Footage
+from rvit_deploy.searching import as_csv, as_vtt, cut_clips
+from rvit_deploy.searching.exports import _slug
+from rvit_deploy.video import write_clip, write_thumbnail
 
 # Each frame's brightness is its number, and the sound is silent but for a tone from 4.0 to 4.5 s.
 PICTURES = "color=s=64x48:r={rate}:d=7,geq=lum='16+mod(N*8,216)':cb=128:cr=128"

@@ -10,12 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy import Features, Query, ground, search
-from rvit_deploy.features.reading import read_pieces
-from rvit_deploy.features.writing import write_features
-from rvit_deploy.grounding.ranking import answer as answer_all
-from rvit_deploy.grounding.similarity import compare_pieces
+from rvit_deploy.features import read_pieces, write_features
+from rvit_deploy.grounding import answer as answer_all
+from rvit_deploy.grounding import compare_pieces
 from rvit_deploy.plots.moments import _best_videos
 from tests.support import make_library, random_features, wait_for
+
+pytestmark = pytest.mark.slow
 
 QUERIES = [Query(vector=vector, fingerprint="v1:test") for vector in random_features(2, seed=99).features]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from rvit_deploy import Encoder, Library
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
+from rvit_deploy.utils import SAMPLE_VIDEO
 from tests.service.running import HTML_NAME, KEY, ORIGIN, start
 from tests.support import random_features
 

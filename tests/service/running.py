@@ -13,7 +13,7 @@ import psutil
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
+from rvit_deploy.utils import SAMPLE_VIDEO
 
 EMBED, SEARCH, TEXTS = "/v1/videos/embeddings", "/v1/videos/search", "/v1/embeddings"
 KEY = "a key for tests"

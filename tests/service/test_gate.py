@@ -12,6 +12,8 @@ import pytest
 from rvit_deploy import Encoder
 from tests.service.running import EMBED, KEY, MULTIPART, SEARCH, TEXTS, form, read_reply, start, wait_until
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = {"fps": 60, "keep": "change"}  # with `endless_video`, 4.8 million frames
 
 

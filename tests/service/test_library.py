@@ -4,19 +4,20 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 import av
 import numpy as np
 import pytest
+from fastapi import Response
 from PIL import Image
 
 from rvit_deploy import Library, OptionError
 from rvit_deploy.service import access
-from rvit_deploy.service import access as credentials
 from rvit_deploy.service.refusals import Refusal
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
+from rvit_deploy.utils import SAMPLE_VIDEO
 from tests.service.running import KEY, ORIGIN, read_reply
 from tests.support import make_library
 
@@ -144,19 +145,15 @@ def test_the_key_covers_all_but_the_static_files(server, scenes):
     assert {status("GET", route) for route in ("/", "/docs", "/page/app.js", "/page/style.css")} == {200}
 
 
-def test_the_cookie_expires():
-    def scope(until):
-        cookie = f"{credentials._cookie_name(b'k')}={until}.{credentials._sign(b'k', str(until))}"
-        return {
-            "type": "http",
-            "method": "GET",
-            "path": f"{VIDEOS}/a",
-            "headers": [(b"cookie", cookie.encode())],
-        }
-
-    credentials.check_key(scope(10**11), b"k")
+def test_the_cookie_expires(monkeypatch):
+    reply, now = Response(), time.time()
+    access.set_media_cookie(reply, b"k", secure=False)
+    cookie = reply.headers["set-cookie"].partition(";")[0].encode()
+    scope = {"type": "http", "method": "GET", "path": f"{VIDEOS}/a", "headers": [(b"cookie", cookie)]}
+    access.check_key(scope, b"k")
+    monkeypatch.setattr(time, "time", lambda: now + 12 * 3600 + 60)
     with pytest.raises(Refusal):
-        credentials.check_key(scope(10**9), b"k")
+        access.check_key(scope, b"k")
 
 
 def test_with_no_key_the_host_must_be_loopback(open_server, scenes):

@@ -7,6 +7,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.service.running import HTML_NAME, KEY, PATIENCE_SECONDS
 
+pytestmark = pytest.mark.slow
+
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 QUIET += ["--disable-component-update", "--disable-sync", "--mute-audio"]
 # Where the player is when a seek ends, before it plays on.

@@ -11,8 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy import BackendError, Encoder, Features
-from rvit_deploy.bundle.reader import Bundle
-from rvit_deploy.encoder import pipeline_of
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.export.checks import MIN_COSINE
 from rvit_deploy.service import self_check
 from rvit_deploy.service.gate import Gate
@@ -149,7 +148,7 @@ def test_a_backend_fault_is_a_500_and_stops_the_server_if_it_lasts(
     failures = []
     tasks = Tasks(encoder, max_frames=10, on_failure=failures.append)
     assert not tasks.ready
-    monkeypatch.setattr(pipeline_of(encoder).queries, "vectors", fail)
+    monkeypatch.setattr(encoder.pipeline.queries, "vectors", fail)
     with pytest.raises(Refusal) as raised:
         tasks.embed_texts(TextRequest(input="a cat"))
     assert (raised.value.status_code, "secret" in raised.value.detail) == (500, False)

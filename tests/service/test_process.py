@@ -11,9 +11,11 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from rvit_deploy.bundle.reader import MANIFEST, REFERENCE, describe_file
+from rvit_deploy.bundle import MANIFEST, REFERENCE, describe_file
 from rvit_deploy.service import access
 from tests.service.running import PATIENCE_SECONDS, TEXTS, form, read_reply, start, wait_until
+
+pytestmark = pytest.mark.slow
 
 
 def edited_copy(bundle, folder, **fields):
@@ -131,7 +133,7 @@ def test_a_port_in_use_is_one_line(cli, cached_bundle):
 def test_without_the_extra_help_works_and_serve_names_the_remedy():
     script = """
 import sys
-sys.modules.update(dict.fromkeys(["fastapi", "starlette", "uvicorn", "pydantic", "prometheus_client"]))
+sys.modules.update(dict.fromkeys(["fastapi", "starlette", "uvicorn", "itsdangerous", "prometheus_client"]))
 from rvit_deploy.cli._program import program, run
 program.main(["--help"], standalone_mode=False)
 sys.argv[1:] = ["serve"]

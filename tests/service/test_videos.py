@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from rvit_deploy import Features, ground
-from rvit_deploy.runtime.settings import SourceOptions
+from rvit_deploy.options import SourceOptions
 from rvit_deploy.service.schemas import VideoForm
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
+from rvit_deploy.utils import SAMPLE_VIDEO
 from tests.service.running import EMBED, MULTIPART, SEARCH, form, read_reply, wait_until
 
 CLIENTS = [
@@ -113,7 +113,7 @@ def test_every_option_is_offered_but_those_that_pick_resources():
         ({"region": "0,0,9000,9"}, "outside"),
         ({"start": 2, "end": 1}, "end"),
         ({"start": 99}, "start"),
-        ({"budget": 0.3}, "Add schedule adaptive"),
+        ({"budget": 0.3, "schedule": "fixed"}, "Leave budget out"),
         ({"video_stream": 1}, "video_stream"),
         ({"decoder": "nvdec"}, "decoder: There is no such field"),
         ({"url": "clip.mp4"}, "url: There is no such field"),

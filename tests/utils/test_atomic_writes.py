@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from rvit_deploy import OutputError
-from rvit_deploy.utils.atomic_writes import check_writable, clear_leftovers, staged_file, staged_folder
+from rvit_deploy.utils import check_writable, clear_leftovers, staged_file, staged_folder
 
 
 def fill_the_disk(write):

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from rvit_deploy.utils.cores import usable_cores, usable_memory_bytes
+from rvit_deploy.utils import usable_cores, usable_memory_bytes
 
 V1 = "4:cpu,cpuacct:/pod\n3:memory:/pod\n"
 

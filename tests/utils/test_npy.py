@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from rvit_deploy import Features
-from rvit_deploy.features.reading import read_pieces
+from rvit_deploy.features import read_pieces
 from rvit_deploy.library.excerpts import read_excerpt
-from rvit_deploy.utils.npy import load_arrays, map_array
+from rvit_deploy.utils import load_arrays, map_array
 
 SAMPLE = Path(__file__).parents[1] / "samples/features-v1.npz"
 READERS = {

@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import av
 import numpy as np
 
-from rvit_deploy.video.options import VideoOptions
-from rvit_deploy.video.reader import open_video
+from rvit_deploy.video import VideoOptions, open_video
 
 RATE = 25
 SIZE = 64

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from rvit_deploy.errors import VideoError
-from rvit_deploy.schedules.keep import keep_moving, to_patches
-from rvit_deploy.video.options import FITS
-from rvit_deploy.video.pictures import fit_picture
+from rvit_deploy.schedules import to_patches
+from rvit_deploy.schedules.keep import keep_moving
+from rvit_deploy.video import FITS, fit_picture
 from tests.video.clips import SIZE, mean_error, numbered, read, texture, write
 
 # The a, b, c and d of a display matrix, and what a player does with it.

@@ -2,8 +2,7 @@
 
 import pytest
 
-from rvit_deploy.video.options import VideoOptions
-from rvit_deploy.video.reader import open_video
+from rvit_deploy.video import VideoOptions, open_video
 
 # The last of 52 frames is the only white one, and no row's time falls within it.
 PICTURES = "color=s=64x48:r=25:d=2.08,geq=lum='16+219*eq(N,51)':cb=128:cr=128"

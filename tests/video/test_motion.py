@@ -5,8 +5,8 @@ import pytest
 
 from rvit_deploy import Encoder
 from rvit_deploy.errors import OptionError, VideoError
+from rvit_deploy.video import Shape, plan_layout
 from rvit_deploy.video.decode.sampling import MotionWindow
-from rvit_deploy.video.picture.geometry import Shape, plan_layout
 from rvit_deploy.video.picture.motion import patch_motion, patch_motions
 from tests.video.clips import read, texture, write
 from tests.video.test_geometry import GRID, assert_keeps_the_square, moving_square

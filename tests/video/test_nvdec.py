@@ -9,14 +9,12 @@ import pytest
 from av.codec import hwaccel
 
 from rvit_deploy import Encoder
-from rvit_deploy.backends.choice import open_backend
-from rvit_deploy.backends.cuda.probe import NoGpuError
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.backends import NoGpuError, open_backend
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import VideoError
 from rvit_deploy.runtime import pipeline
-from rvit_deploy.video.decode.decoding import Decoder
+from rvit_deploy.video import Decoder, Input
 from rvit_deploy.video.source import opening, streams
-from rvit_deploy.video.source.sources import Input
 
 
 @pytest.fixture
@@ -56,7 +54,7 @@ def gpu(monkeypatch):
 @pytest.mark.skipif("cuda" not in hwaccel.hwdevices_available(), reason="needs a PyAV with NVDEC")
 @pytest.mark.parametrize("live", [False, True])
 def test_it_decodes_in_the_context_of_the_encoders_device(kinds, cached_bundle, gpu, monkeypatch, live):
-    cpu = open_backend(Bundle(cached_bundle), "cpu", precision=None, batch_size=None, threads=1)
+    cpu = open_backend(Bundle(cached_bundle), backend="cpu", precision=None, batch_size=None, threads=1)
     monkeypatch.setattr("rvit_deploy.encoder.open_backend", lambda *_, **__: cpu)
     with Encoder(cached_bundle, device=1, threads=1) as encoder:
         parts = list(encoder.stream(kinds / "h264.mp4", decoder="nvdec", live=live, end=0.5))

@@ -11,8 +11,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from rvit_deploy.errors import OptionError, VideoError
-from rvit_deploy.video.options import VideoOptions
-from rvit_deploy.video.pictures import fit_picture, fit_pictures, read_picture
+from rvit_deploy.video import VideoOptions, fit_picture, fit_pictures, read_picture
 from tests.live import servers
 from tests.video.clips import mean_error, read, texture
 

@@ -7,8 +7,7 @@ from pathlib import Path
 import av
 import pytest
 
-from rvit_deploy.video.options import VideoOptions
-from rvit_deploy.video.reader import open_video
+from rvit_deploy.video import VideoOptions, open_video
 from tests.video.clips import read
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

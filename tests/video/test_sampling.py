@@ -11,12 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy.errors import OptionError, VideoError
-from rvit_deploy.video import limits
+from rvit_deploy.video import Damage, VideoOptions, limits, open_video
 from rvit_deploy.video.decode.sampling import SampleTimes
 from rvit_deploy.video.decode.timeline import Stamped, Timeline
-from rvit_deploy.video.options import VideoOptions
-from rvit_deploy.video.reader import open_video
-from rvit_deploy.video.source.damage import Damage
 from tests.video.clips import KINDS, RATE, numbered, read, write
 
 
@@ -205,7 +202,7 @@ def test_the_schedule_deals_each_time_once(fps, start, ends):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *[("fps", value) for value in (0, -1, math.nan, math.inf, 1001, "3", True, None)],
+        *[("fps", value) for value in (0, -1, math.nan, math.inf, 1001, "3", True)],
         *[("start", value) for value in (-1, math.nan, "0")],
         *[("end", value) for value in (0, math.inf)],
         *[("region", value) for value in ((0, 0, 0, 1), (-1, 0, 1, 1), (1, 2, 3), (0, 0, 1.5, 1), "0,0,1,1")],

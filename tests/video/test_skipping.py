@@ -9,13 +9,13 @@ import av
 import numpy as np
 import pytest
 
+from rvit_deploy.video import Decoder, VideoOptions, open_video
 from rvit_deploy.video.decode import runs, track
 from rvit_deploy.video.decode import sparse as share
-from rvit_deploy.video.decode.decoding import Decoder
-from rvit_deploy.video.options import VideoOptions
-from rvit_deploy.video.reader import open_video
 from tests.backend_double import eventually
 from tests.video.clips import KINDS, numbered, read, write
+
+pytestmark = pytest.mark.slow
 
 FRAMES = 250
 PYRAMID = "bframes=3:b-adapt=0:b-pyramid=normal:scenecut=0"

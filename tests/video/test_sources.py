@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy import OptionError, VideoError
-from rvit_deploy.video.source.sources import is_camera, source_name
+from rvit_deploy.video import is_camera, source_name
 from tests.live import servers
 from tests.video import clips
 

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from rvit_deploy.errors import VideoError
-from rvit_deploy.video.source.sources import Input
+from rvit_deploy.video import Input
 from tests.backend_double import PATIENCE
 from tests.live import servers
 from tests.video.clips import numbered, write

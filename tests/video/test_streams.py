@@ -5,8 +5,7 @@ import pytest
 
 from rvit_deploy import Encoder
 from rvit_deploy.errors import VideoError
-from rvit_deploy.video.options import VideoOptions
-from rvit_deploy.video.reader import open_video
+from rvit_deploy.video import VideoOptions, open_video
 from rvit_deploy.video.source import streams
 from tests.video.clips import numbered, read, write
 

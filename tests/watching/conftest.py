@@ -1,5 +1,3 @@
-from itertools import repeat
-
 import pytest
 from PIL import Image
 
@@ -31,4 +29,4 @@ def flags(model):
 
 @pytest.fixture
 def quick_retries(monkeypatch):
-    monkeypatch.setattr("rvit_deploy.watching.webhook.retry_delays", lambda: repeat(0.01))
+    monkeypatch.setattr("rvit_deploy.watching.webhook.RETRY_SECONDS", (0.01, 0.01))

@@ -8,7 +8,7 @@ from functools import cache
 
 import av
 
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
+from rvit_deploy.utils import SAMPLE_VIDEO
 from tests.live.servers import read_request, serving
 from tests.video import clips
 

@@ -14,8 +14,7 @@ from itertools import islice
 import pytest
 
 from rvit_deploy import Encoder, Features, VideoError, search, watch
-from rvit_deploy.batch.folders import find_files
-from rvit_deploy.batch.segments import name_urls_apart
+from rvit_deploy.batch import find_files, name_urls_apart
 from rvit_deploy.watching.event import json_line
 from tests.backend_double import PATIENCE, eventually
 from tests.live.servers import PASSWORD, TOKEN, RtspCamera

@@ -11,9 +11,8 @@ from rvit_deploy.backends.cpu.host_slots import HostSlots
 from rvit_deploy.backends.cpu.side_by_side import parts_at_once, run_parts, split_rows
 from rvit_deploy.backends.onnx_session import open_session
 from rvit_deploy.backends.protocol import MAX_LANES, Step, role_of
-from rvit_deploy.bundle.graph_io import state_ports
-from rvit_deploy.bundle.reader import Bundle
-from rvit_deploy.utils.arrays import Array, Floats
+from rvit_deploy.bundle import Bundle, state_ports
+from rvit_deploy.utils import Array, Floats
 
 
 class CpuBackend:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rvit_deploy.bundle.graph_io import Port, token_rows
+from rvit_deploy.bundle import Port, token_rows
 from rvit_deploy.errors import BackendError
-from rvit_deploy.utils.arrays import Array
+from rvit_deploy.utils import Array
 
 
 class HostSlots:

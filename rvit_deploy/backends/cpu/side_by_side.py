@@ -13,7 +13,7 @@ from concurrent.futures import Future, wait
 from itertools import pairwise
 from typing import Any
 
-from rvit_deploy.utils.arrays import Array
+from rvit_deploy.utils import Array
 
 # Each part reads every weight, which takes too large a share of a smaller one's time.
 _LEAST_TOKENS = 192

@@ -13,11 +13,9 @@ from rvit_deploy.backends.cuda.device import Device
 from rvit_deploy.backends.cuda.executor import Executor
 from rvit_deploy.backends.cuda.scheduler import Scheduler
 from rvit_deploy.backends.protocol import MAX_LANES, Step, role_of
-from rvit_deploy.bundle.architecture import Role
-from rvit_deploy.bundle.graph_io import roles
-from rvit_deploy.bundle.manifest import Manifest
+from rvit_deploy.bundle import Manifest, Role, roles
 from rvit_deploy.errors import BackendError
-from rvit_deploy.utils.arrays import Array, Floats
+from rvit_deploy.utils import Array, Floats
 
 logger = logging.getLogger(__name__)
 
@@ -108,10 +106,12 @@ class GpuBackend:
         cosine, size = self._checks[role]
         if not cosine >= self_check.MIN_COSINE:
             found = "NaN" if math.isnan(cosine) else f"cosine {cosine:.4f}, under {self_check.MIN_COSINE},"
-            remedy = "--precision fp32, or another" if self.precision == "fp16" else "another"
+            remedy = "fp32, or another" if self.precision == "fp16" else "another"
             raise BackendError(
                 f"The {role} graph gave {found} on the reference inputs (batch of {size}, {self.name}, "
-                f"{self.precision}, {self._device.gpu}), so it is not used.\nTry {remedy} --backend."
+                f"{self.precision}, {self._device.gpu}), so it is not used.",
+                f"Try {remedy} {{option}}.",
+                option="backend",
             )
 
     def _start(
@@ -155,8 +155,9 @@ class GpuBackend:
 
     def _out_of_memory(self) -> BackendError:
         return BackendError(
-            f"{self._device.gpu} is out of memory at batch size {self.batch_size}. Free some of it "
-            "(nvidia-smi shows what holds it), or use a smaller --batch-size or backbone."
+            f"{self._device.gpu} is out of memory at batch size {self.batch_size}.",
+            "Free some of it (nvidia-smi shows what holds it), or use a smaller {option} or backbone.",
+            option="batch_size",
         )
 
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Protocol, TypeAlias
 
 from rvit_deploy.backends.cuda.probe import Gpu
-from rvit_deploy.utils.arrays import Array
+from rvit_deploy.utils import Array
 
 BLOCK_THREADS = 256
 

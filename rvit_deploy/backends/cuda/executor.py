@@ -5,8 +5,7 @@ from contextlib import ExitStack
 from typing import Protocol
 
 from rvit_deploy.backends.cuda.device import Launch
-from rvit_deploy.bundle.architecture import Role
-from rvit_deploy.bundle.manifest import Manifest
+from rvit_deploy.bundle import Manifest, Role
 
 
 class Program(Protocol):

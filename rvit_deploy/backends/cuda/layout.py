@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rvit_deploy.bundle.graph_io import Port
-from rvit_deploy.utils.arrays import Array
+from rvit_deploy.bundle import Port
+from rvit_deploy.utils import Array
 
 _ALIGNMENT = 256  # which TensorRT demands of every tensor
 

@@ -14,9 +14,7 @@ from rvit_deploy.backends.cuda.device import Device, Launch
 from rvit_deploy.backends.cuda.executor import Program
 from rvit_deploy.backends.cuda.probe import Gpu, use_gpu
 from rvit_deploy.backends.onnx_session import Provider, create_session, open_session
-from rvit_deploy.bundle.architecture import Role
-from rvit_deploy.bundle.graph_io import Port, input_ports, output_ports
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle, Port, Role, input_ports, output_ports
 from rvit_deploy.errors import BackendError, RvitError
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ import numpy as np
 from rvit_deploy.backends.cuda.device import BLOCK_THREADS, Event, Kernel, Launch
 from rvit_deploy.backends.cuda.probe import Gpu, use_gpu
 from rvit_deploy.errors import BackendError
-from rvit_deploy.utils.arrays import Array
+from rvit_deploy.utils import Array
 
 
 class BindingsDevice:

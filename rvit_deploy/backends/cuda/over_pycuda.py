@@ -10,7 +10,7 @@ import numpy as np
 from rvit_deploy.backends.cuda.device import BLOCK_THREADS, Event, Kernel, Launch
 from rvit_deploy.backends.cuda.probe import Gpu
 from rvit_deploy.errors import BackendError
-from rvit_deploy.utils.arrays import Array
+from rvit_deploy.utils import Array
 
 _STREAM_NON_BLOCKING = 1  # pycuda has no name for it
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from rvit_deploy.errors import BackendError
-from rvit_deploy.utils.validation import check_count
+from rvit_deploy.utils import check_count
 
 _LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _STUB_LIBRARY, _NO_DEVICE = 34, 100

@@ -1,4 +1,4 @@
-"""Chains upload, I, P and download on four streams. docs/internals/cuda-scheduler.md draws the order."""
+"""Chains upload, I, P and download on four streams. docs/development.md draws the order."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -12,11 +12,9 @@ from rvit_deploy.backends.cuda.device import Device
 from rvit_deploy.backends.cuda.executor import Executor, graph_precision
 from rvit_deploy.backends.cuda.slots import SlotPool
 from rvit_deploy.backends.cuda.stage import SLOTS, RingEntry, Stage, batch_sizes
-from rvit_deploy.bundle.architecture import Role
-from rvit_deploy.bundle.graph_io import input_ports, output_ports, state_ports
-from rvit_deploy.bundle.manifest import Manifest
+from rvit_deploy.bundle import Manifest, Role, input_ports, output_ports, state_ports
 from rvit_deploy.errors import BackendError
-from rvit_deploy.utils.arrays import Array, Floats
+from rvit_deploy.utils import Array, Floats
 
 # Takes a batch's features, in a buffer that is reused once it returns, or the error in their place.
 Delivery: TypeAlias = Callable[[Floats | Exception], None]

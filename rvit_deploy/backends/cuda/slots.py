@@ -7,7 +7,7 @@ from importlib.resources import files
 
 from rvit_deploy.backends.cuda.device import BLOCK_THREADS, Device
 from rvit_deploy.backends.cuda.layout import Layout, row_bytes
-from rvit_deploy.bundle.graph_io import Port
+from rvit_deploy.bundle import Port
 from rvit_deploy.errors import BackendError
 
 _SLOTS_IN_SLAB = 4

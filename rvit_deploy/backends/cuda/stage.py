@@ -7,8 +7,7 @@ from queue import SimpleQueue
 from rvit_deploy.backends.cuda.device import Device
 from rvit_deploy.backends.cuda.executor import Program
 from rvit_deploy.backends.cuda.layout import Layout, row_bytes
-from rvit_deploy.bundle.architecture import Role
-from rvit_deploy.bundle.graph_io import Port
+from rvit_deploy.bundle import Port, Role
 
 RING_LENGTH = 4
 SLOTS = Port("slots", (), "uint64")  # the address of each row's slot

@@ -11,12 +11,9 @@ from rvit_deploy.backends.cuda.wheels import check_driver
 from rvit_deploy.backends.tensorrt import plans
 from rvit_deploy.backends.tensorrt.bindings import load_tensorrt
 from rvit_deploy.backends.tensorrt.compiler import Compiler, Progress
-from rvit_deploy.bundle.architecture import Role
-from rvit_deploy.bundle.graph_io import roles
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle, Role, roles
 from rvit_deploy.errors import BackendError, OptionError, OutputError
-from rvit_deploy.utils.atomic_writes import check_writable, staged_file
-from rvit_deploy.utils.validation import check_count, check_threads
+from rvit_deploy.utils import check_count, check_threads, check_writable, staged_file
 
 logger = logging.getLogger(__name__)
 

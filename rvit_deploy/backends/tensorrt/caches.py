@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from rvit_deploy.utils.atomic_writes import staged_file
+from rvit_deploy.utils import staged_file
 
 
 def read_cache(path: Path) -> bytes:

@@ -13,10 +13,7 @@ from rvit_deploy.backends.cuda.probe import Gpu, use_gpu
 from rvit_deploy.backends.tensorrt.bindings import TensorRt
 from rvit_deploy.backends.tensorrt.caches import read_cache, write_cache
 from rvit_deploy.backends.tensorrt.fp32_sums import sum_in_fp32
-from rvit_deploy.bundle.architecture import Role
-from rvit_deploy.bundle.graph_io import input_ports
-from rvit_deploy.bundle.manifest import GraphEntry
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle, GraphEntry, Role, input_ports
 from rvit_deploy.errors import BackendError
 
 logger = logging.getLogger(__name__)

@@ -9,8 +9,7 @@ from rvit_deploy.backends.cuda.device import Device, Launch
 from rvit_deploy.backends.cuda.executor import Program
 from rvit_deploy.backends.tensorrt.plans import EngineCache
 from rvit_deploy.backends.tensorrt.runtime import Engine, load_engine
-from rvit_deploy.bundle.architecture import Role
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle, Role
 from rvit_deploy.errors import BackendError
 
 logger = logging.getLogger(__name__)

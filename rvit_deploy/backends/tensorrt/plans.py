@@ -14,9 +14,7 @@ from typing import Literal, Self, TypeAlias
 
 from rvit_deploy.backends.cuda.probe import Gpu
 from rvit_deploy.backends.tensorrt.bindings import TensorRt
-from rvit_deploy.bundle.architecture import Role
-from rvit_deploy.bundle.graph_io import roles
-from rvit_deploy.bundle.reader import Bundle, describe_file
+from rvit_deploy.bundle import Bundle, Role, describe_file, roles
 from rvit_deploy.errors import BackendError, OptionError
 
 EngineCache: TypeAlias = str | os.PathLike[str] | None
@@ -186,7 +184,9 @@ def check_precision(bundle: Bundle, precision: str) -> str:
 def gpu_precision(bundle: Bundle, precision: str | None) -> str:
     precision = check_precision(bundle, precision or default_precision(bundle))
     if precision not in ("fp32", "fp16"):
-        raise OptionError(f"A GPU runs fp32 or fp16. The {precision} graphs are for --backend cpu.")
+        raise OptionError(
+            "A GPU runs fp32 or fp16.", f"For {precision}, use {{option}}.", option="backend", value="cpu"
+        )
     return precision
 
 

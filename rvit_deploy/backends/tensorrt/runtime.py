@@ -9,9 +9,7 @@ from rvit_deploy.backends.cuda.probe import Gpu, use_gpu
 from rvit_deploy.backends.tensorrt.bindings import TensorRt, Transcript, load_tensorrt
 from rvit_deploy.backends.tensorrt.caches import read_cache, write_cache
 from rvit_deploy.backends.tensorrt.plans import EngineCache, build_command, plan_name, plan_state
-from rvit_deploy.bundle.architecture import Role
-from rvit_deploy.bundle.graph_io import Port, input_ports, output_ports
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle, Port, Role, input_ports, output_ports
 from rvit_deploy.errors import BackendError, OutputError
 
 logger = logging.getLogger(__name__)
@@ -110,7 +108,7 @@ class Engine:
         except OutputError as error:
             logger.log(
                 logging.DEBUG if saved else logging.WARNING,  # a read-only folder may have a good cache
-                "%s So each start compiles the kernels again. Build into a writable --engine-cache.",
+                "%s So each start compiles the kernels again. Build into a writable engine cache.",
                 error,
             )
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rvit_deploy.backends.protocol import MAX_LANES, Step
 from rvit_deploy.model.vit import ViT
-from rvit_deploy.utils.arrays import Array, Floats
+from rvit_deploy.utils import Array, Floats
 
 
 class EagerBackend:

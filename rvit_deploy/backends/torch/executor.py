@@ -14,9 +14,7 @@ from rvit_deploy.backends.cuda.device import Device, Launch
 from rvit_deploy.backends.cuda.executor import Program, graph_precision
 from rvit_deploy.backends.cuda.layout import row_bytes
 from rvit_deploy.backends.cuda.probe import Gpu
-from rvit_deploy.bundle.architecture import Role
-from rvit_deploy.bundle.graph_io import Port, input_ports, output_ports
-from rvit_deploy.bundle.manifest import Manifest
+from rvit_deploy.bundle import Manifest, Port, Role, input_ports, output_ports
 from rvit_deploy.errors import BackendError
 from rvit_deploy.model.steps import StepModule
 from rvit_deploy.model.transformer import Block

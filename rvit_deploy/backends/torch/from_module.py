@@ -8,13 +8,11 @@ from rvit_deploy.backends.cuda.drivers import open_device
 from rvit_deploy.backends.cuda.probe import find_gpu
 from rvit_deploy.backends.self_check import Reference
 from rvit_deploy.backends.torch.executor import TorchExecutor, check_torch
-from rvit_deploy.bundle.architecture import Role
-from rvit_deploy.bundle.graph_io import input_ports, roles, state_ports, text_port
-from rvit_deploy.bundle.manifest import Manifest
+from rvit_deploy.bundle import Manifest, Role, input_ports, roles, state_ports, text_port
 from rvit_deploy.model.backbone import Backbone, describe
 from rvit_deploy.model.rebuild import to_precision
 from rvit_deploy.model.steps import StepModule
-from rvit_deploy.utils.arrays import Array
+from rvit_deploy.utils import Array
 
 _REFERENCE_ROWS = 3
 

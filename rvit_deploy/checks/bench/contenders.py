@@ -4,15 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
-from itertools import cycle, islice
 
-from rvit_deploy.backends.protocol import Backend
-from rvit_deploy.bundle.architecture import PEncoder, VisionConfig
+from rvit_deploy.backends import Backend
+from rvit_deploy.bundle import PEncoder, VisionConfig
 from rvit_deploy.checks.bench.timing import Calls
-from rvit_deploy.runtime.batcher import Batcher, Lane
-from rvit_deploy.schedules.fixed import FixedSchedule
-from rvit_deploy.schedules.planner import PlannedFrame, Planner
-from rvit_deploy.utils.arrays import Floats, Pixels
+from rvit_deploy.runtime import Batcher, Lane
+from rvit_deploy.schedules import PlannedFrame, Planner
+from rvit_deploy.utils import Floats, Pixels
 
 
 def frames_per_round(batch_size: int, interleave: int) -> int:
@@ -26,8 +24,7 @@ def plan_frames(
     """Plan frames ahead of the timing: in `encode`, planning runs concurrently in the decoder's thread."""
     p_encoder: PEncoder = "residual" if vision.residual_widths else "cached"
     planner = Planner(grid=vision.grid, kept=kept, p_encoder=p_encoder, keep="change")
-    schedule = FixedSchedule(planner, interleave)
-    return [frame for picture in islice(cycle(pictures), count) for frame in schedule.add(picture)]
+    return [planner.plan_in_group(at, interleave, pictures[at % len(pictures)]) for at in range(count)]
 
 
 @contextmanager

@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from rvit_deploy.backends.protocol import Backend
+from rvit_deploy.backends import Backend, uses_gpu
 from rvit_deploy.backends.torch.eager import EagerBackend
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.checks.bench.contenders import frames_per_round, plan_frames, split_into_calls
 from rvit_deploy.checks.bench.rivals import LIBRARY_RIVALS
 from rvit_deploy.checks.bench.timing import time_in_turns
 from rvit_deploy.model.rebuild import rebuild_vision
-from rvit_deploy.runtime.batcher import Batcher
-from rvit_deploy.utils.arrays import Pixels
+from rvit_deploy.runtime import Batcher
+from rvit_deploy.utils import Pixels
 
 FULL, RESIDUAL = "full ViT", "ResidualViT"
 
@@ -46,7 +46,7 @@ def measure_model(
     with ExitStack() as cleanup:
         ours = cleanup.enter_context(closing(Batcher(backend, in_order=in_order)))
         vit, precision = rebuild_vision(bundle), "fp32"
-        if backend.name != "cpu":
+        if uses_gpu(backend.name):
             vit, precision = vit.half().to(f"cuda:{device}"), "fp16"
         eager = EagerBackend(vit, precision=precision, batch_size=max(batch_sizes))
         runners: list[tuple[Backend, Batcher]] = [

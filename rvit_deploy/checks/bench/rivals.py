@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from rvit_deploy.backends.protocol import Step
-from rvit_deploy.bundle.architecture import VisionConfig
-from rvit_deploy.utils.arrays import Array, Floats
-from rvit_deploy.utils.extras import require_extra
+from rvit_deploy.backends import Step
+from rvit_deploy.bundle import VisionConfig
+from rvit_deploy.utils import Array, Floats, require_extra
 
 
 def siglip_tower(vision: VisionConfig) -> Any:

@@ -11,14 +11,13 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from rvit_deploy.backends.protocol import MAX_LANES
+from rvit_deploy.backends import MAX_LANES
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import OptionError
-from rvit_deploy.live.stream import MAX_DELAY_SECONDS
-from rvit_deploy.runtime.settings import FrameOptions, check_seconds
-from rvit_deploy.utils.validation import check_count
-from rvit_deploy.video.source.provenance import describe_source_file
-from rvit_deploy.video.source.sources import source_name
+from rvit_deploy.options import FrameOptions
+from rvit_deploy.utils import check_count, check_number
+from rvit_deploy.video import describe_source_file, source_name
+from rvit_deploy.watching.workflow import MAX_DELAY_SECONDS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +72,7 @@ def measure_streams(
     """Each camera plays `video` in real time, over again if it is shorter than `seconds`."""
     if check_count("streams", streams) > MAX_LANES:
         raise OptionError(f"streams cannot be {streams}. One encoder takes at most {MAX_LANES}.")
-    seconds = check_seconds("seconds", seconds, least=0.1)
+    seconds = check_number("seconds", seconds, least=0.1)
     if describe_source_file(video) is None:
         raise OptionError(f"{source_name(video)} is no file. The cameras need a video file to play.")
     given: dict[str, Any] = dict(options)

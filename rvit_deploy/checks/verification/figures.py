@@ -6,9 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rvit_deploy.checks.verification.trials import Run, Trial
-from rvit_deploy.grounding.metrics import temporal_iou
-from rvit_deploy.grounding.moments import Moment
-from rvit_deploy.grounding.ranking import Ranking
+from rvit_deploy.grounding import Moment, Ranking, temporal_iou
 
 TOP = 5
 SAME_MOMENT_IOU = 0.5

@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from rvit_deploy.utils.arrays import Floats
-from rvit_deploy.utils.validation import check_count
+from rvit_deploy.utils import Floats, check_count
 
 _ROWS_AT_ONCE = 1024
 

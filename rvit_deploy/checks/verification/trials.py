@@ -10,16 +10,14 @@ from typing import Any
 import numpy as np
 
 from rvit_deploy.checks.verification.rival import interpolate, passes_for
-from rvit_deploy.encoder import Encoder, pipeline_of
+from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import VideoError
-from rvit_deploy.features.results import Features, Query
-from rvit_deploy.grounding.similarity import Similarity, compare_pieces
-from rvit_deploy.runtime.pipeline import Progress
-from rvit_deploy.runtime.settings import Settings, SourceOptions
-from rvit_deploy.utils.arrays import Array
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
+from rvit_deploy.features import Features, Query
+from rvit_deploy.grounding import Similarity, compare_pieces
+from rvit_deploy.options import SCHEDULE_OPTIONS, EncoderOptions, SourceOptions, among
+from rvit_deploy.runtime import Progress, Settings
+from rvit_deploy.utils import SAMPLE_VIDEO, Array
 
-_FULL_VIT: SourceOptions = {"schedule": "fixed", "interleave": 0, "budget": None, "quality": None}
 # By precision: an I-feature with a lower cosine to the full ViT's means that the picture has changed.
 _SAME_PICTURE = {"fp32": 0.9999, "fp16": 0.99, "int8": 0.9}
 
@@ -69,7 +67,8 @@ class Verifier:
     def try_video(self, source: str, progress: Progress | None = None) -> Trial:
         # The chosen settings go first, so that a cold disk can only count against them.
         chosen, chosen_seconds = _timed(self._encoder, source, self._options, progress)
-        every_frame = self._options | _FULL_VIT
+        unscheduled = {name: value for name, value in self._options.items() if name not in SCHEDULE_OPTIONS}
+        every_frame = among(SourceOptions, unscheduled | {"schedule": "fixed", "interleave": 0})
         full, full_seconds = _timed(self._reference, source, every_frame, progress)
         _check_unchanged(chosen, full)
 
@@ -110,18 +109,20 @@ class Verifier:
 
 @contextmanager
 def open_verifier(
-    arguments: dict[str, Any], options: SourceOptions, *, texts: Sequence[str], images: Sequence[Path]
+    arguments: EncoderOptions, options: SourceOptions, *, texts: Sequence[str], images: Sequence[Path]
 ) -> Iterator[Verifier]:
     """A Verifier with every timed graph loaded and warmed up. `arguments` are those of Encoder."""
     with ExitStack() as cleanup:
         reference = encoder = cleanup.enter_context(Encoder(**arguments))
-        settings = Settings.resolve(options, SourceOptions, pipeline_of(encoder).manifest)
-        used = _warm_up(encoder, settings, 0 if settings.interleave == 0 else 1).metadata["settings"]
+        settings = encoder.pipeline.settings(options)
+        used = _warm_up(encoder, settings, 0 if settings.options["interleave"] == 0 else 1).metadata[
+            "settings"
+        ]
         _warm_up(encoder, settings, 0)
-        graphs = pipeline_of(encoder).manifest.graphs
+        graphs = encoder.pipeline.manifest.graphs
         precision = next(each for each in ("fp32", "fp16", used["precision"]) if each in graphs)
         if precision != used["precision"]:
-            same_backend = {"backend": used["backend"], "precision": precision}
+            same_backend: EncoderOptions = {"backend": used["backend"], "precision": precision}
             if used["backend"] != "tensorrt":
                 same_backend["engine_cache"] = None
             reference = cleanup.enter_context(Encoder(**arguments | same_backend))
@@ -157,7 +158,7 @@ def _warm_up(encoder: Encoder, settings: Settings, interleave: int) -> Features:
         fps=2,
         end=1,
         interleave=interleave,
-        keep=settings.keep if settings.keep_given else None,
+        keep=settings.options["keep"] if "keep" in settings.given else None,
         decoder=video.decoder,
         motion_reader=video.motion_reader,
     )

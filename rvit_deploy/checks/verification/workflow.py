@@ -5,17 +5,18 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
-from rvit_deploy.batch.folders import Paths, find_files, reads_once
+from rvit_deploy.batch import Paths, find_files, reads_once
+from rvit_deploy.checks.verification.plot import plot_verification
 from rvit_deploy.checks.verification.report import VerifyReport
 from rvit_deploy.checks.verification.trials import open_verifier
 from rvit_deploy.errors import OptionError, VideoError
+from rvit_deploy.options import EncoderOptions, RunOptions, SourceOptions, among, validated
 from rvit_deploy.plots.figure import check_plot_path
-from rvit_deploy.plots.verification import plot_verification
-from rvit_deploy.runtime.pipeline import Progress
-from rvit_deploy.runtime.settings import split_options
-from rvit_deploy.video.source.sources import source_name
+from rvit_deploy.runtime import Progress
+from rvit_deploy.utils import check_number
+from rvit_deploy.video import source_name
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ def verify(
     min_cosine: float | None = None,
     plot: str | os.PathLike[str] | None = None,
     progress: Callable[[str], AbstractContextManager[Progress | None]] = lambda name: nullcontext(),
-    **options: Any,
+    **options: Unpack[RunOptions],
 ) -> VerifyReport:
     """Measure what some settings lose against the full ViT, and what they save, on these videos.
 
@@ -49,8 +50,9 @@ def verify(
         OptionError: An option is not valid, or a source is a pipe or a camera.
         BundleError, BackendError: As from `Encoder`.
     """
-    if min_cosine is not None and not -1 <= min_cosine <= 1:
-        raise OptionError(f"--min-cosine cannot be {min_cosine:g}. Give a cosine, from -1 to 1.")
+    options = validated(RunOptions, options)
+    if min_cosine is not None:
+        check_number("min_cosine", min_cosine, -1, 1)
     sources = {os.path.realpath(each.source): each.source for each in find_files(videos)}.values()
     for source in filter(reads_once, sources):
         raise OptionError(
@@ -64,7 +66,9 @@ def verify(
     trials, unreadable = [], []
     with (
         _without_repeated_warnings(),
-        open_verifier(*split_options(options), texts=texts, images=images) as verifier,
+        open_verifier(
+            among(EncoderOptions, options), among(SourceOptions, options), texts=texts, images=images
+        ) as verifier,
     ):
         for source in sources:
             try:
@@ -81,7 +85,7 @@ def verify(
         min_cosine=min_cosine,
     )
     for video, mean in report.below:
-        logger.error("%s has a mean cosine of %.6f, below --min-cosine %s.", video, mean, min_cosine)
+        logger.error("%s has a mean cosine of %.6f, below the least, %s.", video, mean, min_cosine)
     if plot and trials:
         plot_verification(trials, Path(plot))
     return report

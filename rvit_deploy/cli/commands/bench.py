@@ -11,18 +11,16 @@ import click
 from click.core import ParameterSource
 from tqdm import tqdm
 
-from rvit_deploy.backends.choice import open_backend
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.backends import open_backend, uses_gpu
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.checks.bench.streams import measure_streams
-from rvit_deploy.cli._options import PATH, WholeNumbers, backend_flags, json_flag
+from rvit_deploy.cli._options import PATH, WholeNumbers, json_flag, option_flags
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import BackendError, OptionError
+from rvit_deploy.options import BackendOptions, EncoderOptions, validated
 from rvit_deploy.plots.figure import check_plot_path
-from rvit_deploy.utils.extras import require_extra
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
-from rvit_deploy.utils.validation import MAX_BATCH_SIZE, check_count, check_threads
-from rvit_deploy.video.options import VideoOptions
-from rvit_deploy.video.reader import open_video
+from rvit_deploy.utils import MAX_BATCH_SIZE, SAMPLE_VIDEO, check_count, check_threads, require_extra
+from rvit_deploy.video import VideoOptions, open_video
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +48,7 @@ _PICTURES = 48
 @click.option("--seconds", type=float, default=20, help="How long the cameras play.")
 @click.option("--plot", type=PATH, help="Draw latency and throughput to this file.")
 @json_flag
-@backend_flags
+@option_flags(EncoderOptions, without=["batch_size"])
 def command(
     video: str | None,
     batch_sizes: tuple[int, ...] | None,
@@ -106,8 +104,10 @@ def command(
     from rvit_deploy.checks.bench.model_speed import measure_model
 
     torch.set_num_threads(threads)
-    backend = open_backend(bundle, flags.pop("backend"), batch_size=max(sizes or _GPU_BATCH_SIZES), **flags)
-    on_cpu = backend.name == "cpu"
+    backend = open_backend(
+        bundle, **validated(BackendOptions, flags | {"batch_size": max(sizes or _GPU_BATCH_SIZES)})
+    )
+    on_cpu = not uses_gpu(backend.name)
     if not on_cpu and not torch.cuda.is_available():
         backend.close()
         raise BackendError(
@@ -142,6 +142,6 @@ def command(
                 f"{s.p50_ms:11.1f}{s.p99_ms:11.1f}{s.speed_up:9.2f}x"
             )
     if plot:
-        from rvit_deploy.plots.speed import plot_speed
+        from rvit_deploy.checks.bench.plot import plot_speed
 
         plot_speed(speeds, title, plot)

@@ -7,26 +7,23 @@ from typing import Any
 import click
 from tqdm import tqdm
 
-from rvit_deploy.backends.tensorrt.build import LARGEST_BATCH_SIZE, build_plans, choose_gpu
-from rvit_deploy.backends.tensorrt.plans import MAX_BATCH_SIZE
-from rvit_deploy.bundle.reader import Bundle
-from rvit_deploy.cli._options import bundle_flag, device_flag, engine_cache_flag, threads_flag
+from rvit_deploy.backends import LARGEST_BATCH_SIZE, MAX_BATCH_SIZE, build_plans, choose_gpu
+from rvit_deploy.bundle import Bundle
+from rvit_deploy.cli._options import option_flags
+from rvit_deploy.options import EncoderOptions
 
 logger = logging.getLogger(__name__)
 
 
 @click.command("build")
-@bundle_flag
-@engine_cache_flag
+@option_flags(EncoderOptions, "bundle", "engine_cache", "device", "threads")
 @click.option("--precision", help="One that the bundle has.  [default: fp16 if it has that, else fp32]")
 @click.option(
     "--max-batch-size",
     type=click.IntRange(1, LARGEST_BATCH_SIZE),
     help=f"The most rows that a plan takes at once.  [default: {MAX_BATCH_SIZE}]",
 )
-@device_flag
 @click.option("--force", is_flag=True, help="Build even the plans that are ready.")
-@threads_flag
 def command(bundle: Path | None, device: int | None, **options: Any) -> None:
     """Build a bundle's TensorRT plans, for the GPU that is here."""
     opened = Bundle(bundle)

@@ -10,11 +10,11 @@ from tqdm import tqdm
 
 from rvit_deploy.cli._options import (
     PATH,
-    encoder_flags,
     json_flag,
-    source_flags,
+    option_flags,
 )
-from rvit_deploy.evaluation.classification import Verdict, accuracy, classify, find_videos
+from rvit_deploy.evaluation import Verdict, accuracy, classify, find_videos
+from rvit_deploy.options import RunOptions
 
 
 @click.command("classify")
@@ -23,8 +23,7 @@ from rvit_deploy.evaluation.classification import Verdict, accuracy, classify, f
 @click.option("--truth", type=PATH, help="A table of video,label.  [default: --labels, else folder names]")
 @click.option("--frames", type=click.IntRange(1), default=8, help="Evenly spread frames to average.")
 @json_flag
-@encoder_flags
-@source_flags
+@option_flags(RunOptions, without=["fps"])  # --frames sets each video's rate
 def command(
     sources: tuple[str, ...], labels: Path, truth: Path | None, frames: int, as_json: bool, **flags: Any
 ) -> None:
@@ -45,10 +44,6 @@ def command(
         figures = ", ".join(f"top-{rank} {share:.2f}%" for rank, share in shares.items())
         click.echo(f"Accuracy on {judged} videos with a true label: {figures}")
     sys.exit(int(not all(verdict.ranked for verdict in verdicts)))
-
-
-# --frames sets each video's rate.
-command.params = [parameter for parameter in command.params if parameter.name != "fps"]
 
 
 def _describe(verdict: Verdict) -> str:

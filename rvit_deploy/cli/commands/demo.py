@@ -6,18 +6,15 @@ from pathlib import Path
 
 import click
 
-from rvit_deploy.backends.choice import BACKENDS
-from rvit_deploy.cli._options import PATH, threads_flag
+from rvit_deploy.backends import uses_gpu
+from rvit_deploy.cli._options import PATH, option_flags
 from rvit_deploy.cli._progress import video_progress
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.export.workflow import export_bundle
-from rvit_deploy.grounding.confidence import WEAK
-from rvit_deploy.grounding.metrics import temporal_iou
-from rvit_deploy.grounding.ranking import answer
-from rvit_deploy.grounding.similarity import compare_pieces
+from rvit_deploy.grounding import WEAK, answer, compare_pieces, temporal_iou
+from rvit_deploy.options import EncoderOptions
 from rvit_deploy.plots.figure import check_plot_path
-from rvit_deploy.utils.extras import require_export
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO, SCENES
+from rvit_deploy.utils import SAMPLE_VIDEO, SCENES, require_export
 
 logger = logging.getLogger(__name__)
 
@@ -30,15 +27,14 @@ _FOUND_IOU = 0.5
 @click.option(
     "-o", "--output", type=PATH, default="demo", help="The folder for the bundle, features and plot."
 )
-@click.option("--backend", type=click.Choice(BACKENDS), default="cpu")
-@threads_flag
+@option_flags(EncoderOptions, "backend", "threads", backend="cpu")
 def command(output: Path, backend: str, threads: int | None) -> None:
     """Export a model, encode the embedded clip, and find each of its scenes."""
     require_export()
     bundle, plot = output / "bundle", output / "moments.png"
     check_plot_path(plot)
     logger.info("Fetching %s (1.5 GB, once).", BACKBONE)
-    precision = "fp32,int8" if backend == "cpu" else None
+    precision = None if uses_gpu(backend) else "fp32,int8"
     export_bundle(BACKBONE, bundle, precision=precision, build=False, threads=threads, report=click.echo)
 
     with (

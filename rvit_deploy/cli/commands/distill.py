@@ -9,14 +9,14 @@ from typing import Any
 import click
 from tqdm import tqdm
 
-from rvit_deploy.bundle.reductions import ReductionOptions
-from rvit_deploy.cli._options import PATH, device_flag, reduction_flags, threads_flag
+from rvit_deploy.bundle import ReductionOptions
+from rvit_deploy.cli._options import PATH, option_flags, reduction_flags
 from rvit_deploy.distillation.recipe import LOSSES, RECIPES, SAMPLINGS, Recipe
 from rvit_deploy.errors import OptionError
-from rvit_deploy.evaluation.captions import read_captions
-from rvit_deploy.utils.extras import require_export
-from rvit_deploy.utils.validation import check_threads
-from rvit_deploy.video.options import FITS
+from rvit_deploy.evaluation import read_captions
+from rvit_deploy.options import EncoderOptions
+from rvit_deploy.utils import check_threads, require_export
+from rvit_deploy.video import FITS
 
 
 def _by_recipe(setting: str) -> str:
@@ -60,8 +60,7 @@ def _by_recipe(setting: str) -> str:
 )
 @click.option("--restart", is_flag=True, help="Give up an unfinished run, and do not resume it.")
 @click.option("--backend", type=click.Choice(["auto", "cpu", "cuda"]), default="auto")
-@device_flag
-@threads_flag
+@option_flags(EncoderOptions, "device", "threads")
 def command(
     videos: tuple[str, ...],
     backbone: str,

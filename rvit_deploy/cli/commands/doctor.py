@@ -7,17 +7,13 @@ from typing import Any
 
 import click
 
-from rvit_deploy.backends.cuda.drivers import CUDA_DRIVERS
 from rvit_deploy.checks.doctor import examine
-from rvit_deploy.cli._options import bundle_flag, device_flag, engine_cache_flag, json_flag
+from rvit_deploy.cli._options import json_flag, option_flags
+from rvit_deploy.options import EncoderOptions
 
 
 @click.command("doctor")
-@bundle_flag
-@click.option("--precision", help="Whose plans to check.  [default: fp16, if the bundle has it]")
-@device_flag
-@click.option("--cuda-driver", type=click.Choice(CUDA_DRIVERS), help="[default: cuda-bindings]")
-@engine_cache_flag
+@option_flags(EncoderOptions, "bundle", "precision", "device", "cuda_driver", "engine_cache")
 @json_flag
 def command(as_json: bool, **flags: Any) -> None:
     """Check the GPU, the libraries and a bundle's plans. Exits 1 on a fault."""

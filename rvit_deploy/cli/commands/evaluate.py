@@ -10,16 +10,20 @@ from typing import Any
 import click
 from tqdm import tqdm
 
-from rvit_deploy.cli._options import PATH, encoder_flags, json_flag
+from rvit_deploy.cli._options import PATH, json_flag, option_flags
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import OptionError
-from rvit_deploy.evaluation.across_videos import retrieve_across
-from rvit_deploy.evaluation.annotations import read_annotations
-from rvit_deploy.evaluation.predictions import read_predictions
-from rvit_deploy.evaluation.queries import has_text_tower
-from rvit_deploy.evaluation.retrieval import Retrieved, find_features, retrieve
-from rvit_deploy.grounding.metrics import THRESHOLDS, Recall, recall
-from rvit_deploy.grounding.presets import RULES
+from rvit_deploy.evaluation import (
+    Retrieved,
+    find_features,
+    has_text_tower,
+    read_annotations,
+    read_predictions,
+    retrieve,
+    retrieve_across,
+)
+from rvit_deploy.grounding import RULES, THRESHOLDS, Recall, recall
+from rvit_deploy.options import EncoderOptions
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +44,7 @@ logger = logging.getLogger(__name__)
     "--min-confidence", type=float, help="With --across-videos: one more level to score absence at."
 )
 @json_flag
-@encoder_flags
+@option_flags(EncoderOptions)
 def command(
     annotations: Path,
     predictions: Path | None,

@@ -4,9 +4,10 @@ from typing import Any
 
 import click
 
-from rvit_deploy.bundle.architecture import P_ENCODERS
-from rvit_deploy.cli._options import PATH, reduction_flags, threads_flag
+from rvit_deploy.bundle import P_ENCODERS
+from rvit_deploy.cli._options import PATH, option_flags, reduction_flags
 from rvit_deploy.export.workflow import export_bundle
+from rvit_deploy.options import EncoderOptions
 
 
 @click.command("export")
@@ -26,7 +27,7 @@ from rvit_deploy.export.workflow import export_bundle
 @click.option("--calibration", type=PATH, help="Videos or pictures for int8.  [default: the embedded clip]")
 @click.option("--build/--no-build", default=True, help="Build plans too, if TensorRT and a GPU are here.")
 @click.option("--allow-collapse", is_flag=True, help="Export even if the P-features have collapsed.")
-@threads_flag
+@option_flags(EncoderOptions, "threads")
 def command(**flags: Any) -> None:
     """Turn a model into a bundle of graphs, and check them."""
     export_bundle(**flags, report=click.echo)

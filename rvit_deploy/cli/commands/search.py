@@ -3,41 +3,49 @@
 import json
 import logging
 import sys
+from collections.abc import Iterable
 from dataclasses import asdict, fields
 from functools import partial
-from math import inf
 from pathlib import Path
 from typing import Any
 
 import click
 from tqdm import tqdm
 
+from rvit_deploy.batch import STANDARD_INPUT, Found
 from rvit_deploy.cli._options import (
     PATH,
-    encoder_flags,
     json_flag,
-    source_flags,
+    option_flags,
+    query_flags,
 )
 from rvit_deploy.cli._progress import video_progress
-from rvit_deploy.encoder import Encoder, pipeline_of
+from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import OptionError
-from rvit_deploy.grounding.moments import Moment, is_weak, merit
-from rvit_deploy.grounding.presets import RULES, find_preset, preset_options
-from rvit_deploy.grounding.ranking import Answer, answer
-from rvit_deploy.library.reader import Hit, only_library
+from rvit_deploy.features import Features
+from rvit_deploy.grounding import (
+    RULES,
+    Answer,
+    Moment,
+    PresetName,
+    Ranked,
+    find_preset,
+    is_weak,
+    merit,
+    preset_options,
+)
+from rvit_deploy.library import Hit, LibraryReader
+from rvit_deploy.options import EncoderOptions, RunOptions, SourceOptions, among, validated
 from rvit_deploy.plots.figure import check_plot_path
-from rvit_deploy.runtime.settings import split_options
-from rvit_deploy.searching.exports import FootageFinder, as_csv, as_vtt, cut_clips
-from rvit_deploy.searching.workflow import compare_sources, find_sources, read_source
-from rvit_deploy.utils.atomic_writes import check_writable
+from rvit_deploy.searching import Files, as_csv, as_vtt, cut_clips, open_collection
+from rvit_deploy.utils import check_writable
 
 logger = logging.getLogger(__name__)
 
 
 @click.command("search")
 @click.argument("sources", metavar="VIDEO_FEATURES_FOLDER_OR_LIBRARY...", nargs=-1, required=True)
-@click.option("--query", "texts", multiple=True, help="A sentence, or a classifier's label. May be repeated.")
-@click.option("--image", "images", type=PATH, multiple=True, help="A picture to look for. May be repeated.")
+@query_flags
 @click.option("--top", type=click.IntRange(1), default=5, help="Moments for each query.")
 @click.option("--preset", type=click.Choice(RULES), help="One of the paper's rules, and not the default one.")
 @click.option("--min-confidence", type=float, help="Drop moments whose confidence, from 0 to 1, is lower.")
@@ -46,14 +54,13 @@ logger = logging.getLogger(__name__)
 @click.option("--clips", type=PATH, help="Cut each moment to an MP4 file in this folder.")
 @click.option("--format", "form", type=click.Choice(["text", "json", "csv", "vtt"]), help="[default: text]")
 @json_flag
-@encoder_flags
-@source_flags
+@option_flags(RunOptions)
 def command(
     sources: tuple[str, ...],
-    texts: tuple[str, ...],
-    images: tuple[Path, ...],
+    query: tuple[str, ...],
+    image: tuple[Path, ...],
     top: int,
-    preset: str | None,
+    preset: PresetName | None,
     min_confidence: float | None,
     exact: bool,
     plot: Path | None,
@@ -63,7 +70,7 @@ def command(
     **flags: Any,
 ) -> None:
     """Find the moments that match a query, in videos, in their feature files or in a library."""
-    if not texts and not images:
+    if not query and not image:
         raise OptionError("There is nothing to look for. Give --query TEXT or --image FILE.")
     if as_json and form not in (None, "json"):
         raise OptionError(f"--json does not go with --format {form}. Leave one of them out.")
@@ -77,23 +84,15 @@ def command(
         logger.error("%s", error)
         errors.append(error)
 
-    arguments, options = split_options(flags)
-    library = only_library(sources, options)
-    found = [] if library else find_sources(sources, report)
-    most_errors = inf if library else len(errors) + len(found)
-    with Encoder(**arguments) as encoder:
-        options = preset_options(preset, pipeline_of(encoder).manifest, options)
-        queries = encoder.encode_text(texts) + encoder.encode_image(images, fit=options.get("fit"))
-        rule: dict[str, Any] = {"top": top, "preset": preset, "min_confidence": min_confidence}
-        finder, threads = FootageFinder(), pipeline_of(encoder).threads
-        if library:
-            answers = library.answers(queries, exact=exact, unreadable=lambda _, error: report(error), **rule)
-        else:
-            read = partial(read_source, encoder=encoder, options=options, video_progress=video_progress)
-            files = tqdm(found, unit="file", leave=False, disable=None if len(found) > 1 else True, delay=1)
-            videos = compare_sources(files, queries, read, report)
-            answers = answer(finder.noting(videos) if clips else videos, queries, curves=bool(plot), **rule)
-    if len(errors) >= most_errors:
+    given, rule = validated(RunOptions, flags), Ranked(top=top, preset=preset, min_confidence=min_confidence)
+    videos = open_collection(sources, given, exact=exact, on_error=report, plotted=bool(plot))
+    with Encoder(**among(EncoderOptions, given)) as encoder:
+        options = preset_options(preset, encoder.pipeline.manifest, among(SourceOptions, given))
+        queries = encoder.encode_text(query) + encoder.encode_image(image, fit=options.get("fit"))
+        if isinstance(videos, Files):
+            videos.encode, videos.counting = partial(_encode, encoder, options), _with_bar
+        answers = videos.answers(queries, rule)
+    if errors and isinstance(videos, Files) and not videos.searched:
         sys.exit(1)
     for each in answers:
         if not each.moments:
@@ -102,9 +101,12 @@ def command(
     hits = [(each.query.text, moment) for each in answers for moment in each.moments]
     hits.sort(key=lambda hit: -merit(hit[1], find_preset(preset)))
     records = [{"query": text} | asdict(moment) for text, moment in hits]
-    columns = ["query", *(field.name for field in fields(Hit if library else Moment))]
+    columns = [
+        "query",
+        *(field.name for field in fields(Hit if isinstance(videos, LibraryReader) else Moment)),
+    ]
     if clips:
-        paths = cut_clips(hits, library.footage if library else finder.find, clips, threads, report)
+        paths = cut_clips(hits, videos.footage, clips, encoder.pipeline.threads, report)
         for record, path in zip(records, paths, strict=True):
             record["clip"] = path and str(path)
         columns.append("clip")
@@ -117,8 +119,18 @@ def command(
     if plot:
         from rvit_deploy.plots.moments import plot_moments
 
-        plot_moments(library.with_curves(answers, **rule) if library else answers, plot)
+        plot_moments(videos.with_curves(answers, rule), plot)
     sys.exit(int(bool(errors)))
+
+
+def _encode(encoder: Encoder, options: SourceOptions, video: Found) -> Features:
+    with video_progress(video.name.name) as progress:
+        source = sys.stdin.buffer if video.source == STANDARD_INPUT else video.source
+        return encoder.encode(source, progress=progress, **options)
+
+
+def _with_bar(files: list[Found]) -> Iterable[Found]:
+    return tqdm(files, unit="file", leave=False, disable=None if len(files) > 1 else True, delay=1)
 
 
 def _write_utf8(text: str) -> None:

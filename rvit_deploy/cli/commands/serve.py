@@ -7,15 +7,13 @@ from typing import Any
 
 import click
 
-from rvit_deploy.backends.protocol import MAX_LANES
-from rvit_deploy.cli._options import PATH, Function, encoder_flags
+from rvit_deploy.backends import MAX_LANES
+from rvit_deploy.cli._options import PATH, Function, option_flags
 from rvit_deploy.encoder import Encoder
-from rvit_deploy.library.layout import check_marker
-from rvit_deploy.library.reader import LibraryReader
-from rvit_deploy.library.vector_index import require_index
-from rvit_deploy.service.access import check_origins, listen, read_key, resolve
+from rvit_deploy.library import LibraryReader, check_marker, require_index
+from rvit_deploy.options import EncoderOptions
 from rvit_deploy.service.limits import Limits
-from rvit_deploy.utils.extras import require_extra
+from rvit_deploy.utils import require_extra
 
 
 def _limit(
@@ -36,18 +34,19 @@ def _limit(
 @_limit("max_queued", "Further videos that may upload or wait. The next gets 429.", least=0)
 @_limit("max_work_seconds", "The longest that one video may take to encode.")
 @_limit("stall_seconds", "How long an upload or a reply may stand still.")
-@encoder_flags
+@option_flags(EncoderOptions)
 def command(host: str, port: int, library: Path | None, origins: tuple[str, ...], **flags: Any) -> None:
     """Serve video features, search and text embeddings over HTTP.
 
     If RVIT_API_KEY is set, clients must send it as a bearer token.
     """
+    require_extra("serve", "fastapi", "uvicorn", "python_multipart", "prometheus_client", "itsdangerous")
+    from rvit_deploy.service.access import check_origins, listen, read_key, resolve
+    from rvit_deploy.service.server import serve
+
     key = read_key()
     addresses = resolve(host, port, has_key=key is not None)
     allowed = check_origins(origins, has_key=key is not None)
-    require_extra("serve", "fastapi", "uvicorn", "python_multipart", "prometheus_client")
-    from rvit_deploy.service.server import serve
-
     limits = Limits(**{field.name: flags.pop(field.name) for field in fields(Limits)})
     with Encoder(**flags) as encoder:
         if library:

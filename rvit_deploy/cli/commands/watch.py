@@ -5,11 +5,10 @@ from typing import Any
 
 import click
 
-from rvit_deploy.cli._options import PATH, encoder_flags, source_flags
-from rvit_deploy.grounding.confidence import WEAK
-from rvit_deploy.grounding.events import MAX_SECONDS, MIN_SECONDS
-from rvit_deploy.live.stream import TIMEOUT_SECONDS
-from rvit_deploy.utils.signals import stopping_on_signals
+from rvit_deploy.cli._options import PATH, option_flags, query_flags
+from rvit_deploy.grounding import MAX_SECONDS, MIN_SECONDS, WEAK
+from rvit_deploy.options import LiveRunOptions
+from rvit_deploy.utils import stopping_on_signals
 from rvit_deploy.watching.event import json_line
 from rvit_deploy.watching.run import is_all_live
 from rvit_deploy.watching.workflow import MAX_DELAY_SECONDS, SEGMENT_SECONDS, watch
@@ -17,8 +16,7 @@ from rvit_deploy.watching.workflow import MAX_DELAY_SECONDS, SEGMENT_SECONDS, wa
 
 @click.command("watch")
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
-@click.option("--query", multiple=True, help="A sentence, or a classifier's label. May be repeated.")
-@click.option("--image", type=PATH, multiple=True, help="A picture to look for. May be repeated.")
+@query_flags
 @click.option("--min-confidence", type=float, default=WEAK, help="What an event needs to start, from 0 to 1.")
 @click.option("--min-seconds", type=float, default=MIN_SECONDS, help="How long a query must match first.")
 @click.option(
@@ -31,22 +29,7 @@ from rvit_deploy.watching.workflow import MAX_DELAY_SECONDS, SEGMENT_SECONDS, wa
 @click.option("--snapshots", type=PATH, metavar="FOLDER", help="Keep each event's best frame.")
 @click.option("-o", "--output", type=PATH, metavar="FOLDER", help="Also write the features, in segments.")
 @click.option("--segment-seconds", type=float, help=f"Their length.  [default: {SEGMENT_SECONDS:g}]")
-@encoder_flags
-@source_flags
-@click.option(
-    "--live/--no-live",
-    default=None,
-    help="Reconnect, and drop frames rather than fall behind.  [default: for RTSP and RTMP]",
-)
-@click.option(
-    "--max-delay-seconds",
-    type=float,
-    default=MAX_DELAY_SECONDS,
-    help="How long a frame may wait for a batch.",
-)
-@click.option(
-    "--timeout-seconds", type=float, default=TIMEOUT_SECONDS, help="How long a live source may send nothing."
-)
+@option_flags(LiveRunOptions, max_delay_seconds=MAX_DELAY_SECONDS)
 def command(**flags: Any) -> None:
     """Watch cameras or files, and print a line of JSON when a query starts and when it ends.
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rvit_deploy.bundle.architecture import TextConfig, VisionConfig
+from rvit_deploy.bundle import TextConfig, VisionConfig
 from rvit_deploy.errors import ExportError
 from rvit_deploy.model.backbone import CLIP_MEAN, CLIP_STD, Blueprint, RawWeights
 from rvit_deploy.model.families import hugging_face as hf

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from rvit_deploy.bundle.architecture import Activation
+from rvit_deploy.bundle import Activation
 from rvit_deploy.errors import ExportError
 from rvit_deploy.model.backbone import Weights, per_channel
 from rvit_deploy.model.repository import Repository

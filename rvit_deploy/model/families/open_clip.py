@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from rvit_deploy.bundle.architecture import Activation, Fit, TextConfig, VisionConfig
+from rvit_deploy.bundle import Activation, TextConfig, VisionConfig
 from rvit_deploy.errors import ExportError
 from rvit_deploy.model.backbone import CLIP_MEAN, CLIP_STD, Blueprint, RawWeights, Weights, per_channel
 from rvit_deploy.model.tensors import in_blocks, refuse_leftovers, require, split_qkv, take
+from rvit_deploy.options import Fit
 from rvit_deploy.text.vocabulary import VOCABULARY_SIZE
 
 # Any other setting must be at open_clip's default.
@@ -128,7 +129,7 @@ def read_weights(blueprint: Blueprint, state: Weights, origin: str) -> tuple[Blu
     if widths and widths[-1] != blueprint.vision.width:
         raise ExportError(
             f"The residual tokenizer of {origin} makes tokens of width {widths[-1]}, "
-            f"but the backbone's width is {blueprint.vision.width}. Name the --backbone that it belongs to."
+            f"but the backbone's width is {blueprint.vision.width}. Name the backbone that it belongs to."
         )
     refuse_leftovers(
         state, r"logit_(scale|bias)|(text\.)?attn_mask|input_resolution|context_length|vocab_size", origin

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any
 
-from rvit_deploy.bundle.architecture import ResizeFilter, TextConfig, TokenizerConfig, VisionConfig
+from rvit_deploy.bundle import ResizeFilter, TextConfig, TokenizerConfig, VisionConfig
 from rvit_deploy.errors import ExportError
 from rvit_deploy.model.backbone import Blueprint, RawWeights
 from rvit_deploy.model.families import hugging_face as hf

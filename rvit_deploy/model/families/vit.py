@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rvit_deploy.bundle.architecture import VisionConfig
+from rvit_deploy.bundle import VisionConfig
 from rvit_deploy.model.backbone import Blueprint, RawWeights
 from rvit_deploy.model.families import hugging_face as hf
 from rvit_deploy.model.repository import Repository

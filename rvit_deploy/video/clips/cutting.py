@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, cast
 import numpy as np
 
 from rvit_deploy.errors import VideoError
-from rvit_deploy.utils.arrays import Pixels
+from rvit_deploy.utils import Pixels
 from rvit_deploy.video.clips.sound import Sound
 from rvit_deploy.video.decode.decoding import Decoded
 from rvit_deploy.video.decode.sampling import SampleTimes

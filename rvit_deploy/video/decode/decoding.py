@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from rvit_deploy.errors import VideoError
-from rvit_deploy.utils.arrays import Array
+from rvit_deploy.utils import Array
 from rvit_deploy.video.decode.crops import coded_corner, container_crop
 from rvit_deploy.video.decode.timeline import Stamped
 from rvit_deploy.video.limits import MAX_PIXELS, check_picture_size

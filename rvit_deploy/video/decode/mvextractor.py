@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from rvit_deploy.errors import VideoError
-from rvit_deploy.utils.extras import require_extra
+from rvit_deploy.utils import require_extra
 from rvit_deploy.video.decode.decoding import Decoded
 from rvit_deploy.video.decode.timeline import Stamped
 

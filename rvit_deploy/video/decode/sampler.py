@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from rvit_deploy.errors import VideoError
-from rvit_deploy.utils.arrays import Array, Floats, Pixels
+from rvit_deploy.utils import Array, Floats, Pixels
 from rvit_deploy.video.decode.decoding import FRAMES_AT_ONCE, Decoded
 from rvit_deploy.video.decode.sampling import MotionWindow
 from rvit_deploy.video.options import VideoOptions

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rvit_deploy.utils.arrays import Floats, Pixels
+from rvit_deploy.utils import Floats, Pixels
 from rvit_deploy.video.limits import check_rows
 from rvit_deploy.video.options import VideoOptions
 from rvit_deploy.video.picture.stills import Still

@@ -20,8 +20,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from weakref import WeakSet
 
 from rvit_deploy.errors import RvitError
-from rvit_deploy.utils.background import in_background, result_of
-from rvit_deploy.utils.cores import usable_memory_bytes
+from rvit_deploy.utils import in_background, result_of, usable_memory_bytes
 from rvit_deploy.video.decode.decoding import Decoder, IrregularStreamError
 from rvit_deploy.video.decode.runs import Run, RunPlanner
 from rvit_deploy.video.decode.sampler import SKIPPED, Prepared, Sampler

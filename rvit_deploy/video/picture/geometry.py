@@ -7,10 +7,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from rvit_deploy.bundle.architecture import Fit
 from rvit_deploy.errors import OptionError
-from rvit_deploy.utils.arrays import Array, Floats, Pixels
-from rvit_deploy.video.options import Region
+from rvit_deploy.options import Fit, Region
+from rvit_deploy.utils import Array, Floats, Pixels
 
 Span: TypeAlias = tuple[float, float]
 # The part of the displayed picture to use, across and then down, as shares of its width and height.

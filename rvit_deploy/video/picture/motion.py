@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from rvit_deploy.utils.arrays import Array, Floats, Indices
+from rvit_deploy.utils import Array, Floats, Indices
 from rvit_deploy.video.picture.geometry import Axis, Layout
 
 # FFmpeg's decoders that export vectors. The others give none, and no error.

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rvit_deploy.errors import VideoError
-from rvit_deploy.utils.arrays import Pixels
+from rvit_deploy.utils import Pixels
 from rvit_deploy.video.limits import MAX_PIXELS, check_picture_size
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rvit_deploy.bundle.architecture import ResizeFilter
-from rvit_deploy.utils.arrays import Pixels
+from rvit_deploy.bundle import ResizeFilter
+from rvit_deploy.utils import Pixels
 from rvit_deploy.video.picture.filter_graphs import break_cycles
 from rvit_deploy.video.picture.geometry import Layout, Shape
 from rvit_deploy.video.picture.tone_mapping import HDR_TRANSFERS, USUAL_PEAK, tone_map

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rvit_deploy.utils.arrays import Array, Floats, Pixels
+from rvit_deploy.utils import Array, Floats, Pixels
 
 if TYPE_CHECKING:
     from av import VideoFrame

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy.backends.cpu.host_slots import HostSlots
-from rvit_deploy.bundle.graph_io import Port
+from rvit_deploy.bundle import Port
 from rvit_deploy.errors import BackendError
 
 SLOTS, BATCH, HEADS, PATCHES, WIDTH, KEPT = 6, 4, 2, 5, 3, 2

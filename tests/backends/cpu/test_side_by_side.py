@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy import Encoder
+from rvit_deploy.backends import open_session
 from rvit_deploy.backends.cpu import side_by_side
 from rvit_deploy.backends.cpu.side_by_side import run_parts, split_rows
-from rvit_deploy.backends.onnx_session import open_session
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle
 from tests import tiny
 from tests.backend_double import PATIENCE, eventually
 

@@ -54,10 +54,9 @@ def every_call(cuda_driver, path):
     import pytest
 
     from rvit_deploy import BackendError
-    from rvit_deploy.backends import choice
-    from rvit_deploy.backends.choice import open_backend
+    from rvit_deploy.backends import choice, open_backend
     from rvit_deploy.backends.cuda import over_bindings
-    from rvit_deploy.bundle.reader import Bundle
+    from rvit_deploy.bundle import Bundle
     from tests.backends.cuda.stand_ins import tensorrt_on
     from tests.backends.cuda.workload import collect, random_calls, submit_all
 
@@ -67,7 +66,7 @@ def every_call(cuda_driver, path):
 
     def run(name, **options):
         with closing(
-            open_backend(bundle, name, precision="fp32", batch_size=5, threads=1, **options)
+            open_backend(bundle, backend=name, precision="fp32", batch_size=5, threads=1, **options)
         ) as backend:
             return collect(submit_all(backend, calls))
 
@@ -96,7 +95,7 @@ def probe(path):
     import pytest
 
     from rvit_deploy import BackendError, Encoder
-    from rvit_deploy.backends.cuda.probe import NoGpuError, find_gpu
+    from rvit_deploy.backends import NoGpuError, find_gpu
 
     driver = start_driver()
     assert find_gpu() == driver.device.gpu
@@ -107,7 +106,7 @@ def probe(path):
             find_gpu()
         Encoder(path).close()
     driver.init_status = 803
-    with pytest.raises(BackendError, match=r"(?s)unusable.*error 803.*reboot.*--backend cpu"):
+    with pytest.raises(BackendError, match=r"(?s)unusable.*error 803.*reboot.*backend='cpu'"):
         Encoder(path)
 
 

@@ -9,13 +9,11 @@ from unittest import mock
 
 import numpy as np
 
-from rvit_deploy.backends import choice
+from rvit_deploy.backends import choice, open_session
 from rvit_deploy.backends.cuda import onnx_executor
 from rvit_deploy.backends.cuda.layout import row_bytes
-from rvit_deploy.backends.onnx_session import open_session
 from rvit_deploy.backends.tensorrt import executor as tensorrt_executor
-from rvit_deploy.bundle.graph_io import input_ports, output_ports
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle, input_ports, output_ports
 
 
 @cache

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from rvit_deploy import BackendError, Encoder
-from rvit_deploy.backends.choice import open_backend
+from rvit_deploy.backends import open_backend
 from rvit_deploy.backends.cuda import onnx_executor
 from rvit_deploy.backends.cuda.slots import SlotPool
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle
 from tests import tiny
 from tests.backends.cuda.simulator import SimulatedDevice
 from tests.backends.cuda.stand_ins import machine_with
@@ -19,7 +19,7 @@ from tests.backends.cuda.workload import collect, random_calls, rows_for, submit
 
 
 def opened(path, name="tensorrt", precision="fp32"):
-    return closing(open_backend(Bundle(path), name, precision=precision, batch_size=4, threads=1))
+    return closing(open_backend(Bundle(path), backend=name, precision=precision, batch_size=4, threads=1))
 
 
 def compare_with_cpu(path, name, precision, has_graphs):

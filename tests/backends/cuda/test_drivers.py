@@ -19,6 +19,8 @@ from rvit_deploy.backends.cuda.device import Device
 from rvit_deploy.backends.cuda.over_pycuda import PycudaDevice
 from tests.backends.cuda.simulator import GPU
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[3]
 ASSETS = files("rvit_deploy") / "assets"
 

@@ -16,14 +16,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rvit_deploy import BackendError, Encoder
-from rvit_deploy.backends.choice import open_backend
+from rvit_deploy.backends import open_backend
 from rvit_deploy.backends.cuda import scheduler
 from rvit_deploy.backends.cuda.stage import batch_sizes
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle
 from tests import tiny
 from tests.backends.cuda.simulator import GPU, SimulatedDevice
 from tests.backends.cuda.stand_ins import machine_with
 from tests.backends.cuda.workload import collect, random_calls, rows_for, submit_all
+
+pytestmark = pytest.mark.slow
 
 TOLERANCE = 2e-5
 UPLOAD, I_STREAM, P_STREAM, DOWNLOAD = range(4)
@@ -40,7 +42,9 @@ def simulated(path, device, batch_size, **options):
     """Afterwards, nothing may be left: no memory, stream, event, engine or thread."""
     before = delivery_threads()
     with machine_with(device, **options) as engines:
-        backend = open_backend(Bundle(path), "tensorrt", precision="fp32", batch_size=batch_size, threads=1)
+        backend = open_backend(
+            Bundle(path), backend="tensorrt", precision="fp32", batch_size=batch_size, threads=1
+        )
         with closing(backend):
             yield backend
     device.check_clean()
@@ -55,7 +59,9 @@ def manifest(bundle):
 
 @pytest.fixture(scope="module")
 def on_cpu(bundle):
-    with closing(open_backend(Bundle(bundle), "cpu", precision="fp32", batch_size=32, threads=1)) as backend:
+    with closing(
+        open_backend(Bundle(bundle), backend="cpu", precision="fp32", batch_size=32, threads=1)
+    ) as backend:
         yield lambda calls: collect(submit_all(backend, calls))
 
 

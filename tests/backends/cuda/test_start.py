@@ -7,17 +7,18 @@ import numpy as np
 import pytest
 
 from rvit_deploy import BackendError, Encoder, VideoError
-from rvit_deploy.backends.choice import open_backend
+from rvit_deploy.backends import MAX_LANES, open_backend
 from rvit_deploy.backends.cuda.scheduler import Scheduler
-from rvit_deploy.backends.protocol import MAX_LANES
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle
 from tests.backends.cuda.simulator import GPU, SimulatedDevice
 from tests.backends.cuda.stand_ins import machine_with
 from tests.backends.cuda.workload import collect, random_calls, rows_for, submit_all
 
 
 def opened(path, name="tensorrt", batch_size=12):
-    return closing(open_backend(Bundle(path), name, precision="fp32", batch_size=batch_size, threads=1))
+    return closing(
+        open_backend(Bundle(path), backend=name, precision="fp32", batch_size=batch_size, threads=1)
+    )
 
 
 def step(path, kind, rows, slots=()):

@@ -1,4 +1,4 @@
-from rvit_deploy.backends.cuda.probe import Gpu
+from rvit_deploy.backends import Gpu
 
 
 def gpu(major, minor, index=0):

@@ -1,6 +1,6 @@
 """Our builder and runtime, run on the names and signatures of the real TensorRT 10, 11 and RTX bindings.
 
-RVIT_TENSORRT_BINDINGS names a folder with the subfolders 10 and 11. See docs/internals/cuda-scheduler.md.
+RVIT_TENSORRT_BINDINGS names a folder with the subfolders 10 and 11. See docs/development.md.
 """
 
 import json
@@ -14,11 +14,11 @@ from pathlib import Path
 
 import pytest
 
+from rvit_deploy.backends import is_build_output
 from rvit_deploy.backends.tensorrt import build as building
 from rvit_deploy.backends.tensorrt import compiler, runtime
 from rvit_deploy.backends.tensorrt.bindings import TensorRt
-from rvit_deploy.backends.tensorrt.plans import is_build_output
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import BackendError, OutputError
 from tests.backends.tensorrt.gpus import gpu
 from tests.backends.tensorrt.stand_in import StandIn
@@ -168,7 +168,7 @@ def test_rtx_kernels_that_cannot_be_saved_cost_only_a_warning(trt, build, load, 
     engine = load()
     engine.context(2048)
     engine.save_kernels()
-    assert ("writable --engine-cache" in caplog.text) == trt.library.is_rtx
+    assert ("writable engine cache" in caplog.text) == trt.library.is_rtx
 
 
 def test_timings_carry_over_unless_their_file_is_damaged(trt, build, tmp_path):

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from rvit_deploy.backends.cuda.probe import NoGpuError
+from rvit_deploy.backends import NoGpuError
 from rvit_deploy.backends.tensorrt import bindings, build
 from rvit_deploy.errors import BackendError
 

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rvit_deploy.backends import gpu_precision, plan_states
 from rvit_deploy.backends.tensorrt.bindings import TensorRt
-from rvit_deploy.backends.tensorrt.plans import PlanName, gpu_precision, plan_name, plan_state, plan_states
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.backends.tensorrt.plans import PlanName, plan_name, plan_state
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import OptionError
 from tests.backends.tensorrt.gpus import gpu
 
@@ -136,5 +137,5 @@ def test_names_read_back(opened, version, size, model, library):
 def test_int8_graphs_are_not_for_a_gpu():
     bundle = SimpleNamespace(manifest=SimpleNamespace(graphs={"fp32": {}, "int8": {}}))
     assert gpu_precision(bundle, None) == "fp32"
-    with pytest.raises(OptionError, match="int8 graphs are for --backend cpu"):
+    with pytest.raises(OptionError, match="For int8, use backend='cpu'"):
         gpu_precision(bundle, "int8")

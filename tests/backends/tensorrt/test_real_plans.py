@@ -13,19 +13,23 @@ from pathlib import Path
 
 import pytest
 
+from rvit_deploy.backends import plan_states
 from rvit_deploy.backends.tensorrt import build, compiler
 from rvit_deploy.backends.tensorrt.bindings import load_tensorrt
-from rvit_deploy.backends.tensorrt.plans import LOCK, plan_states
-from rvit_deploy.bundle.reader import Bundle
+from rvit_deploy.backends.tensorrt.plans import LOCK
+from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import BackendError
 from rvit_deploy.export import workflow
 from tests.backends.tensorrt.gpus import gpu
 from tests.export.models import reuse_traces, variant
 
-pytestmark = pytest.mark.skipif(
-    not find_spec("tensorrt_rtx") or bool(find_spec("tensorrt")),
-    reason="needs tensorrt-rtx-cu13, and not TensorRT, which would be used in its place",
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not find_spec("tensorrt_rtx") or bool(find_spec("tensorrt")),
+        reason="needs tensorrt-rtx-cu13, and not TensorRT, which would be used in its place",
+    ),
+]
 SCRIPT = Path(__file__).parents[3] / "export" / "build_engines.py"
 
 

@@ -2,7 +2,7 @@ import json
 import shutil
 from dataclasses import asdict
 
-from rvit_deploy.bundle.reader import describe_file
+from rvit_deploy.bundle import describe_file
 
 
 def with_damaged_p_encoder(bundle, copy):

@@ -13,7 +13,7 @@ from rvit_deploy import Encoder, Features, VideoError
 from rvit_deploy.checks.verification.figures import summarise
 from rvit_deploy.checks.verification.report import VerifyReport
 from rvit_deploy.checks.verification.trials import open_verifier
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
+from rvit_deploy.utils import SAMPLE_VIDEO
 from tests import tiny
 from tests.checks.verification.damage import with_damaged_p_encoder
 
@@ -287,9 +287,9 @@ def test_wrong_calls(cli, cached_bundle, still, tmp_path):
     for arguments, message in (
         (["-"], "only once"),
         ([tmp_path / "pipe"], "only once"),
-        ([still, "--min-cosine", "nan"], "from -1 to 1"),
-        ([still, "--min-cosine", 98], "from -1 to 1"),
-        ([still, "--budget", 0.5], "adaptive"),
+        ([still, "--min-cosine", "nan"], "--min-cosine cannot be"),
+        ([still, "--min-cosine", 98], "--min-cosine cannot be"),
+        ([still, "--budget", 0.5, "--interleave", 1], "--budget is for"),
         ([still, "--plot", tmp_path / "plot.txt"], "Cannot draw"),
     ):
         result = cli("verify", *arguments, "--bundle", cached_bundle, *CPU)

@@ -21,6 +21,8 @@ from tests.model.originals import (
 )
 from tests.tiny import cosines
 
+pytestmark = pytest.mark.slow
+
 CLASSIFIER = "ViTForImageClassification"
 
 

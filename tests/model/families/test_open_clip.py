@@ -119,7 +119,7 @@ def test_a_checkpoint_whose_activation_is_open_gets_a_warning(tmp_path, monkeypa
     load_backbone("B/32", checkpoint=file, p_encoder="cached")
     assert not caplog.text
     load_backbone("ViT-B-32", checkpoint=file, p_encoder="cached")
-    assert "--backbone ViT-B-32-quickgelu" in caplog.text
+    assert "backbone ViT-B-32-quickgelu" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_a_checkpoint_whose_activation_is_open_gets_a_warning(tmp_path, monkeypa
         pytest.param("x" * 300, "Unknown backbone", id="long"),
         ("ViT-B-32", "tags: openai"),
         ("ViT-B-32:nobody", "tags: openai"),
-        (__file__, "--checkpoint"),
+        (__file__, "as checkpoint"),
     ],
 )
 def test_a_name_that_gives_no_weights(name, message):
@@ -158,7 +158,7 @@ def test_a_checkpoint_is_known_by_its_content(tmp_path, folder, model, save, fil
 
 def test_residual_needs_a_trained_tokenizer(tmp_path, folder, model, caplog):
     torch.save(model.state_dict(), file := tmp_path / "plain.pt")
-    with pytest.raises(ExportError, match=r"no trained residual tokenizer.*--p-encoder cached"):
+    with pytest.raises(ExportError, match=r"no trained residual tokenizer.*p_encoder='cached'"):
         load_backbone(folder, checkpoint=file, p_encoder="residual")
     assert not load_backbone(folder, checkpoint=file).blueprint.vision.residual_widths
     assert "the P-encoder is `cached`" in caplog.text

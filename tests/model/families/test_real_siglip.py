@@ -12,6 +12,8 @@ from rvit_deploy.model.load import load_backbone, read_blueprint
 from rvit_deploy.text.sentences import SentenceTokenizer
 from tests.tiny import cosines
 
+pytestmark = pytest.mark.slow
+
 
 def fetched(load, name):
     try:

@@ -11,11 +11,11 @@ from PIL import Image
 
 from benchmarks.parity import perturb
 from rvit_deploy import Encoder
-from rvit_deploy.bundle.reductions import Reduction
+from rvit_deploy.bundle import Reduction
 from rvit_deploy.errors import BundleError, ExportError, OptionError
 from rvit_deploy.model import distilled
 from rvit_deploy.model.load import load_backbone, read_blueprint
-from rvit_deploy.utils.sample_video import SAMPLE_VIDEO
+from rvit_deploy.utils import SAMPLE_VIDEO
 from tests import tiny
 from tests.model import originals
 from tests.model.originals import PATCH, assert_same, edit_json

@@ -1,13 +1,62 @@
-"""Per-run counts of encoded, skipped and failed files, with repeated warnings collapsed."""
+"""A run over many videos, into a folder of feature files or into a library."""
 
 import logging
 import re
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Callable, Generator
+from contextlib import closing
 
 from rvit_deploy.batch.worker import Outcome
 
 logger = logging.getLogger(__name__)
+
+
+class Run(ABC):
+    """It is validated when it is made, before any work.
+
+    Attributes:
+        total: How many files it has.
+        errors: One for each subfolder that cannot be listed, and for each damaged file of a library.
+    """
+
+    total: int
+    errors: list[Exception]
+
+    @abstractmethod
+    def outcomes(self, on_seconds: Callable[[float], object]) -> Generator[Outcome, None, None]:
+        """Yield each file's outcome. Any thread may call `on_seconds`, with the seconds just encoded."""
+
+    def summary(self) -> list[str]:
+        return []
+
+    def follow(
+        self,
+        on_outcome: Callable[[Outcome], object],
+        on_summary: Callable[[str], object],
+        on_seconds: Callable[[float], object] = float,
+    ) -> None:
+        """Do the work. Failures are logged, and there is a summary however the run ends."""
+        tally = Tally(self.total)
+        try:
+            with closing(self.outcomes(on_seconds)) as outcomes:
+                for outcome in outcomes:
+                    tally.add(outcome)
+                    on_outcome(outcome)
+        finally:
+            if lines := (tally.finish() if tally.states else []) + self.summary():
+                on_summary("\n".join(lines))
+
+    def complete(self) -> list[Outcome]:
+        """Do the work for a Python caller, to whom `errors` are raised."""
+        outcomes: list[Outcome] = []
+        if not self.errors:
+            self.follow(outcomes.append, logger.info)
+        if self.errors:
+            raise self.errors[0]
+        return outcomes
+
 
 _MOST_ALIKE = 5
 
