@@ -163,6 +163,11 @@ def with_defaults(
     return cast(Options, usual | dict(among(kind, given)))
 
 
+def as_recorded(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A feature file's settings or recipe. An option that is newer than the file had its default."""
+    return {**with_defaults(SourceOptions, {}, settings.get("schedule")), **settings}
+
+
 SCHEDULE_OPTIONS = {
     name: each.schedules for name, (_, each) in declared(FrameOptions).items() if each.schedules
 }

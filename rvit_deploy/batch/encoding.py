@@ -111,7 +111,7 @@ class FolderRun(Run):
         elif live and "end" not in self._options:
             raise OptionError(
                 f"{live[0].name} is live, so it has no end.",
-                "Give {option}, or write it in segments.",
+                "Give {option} a time to stop at, or run: rvit-deploy encode --segment-seconds 60",
                 option="end",
             )
         if live and file_format == "npy":

@@ -13,7 +13,7 @@ from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import FeaturesError, OutputError, RvitError, VideoError
 from rvit_deploy.features import Features, plain_array, read_pieces, write_features
 from rvit_deploy.live import is_live
-from rvit_deploy.options import LiveOptions, SourceOptions
+from rvit_deploy.options import LiveOptions, SourceOptions, as_recorded
 from rvit_deploy.runtime import Progress, as_they_finish
 from rvit_deploy.utils import ARRAY_SUFFIX, is_disk_fault
 from rvit_deploy.video import (
@@ -80,12 +80,9 @@ class Worker:
         yield from as_they_finish(attempt, files, self._pipeline.decoding_threads)
 
     def why_other_recipe(self, recipe: dict[str, Any] | None) -> str | None:
-        """How features with this recipe differ from those that this worker makes, or None.
-
-        An option that is newer than the recipe is not compared.
-        """
-        ours = self._recipe
-        others = [name for name in ours if not recipe or recipe.get(name, ours[name]) != ours[name]]
+        """How features with this recipe differ from those that this worker makes, or None."""
+        theirs = as_recorded(recipe) if recipe else {}
+        others = [name for name, value in self._recipe.items() if theirs.get(name) != value]
         return f"it was made with another {', '.join(others)}" if others else None
 
     def _attempt(self, job: Job, check_wanted: Progress, *, on_seconds: Callable[[float], object]) -> Outcome:
@@ -146,7 +143,7 @@ class Worker:
         ):
             raise OutputError(
                 f"{job.output} holds the features of {other}.",
-                "Encode into another folder, or overwrite them.",
+                "Encode into another folder, or use the overwrite option.",
             )
         if live or describe_source_file(job.source) is None:
             return "only a local file can be told to be unchanged"

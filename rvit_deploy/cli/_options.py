@@ -50,7 +50,10 @@ def _flag(name: str, hint: Any, option: Option, default: object) -> Callable[[Fu
     meaning = option.meaning + (f"  [{'; '.join(notes)}]" if notes else "")
     if kind is bool:
         return click.option(
-            flag + f"/--no-{flag[2:]}" * (option.default is None), is_flag=True, default=None, help=meaning
+            flag + f"/--no-{flag[2:]}" * (option.default is not False),
+            is_flag=True,
+            default=None,
+            help=meaning,
         )
     return click.option(flag, type=kind, default=default, help=meaning)
 

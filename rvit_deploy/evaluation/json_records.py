@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from rvit_deploy.evaluation.lines import Line, TextFileError
@@ -19,7 +20,8 @@ def json_records(first: Line, lines: Iterator[Line]) -> Iterator[Record]:
     try:
         content = _parse(first, "".join(line.text for line in held))
     except TextFileError:
-        if not first.text.lstrip().startswith("{") or not first.text.rstrip().endswith(("}", "]")):
+        begin_as_records = [line.text.lstrip().startswith("{") for line in held if line.text.strip()]
+        if not all(begin_as_records) and not _is_whole(first):
             raise
         return (_record(line, _parse(line, line.text)) for line in held if line.text.strip())
     if isinstance(content, list):
@@ -29,6 +31,12 @@ def json_records(first: Line, lines: Iterator[Line]) -> Iterator[Record]:
     ):
         return (_record(first, value, repr(key), key) for key, value in content.items())
     return iter([_record(first, content)])
+
+
+def _is_whole(line: Line) -> bool:
+    with suppress(TextFileError):
+        return isinstance(_parse(line, line.text), dict)
+    return False
 
 
 def _parse(first: Line, text: str) -> Any:

@@ -16,6 +16,7 @@ from rvit_deploy.errors import FeaturesError, OptionError
 from rvit_deploy.features.calibration import Calibration
 from rvit_deploy.features.reading import read_pieces
 from rvit_deploy.features.writing import save
+from rvit_deploy.options import as_recorded
 from rvit_deploy.utils import Array, Floats
 
 # Rows that lie more than this many sampling steps apart have a gap between them.
@@ -153,9 +154,10 @@ class Features:
 
 def _identity(part: Features) -> dict[str, Any]:
     """What parts must share. One video may have been encoded in spans, so `start` and `end` are free."""
-    settings = {
-        name: value for name, value in part.metadata["settings"].items() if name not in ("start", "end")
-    }
+    settings = as_recorded(part.metadata["settings"])
+    del settings["start"], settings["end"]
+    if settings["schedule"] == "adaptive":  # a file gets no P pass
+        del settings["keep"]
     return {
         "model fingerprint": part.fingerprint,
         "feature size": part.features.shape[1],

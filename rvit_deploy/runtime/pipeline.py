@@ -74,7 +74,7 @@ class Pipeline:
         """The requested settings and the graphs' checksum. Resuming compares it with an output's."""
         recipe = self.metadata("", settings, [])["settings"]
         del recipe["backend"]  # backends agree to rounding, so a run may be resumed on another machine
-        if settings.options["schedule"] != "fixed":
+        if settings.options["schedule"] in ("quality", "adaptive"):
             del recipe["keep"]  # a file gets no P pass
         # The fingerprint covers the backbone alone, and two residual tokenizers may share it.
         graphs = self.manifest.graphs[recipe["precision"]]

@@ -55,6 +55,9 @@ def _choose_schedule(given: Mapping[str, Any], usual: ScheduleName) -> ScheduleN
     schedule = max(candidates, key=lambda each: sum(each in SCHEDULE_OPTIONS[name] for name in owners))
     for name, owner in owners.items():
         if schedule not in SCHEDULE_OPTIONS[name]:
-            cause = f"{name} is for the {owner} schedule, not for {schedule}."
+            other = (
+                "schedule" if "schedule" in given else next(each for each in owners if owners[each] != owner)
+            )
+            cause = f"{name} is for the {owner} schedule, and does not go with {other} {given[other]}."
             raise OptionError(cause, "Leave {option} out.", option=name)
     return schedule

@@ -24,7 +24,7 @@ _ROUND_SHARE = 0.6
 def make(setup: Setup, passes: Passes) -> Schedule:
     options, known = setup.options, read_calibration(setup.bundle)
     quality, loss = options["quality"] or 1, known.precision_errors.get(setup.precision, 0.0)
-    if quality > (most := round(1 - loss, 6)):
+    if quality > (most := round(1 - loss, 6)) and not options["budget"]:  # which comes before it
         raise OptionError(
             f"quality cannot be {quality:g} in {setup.precision}, which reaches {most:g} at most.",
             "Ask for less, or use {option}.",

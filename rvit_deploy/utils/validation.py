@@ -30,7 +30,9 @@ def check(name: str, value: object, kind: Any) -> Any:
     try:
         return _adapter(kind).validate_python(_plain(value), strict=True)
     except ValidationError as error:
-        rule = error.errors()[0]["msg"].replace("Input should", "It should")
+        first = error.errors()[0]
+        rule = first["msg"].replace("Input should", "Each number should" if first["loc"] else "It should")
+        rule = "It has too few numbers" if first["type"] == "missing" else rule
         raise OptionError(f"{name} cannot be {value!r}.", f"{rule}.", option=name) from None
 
 

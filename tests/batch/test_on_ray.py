@@ -175,7 +175,7 @@ def test_a_worker_keeps_the_only_features_of_a_video_that_has_gone(
     monkeypatch.setattr(logger, "setLevel", lambda level: None)
     worker = _RayWorker(output, {"bundle": cached_bundle, "backend": "cpu", "threads": 1}, {}, False)
     replies = worker(pa.table({"jobs": [pickle.dumps([Job("tuesday", str(tuesday), output)])]}))
-    assert "overwrite them" in pickle.loads(replies["reply"][-1].as_py()).reason
+    assert "overwrite option" in pickle.loads(replies["reply"][-1].as_py()).reason
     assert stamps(Path("out")) == before
 
 

@@ -95,7 +95,7 @@ def test_a_full_disk_ends_every_stream(cli, flags, video, monkeypatch):
     ("arguments", "message"),
     [
         (["rtsp://me:hunter2@127.0.0.1:1/a"], "rtsp://127.0.0.1:1/a is live, so it has no end"),
-        (["v.mp4", "--live"], "Give --end, or write"),
+        (["v.mp4", "--live"], "Give --end a time"),
         (["v.mp4", "--segment-seconds", "0"], "--segment-seconds cannot be 0"),
         (["v.mp4", "--segment-seconds", "nan"], "--segment-seconds cannot be nan"),
         (["v.mp4", "--max-delay-seconds", "-1"], "--max-delay-seconds cannot be -1"),

@@ -151,6 +151,7 @@ BAD = [
     (queries, CHARADES.encode() + "EF3 1 2##thé\n".encode("latin-1"), 3, "0xe9 is not UTF-8"),
     (queries, GOOD + GOOD[:-9] + "\n" + GOOD, 2, "not valid JSON"),
     (queries, GOOD[:-2] + "\n" + GOOD, 1, "not valid JSON"),
+    (queries, GOOD[:20] + "\n" + GOOD, 1, "not valid JSON"),
     (queries, GOOD + "\n" + GOOD, 3, "qid 7 is also on line 1"),
     (queries, GOOD + "5\n", 2, "must be a JSON object"),
     (queries, GOOD.replace("2.5", "true"), 1, "True is not a number"),

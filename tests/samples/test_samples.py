@@ -66,6 +66,10 @@ def test_a_library_opens_whole_and_its_videos_are_not_encoded_again(sample, tmp_
     for video in videos:
         (outcome,) = library.index(video, bundle=tmp_path / "bundle", backend="cpu", schedule=video.stem)
         assert outcome.state == "skipped"
+    (other,) = library.index(
+        videos[0], bundle=tmp_path / "bundle", backend="cpu", schedule="adaptive", quality=1
+    )
+    assert other.reason == "it was made with another quality"
 
 
 def test_a_bundle_of_format_1_has_the_quality_schedule(tmp_path):
