@@ -95,13 +95,13 @@ def test_a_bundle_that_lacks_the_phrases_gets_the_same_confidence_from_its_text_
     video = encoder.encode(cards)
     with Encoder(b32, backend="cpu", threads=1) as older:
         stored = older.pipeline.queries.stored
-        del stored["styles"], stored["blanks"]
+        del stored["styles"], stored["languages"], stored["blanks"]
         found = [ground(video, each.encode_text("cat")[0])[0].confidence for each in (encoder, older)]
     np.testing.assert_allclose(*found, atol=0.005)
 
 
 def test_a_short_phrase_that_names_a_place_needs_its_subject(encoder):
-    texts = ["a car on the road", "person in garden", "a car wash", "a hot dog"]
+    texts = ["a car on the road", "sheep in garden", "a car wash", "a hot dog"]
     assert [bool(each.calibration.subject) for each in encoder.encode_text(texts)] == [
         True,
         True,

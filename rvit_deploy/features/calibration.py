@@ -42,6 +42,7 @@ class Bank:
     Attributes:
         texts: `[N, D]`, their vectors.
         styles: `[S, D]`, orthonormal. They tell how a text is worded, and not what it is about.
+        word_styles: Those, and the directions of languages. Taking these out of a sentence would blur it.
         axes: `[K, D]`, the sentences' principal components, each as long as their deviation along it.
         variance: What the axes leave, in any direction.
         breadth: The sentences' mean deviation along their own directions.
@@ -51,6 +52,7 @@ class Bank:
 
     texts: Floats
     styles: Floats
+    word_styles: Floats
     axes: Floats
     variance: float
     breadth: float
@@ -71,6 +73,7 @@ class Bank:
         return cls(
             texts=texts,
             styles=styles,
+            word_styles=np.linalg.qr(np.vstack([styles, arrays.get("languages", none)]).T)[0].T,
             axes=axes,
             variance=variance,
             breadth=float(np.sqrt(np.square(_without(texts, styles) @ axes.T).sum(1) + variance).mean()),
@@ -116,12 +119,13 @@ class Calibration:
             word + wordiness * (sentence - word)
             for word, sentence in (_LINES, _BREADTH_WEIGHTS, _GENERALITY_WEIGHTS, _EXPANSIONS)
         )
-        direction, mean = _without(vector, bank.styles), bank.texts.mean(0)
+        styles = bank.styles if wordiness == 1 else bank.word_styles
+        direction, mean = _without(vector, styles), bank.texts.mean(0)
         breadth = float(bank.measure(direction[None])[0][0]) / bank.breadth
         nearness = np.vecdot(bank.texts, mean)
         generality = (vector @ mean / np.linalg.norm(vector) - nearness.mean()) / max(nearness.std(), 1e-6)
-        related = _without(bank.axes @ direction @ bank.axes, bank.styles)
-        direction = _without(direction + np.float32(expansion * breadth) * related, bank.styles)
+        related = _without(bank.axes @ direction @ bank.axes, styles)
+        direction = _without(direction + np.float32(expansion * breadth) * related, styles)
         return cls(
             direction=direction,
             offset=_PICTURES_SHARE * float(bank.pictures.mean(0) @ direction),

@@ -71,7 +71,7 @@ class QueryMaker:
         subject = phrases.find_subject(text)
         if (words := phrases.count_words(text, self.tokenizer.count_word_tokens)) < SENTENCE_WORDS:
             vector = vector + self.vectors([phrases.as_caption(text)])[0]
-            subject = subject if phrases.names_a_place(text) else None
+            subject = phrases.find_placed(text)
         if subject and subject not in self._subjects:
             both_ways = self.vectors([subject, phrases.as_caption(subject)])
             self._subjects[subject] = Calibration.for_text(both_ways.sum(0), bank, 1)

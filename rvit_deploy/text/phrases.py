@@ -5,6 +5,7 @@ They were written for this project. None is from a data set.
 
 import re
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 
@@ -13,6 +14,11 @@ from rvit_deploy.utils import Floats
 
 # These name nothing that a picture could show.
 _EMPTY = ("a photo", "an image", "a video", "something", "this is it", "lorem ipsum", "kdjfhs", "zxq vvt")
+# The same in other languages. Without these, a word's language hides much of its sense.
+_FOREIGN = (
+    *("una foto", "algo", "ein Foto", "etwas", "une photo", "quelque chose", "фото", "что-то"),
+    *("照片", "东西", "写真です", "사진", "صورة", "شيء", "तस्वीर", "कुछ"),
+)
 _NOUNS = (
     *("apple", "candle", "ladder", "pillow", "hammer", "bridge", "rabbit", "desert"),
     *("wallet", "nurse", "cloud", "bottle", "harbour", "fence", "piano", "spider"),
@@ -27,6 +33,31 @@ _SUBJECTS = frozenset(
     | {"animal", "dog", "dogs", "cat", "cats", "bird", "deer", "fox", "bear", "horse", "cow"}
     | {"vehicle", "car", "cars", "truck", "van", "bus", "bicycle", "motorcycle", "forklift", "train", "boat"}
     | {"package", "parcel", "smoke", "fire"}
+    | {
+        "somebody",
+        "guy",
+        "lady",
+        "boy",
+        "girl",
+        "kid",
+        "kids",
+        "stranger",
+        "intruder",
+        "visitor",
+        "pedestrian",
+    }
+    | {
+        "animals",
+        "birds",
+        "vehicles",
+        "trucks",
+        "lorry",
+        "tractor",
+        "bike",
+        "motorbike",
+        "scooter",
+        "cyclist",
+    }
 )
 _SUBJECT_WITHIN_WORDS = 4
 _PLACING = frozenset({"at", "by", "in", "on"})  # longer ones count as words, and make a sentence
@@ -52,6 +83,7 @@ _ARTICLES = frozenset(
         "ett",
     ]
 )
+_NO_SPACES = re.compile("[\u0e00-\u0eff\u3040-\u9fff]")  # Thai, Lao, Japanese and Chinese
 _FURTHER_TOKEN = 0.4  # of a word
 _LONGEST_PHRASE = 60  # characters
 
@@ -62,7 +94,7 @@ def as_caption(text: str) -> str:
 
 
 def embed_phrases(embed: Callable[[list[str]], Floats]) -> dict[str, Floats]:
-    """The arrays `styles` and `blanks` of a bundle's calibration."""
+    """The arrays `styles`, `languages` and `blanks` of a bundle's calibration."""
 
     def both_ways(texts: tuple[str, ...]) -> Floats:
         rows: Floats = embed([*texts, *map(as_caption, texts)]).reshape(2, len(texts), -1)
@@ -70,6 +102,7 @@ def embed_phrases(embed: Callable[[list[str]], Floats]) -> dict[str, Floats]:
 
     return {
         "styles": np.vstack([embed(list(_EMPTY)).mean(0), both_ways(_NOUNS).mean(1)]),
+        "languages": embed(list(_FOREIGN)),
         "blanks": np.stack([both_ways(texts).mean((0, 1)) for texts in _BLANKS]),
     }
 
@@ -84,8 +117,16 @@ def count_words(text: str, count_tokens: Callable[[str], int]) -> float:
     words = [
         word for word in _words(text) if word not in _ARTICLES and not (word.isascii() and len(word) < 3)
     ]
-    count = sum(1 + _FURTHER_TOKEN * (count_tokens(word) - 1) for word in words[:SENTENCE_WORDS])
+    count = sum(
+        1 + _FURTHER_TOKEN * _further_tokens(word, count_tokens(word)) for word in words[:SENTENCE_WORDS]
+    )
     return min(max(count, 1), SENTENCE_WORDS)
+
+
+def _further_tokens(word: str, tokens: int) -> int:
+    """No vocabulary has all of another alphabet's words whole. One that it spells out is still unknown."""
+    is_known = not word.isascii() and not _NO_SPACES.search(word) and tokens <= min(3, len(word) - 1)
+    return 0 if is_known else tokens - 1
 
 
 def find_subject(text: str) -> str | None:
@@ -93,9 +134,9 @@ def find_subject(text: str) -> str | None:
     return next((word for word in _words(text)[:_SUBJECT_WITHIN_WORDS] if word in _SUBJECTS), None)
 
 
-def names_a_place(text: str) -> bool:
-    """True of "a car on the road", and not of "a car wash"."""
-    return not _PLACING.isdisjoint(_words(text))
+def find_placed(text: str) -> str | None:
+    """The thing that a short text sets somewhere: "car" in "a car on the road", and none in "a car wash"."""
+    return next((word for word, after in pairwise(_words(text)) if after in _PLACING), None)
 
 
 def _words(text: str) -> list[str]:

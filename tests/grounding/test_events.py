@@ -15,7 +15,9 @@ from rvit_deploy.grounding import Detector, Rule
 # Frames lie in a plane. A text's match is 10 times their first coordinate.
 FIRST = np.float32([1, 0, 0, 0])
 NONE = np.zeros((0, 4), np.float32)
-BANK = Bank(texts=NONE, styles=NONE, axes=NONE, variance=1, breadth=1, blanks=NONE, pictures=NONE)
+BANK = Bank(
+    texts=NONE, styles=NONE, word_styles=NONE, axes=NONE, variance=1, breadth=1, blanks=NONE, pictures=NONE
+)
 MATCH = Calibration(direction=2.5 * FIRST, offset=0, line=0, unrelated_distance=0.5, bank=BANK)
 WORD = Query(vector=FIRST, fingerprint="one", calibration=MATCH)
 SENTENCE = replace(WORD, calibration=replace(MATCH, wordiness=1))
