@@ -112,14 +112,16 @@ class Calibration:
     subject: "Calibration | None" = None
 
     @classmethod
-    def for_text(cls, vector: Floats, bank: Bank, words: float = SENTENCE_WORDS) -> Self:
-        """`words` is how much the text says, from 1 to `SENTENCE_WORDS`."""
+    def for_text(
+        cls, vector: Floats, bank: Bank, words: float = SENTENCE_WORDS, *, english: bool = False
+    ) -> Self:
+        """`words` is how much the text says, from 1 to `SENTENCE_WORDS`. `english` is whether that is known."""
         wordiness = (words - 1) / (SENTENCE_WORDS - 1)
         line, breadth_weight, generality_weight, expansion = (
             word + wordiness * (sentence - word)
             for word, sentence in (_LINES, _BREADTH_WEIGHTS, _GENERALITY_WEIGHTS, _EXPANSIONS)
         )
-        styles = bank.styles if wordiness == 1 else bank.word_styles
+        styles = bank.styles if english or wordiness == 1 else bank.word_styles
         direction, mean = _without(vector, styles), bank.texts.mean(0)
         breadth = float(bank.measure(direction[None])[0][0]) / bank.breadth
         nearness = np.vecdot(bank.texts, mean)

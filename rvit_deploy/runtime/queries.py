@@ -74,7 +74,7 @@ class QueryMaker:
             subject = phrases.find_placed(text)
         if subject and subject not in self._subjects:
             both_ways = self.vectors([subject, phrases.as_caption(subject)])
-            self._subjects[subject] = Calibration.for_text(both_ways.sum(0), bank, 1)
+            self._subjects[subject] = Calibration.for_text(both_ways.sum(0), bank, 1, english=True)
         return replace(Calibration.for_text(vector, bank, words), subject=self._subjects.get(subject))
 
     @cached_property

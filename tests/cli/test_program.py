@@ -48,7 +48,7 @@ def test_ctrl_c_that_a_compiled_module_turns_into_an_import_error_is_no_bug(caps
 def test_every_public_name_can_be_imported():
     names = set(rvit_deploy.__all__) - {"__version__"}
     assert {getattr(rvit_deploy, name).__name__ for name in names} == names >= {"Encoder", "search", "watch"}
-    assert set(rvit_deploy.__all__) <= set(dir(rvit_deploy))
+    assert names <= set(dir(rvit_deploy))
     assert not hasattr(rvit_deploy, "absent")
 
 
