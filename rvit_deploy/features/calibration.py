@@ -115,7 +115,7 @@ class Calibration:
     def for_text(
         cls, vector: Floats, bank: Bank, words: float = SENTENCE_WORDS, *, english: bool = False
     ) -> Self:
-        """`words` is how much the text says, from 1 to `SENTENCE_WORDS`. `english` is whether that is known."""
+        """`words` is how much the text says, from 1 to `SENTENCE_WORDS`. Set `english` if it surely is."""
         wordiness = (words - 1) / (SENTENCE_WORDS - 1)
         line, breadth_weight, generality_weight, expansion = (
             word + wordiness * (sentence - word)

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from benchmarks.parity import SIGLIP_SENTENCES, clip_frames, siglip_features
-from rvit_deploy import Encoder, Features
+from rvit_deploy import Encoder, Features, ground
 from rvit_deploy.cli.commands.demo import ABSENT, BACKBONE
 from rvit_deploy.errors import DownloadError
 from rvit_deploy.model import load
@@ -42,6 +42,10 @@ def test_the_demo_finds_every_scene_by_its_sentence_with_transformers_features(c
     with Encoder(tmp_path / "bundle", backend="cpu", precision="fp32") as encoder:
         assert cosines(encoder.encode_image([square])[0], images[1]) > 0.9999
         assert cosines(encoder.encode_text(SIGLIP_SENTENCES), texts).min() > 0.9999
+        for query in encoder.encode_text(["cat", "gato", "Katze", "кошка", "猫"]):
+            assert ground(features, query, min_confidence=0.5)[0].end_seconds <= 8, query.text
+        for query in encoder.encode_text(["horse", "caballo", "Pferd", "лошадь", "马"]):
+            assert ground(features, query, min_confidence=0.5) == [], query.text
 
 
 def test_the_demo_has_no_other_model_to_fall_back_on(cli, tmp_path, monkeypatch):
