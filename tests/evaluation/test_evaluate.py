@@ -133,6 +133,13 @@ def test_the_preset_follows_the_format_unless_named(scenes, evaluate, flags, pre
 
 def test_the_default_rule_across_videos_and_absence(scenes, evaluate, tmp_path):
     features, queries = scenes
+    # The default rule reads each query's calibrated direction, and not its vector.
+    directions = np.stack([query.calibration.direction for query in queries])
+    rows = (2 * np.eye(3) - 1) @ np.linalg.pinv(directions).T  # for its own query, and against the others
+    features = replace(
+        features, features=np.repeat(rows / np.linalg.norm(rows, axis=1, keepdims=True), 60, 0)
+    )
+    features.save(tmp_path / "features/test/AB1.mp4.npz")
     dog = replace(features, features=np.tile(features.features[60], (180, 1)))
     dog.save(tmp_path / "features/AA0.mp4.npz")
     # The dog of AB1 loses to the equal one of AA0, which comes first, and rain is not where it is said to be.
