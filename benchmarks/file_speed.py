@@ -21,7 +21,7 @@ from rival import Rival
 
 from rvit_deploy import Encoder, Features
 from rvit_deploy.bundle import Bundle
-from rvit_deploy.checks.bench.timing import time_in_turns
+from rvit_deploy.checks.timing import time_in_turns
 from rvit_deploy.cli import run
 from rvit_deploy.utils import Array, usable_cores
 

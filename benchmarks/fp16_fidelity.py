@@ -13,10 +13,10 @@ import torch
 
 from rvit_deploy.bundle import token_rows
 from rvit_deploy.cli import run
-from rvit_deploy.export.true_fp16 import TrueFp16
+from rvit_deploy.export.checks import TrueFp16
 from rvit_deploy.model.load import load_backbone
 from rvit_deploy.model.rebuild import to_precision
-from rvit_deploy.model.vit import ViT
+from rvit_deploy.model.towers import ViT
 from rvit_deploy.options import Fit
 from rvit_deploy.schedules import keep_changed, to_patches
 from rvit_deploy.utils import Floats, Pixels

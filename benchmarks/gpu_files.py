@@ -24,7 +24,7 @@ from rvit_deploy import Encoder
 from rvit_deploy.backends import Backend, Gpu, find_gpu
 from rvit_deploy.backends.choice import BACKENDS
 from rvit_deploy.bundle import Bundle
-from rvit_deploy.checks.bench.timing import time_in_turns
+from rvit_deploy.checks.timing import time_in_turns
 from rvit_deploy.errors import RvitError, VideoError
 from rvit_deploy.options import SourceOptions
 from rvit_deploy.utils import Pixels, usable_cores

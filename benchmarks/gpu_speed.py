@@ -18,18 +18,30 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from rvit_deploy.backends import GPU_BACKENDS, Backend, find_gpu, open_backend
+from rvit_deploy.backends import GPU_BACKENDS, Backend, find_gpu, open_backend, open_device
+from rvit_deploy.backends.cuda.backend import GpuBackend
+from rvit_deploy.backends.self_check import Reference
 from rvit_deploy.backends.torch import executor as torch_executor
 from rvit_deploy.backends.torch.eager import EagerBackend
-from rvit_deploy.backends.torch.from_module import open_module
-from rvit_deploy.bundle import P_ENCODERS, Bundle, VisionConfig
-from rvit_deploy.checks.bench.contenders import frames_per_round, plan_frames, split_into_calls
-from rvit_deploy.checks.bench.timing import time_in_turns
+from rvit_deploy.backends.torch.executor import TorchExecutor, check_torch
+from rvit_deploy.bundle import (
+    P_ENCODERS,
+    Bundle,
+    Manifest,
+    Role,
+    VisionConfig,
+    input_ports,
+    roles,
+    state_ports,
+    text_port,
+)
+from rvit_deploy.checks.timing import frames_per_round, plan_frames, split_into_calls, time_in_turns
 from rvit_deploy.errors import RvitError
-from rvit_deploy.model.backbone import Blueprint, assemble, seeded_weights
+from rvit_deploy.model.backbone import Backbone, Blueprint, assemble, describe, seeded_weights
 from rvit_deploy.model.rebuild import rebuild_vision, to_precision
-from rvit_deploy.model.vit import ViT
+from rvit_deploy.model.towers import StepModule, ViT
 from rvit_deploy.runtime import Batcher, Lane
+from rvit_deploy.utils import Array
 
 L14 = VisionConfig(
     width=1024,
@@ -64,6 +76,64 @@ BATCH_SIZES = [3, 4, 6, 8, 16, 32, 64, 128, 256]
 INTERLEAVE, DROP = 2, 0.85
 EAGER = "full ViT, eager"
 TARGET = 2.3  # over EAGER, at the largest batch size
+_REFERENCE_ROWS = 3
+
+
+def open_module(
+    backbone: Backbone,
+    *,
+    precision: str,
+    batch_size: int,
+    drop: float | None = None,
+    device: int = 0,
+    cuda_driver: str | None = None,
+) -> GpuBackend:
+    """The backbone stays as it is, in FP32 on the CPU, where it gives the reference for the self-check."""
+    gpu = find_gpu(device)
+    check_torch(gpu)
+    cuda, manifest = open_device(gpu, cuda_driver), describe(backbone, drop)
+    executor = TorchExecutor(
+        cuda, manifest, precision, lambda role: to_precision(_tower(backbone, role), precision)
+    )
+    return GpuBackend(
+        cuda,
+        executor,
+        manifest,
+        lambda: _reference(backbone, manifest),
+        precision=precision,
+        batch_size=batch_size,
+    )
+
+
+def _tower(backbone: Backbone, role: Role) -> torch.nn.Module:
+    return backbone.text if role == "text" and backbone.text else backbone.vision
+
+
+def _reference(backbone: Backbone, manifest: Manifest) -> Reference:
+    generator, vision, kept = np.random.default_rng(0), manifest.vision, manifest.kept_patches
+    rows, side = _REFERENCE_ROWS, vision.image_size
+    arrays: dict[str, Array] = {
+        "pixels": generator.integers(0, 256, (rows, side, side, 3), np.uint8),
+        "patches": generator.integers(0, 256, (rows, kept, vision.patch_values), np.uint8),
+        "positions": np.stack([generator.permutation(vision.patches)[:kept] for _ in range(rows)]),
+    }
+    if text := manifest.text:
+        ids, table = (
+            generator.integers(0, text.vocabulary_size, (rows, text.context_length)),
+            backbone.token_table,
+        )
+        arrays[text_port(text).name] = ids if table is None else table[ids].astype(np.float32)
+    tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    for role in roles(manifest):
+        with torch.inference_mode():
+            step = StepModule(_tower(backbone, role), role, manifest.p_encoder)
+            features, *cache = step(*(tensors[port.name] for port in input_ports(manifest, role)))
+        arrays[f"{role}_features"] = features.numpy()
+        if role == ("i_cached" if manifest.p_encoder == "cached" else "i"):
+            tensors.update(
+                zip((port.name for port in state_ports(manifest)), cache or [features], strict=True)
+            )
+    return arrays
 
 
 def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:

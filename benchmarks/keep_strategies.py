@@ -11,7 +11,7 @@ import numpy as np
 from rvit_deploy import Encoder
 from rvit_deploy.cli import run
 from rvit_deploy.options import Keep
-from rvit_deploy.schedules.keep import KEEP_STRATEGIES
+from rvit_deploy.schedules.planner import KEEP_STRATEGIES
 from rvit_deploy.utils import Array
 
 

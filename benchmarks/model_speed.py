@@ -9,14 +9,13 @@ from itertools import islice
 
 import click
 import torch
+from multiply_adds import multiply_adds
 from rival import Rival
 
 from rvit_deploy.backends import open_backend
 from rvit_deploy.bundle import Bundle
-from rvit_deploy.checks.bench.contenders import batch_calls, frames_per_round, plan_frames
-from rvit_deploy.checks.bench.timing import Calls, time_in_turns
+from rvit_deploy.checks.timing import Calls, batch_calls, frames_per_round, plan_frames, time_in_turns
 from rvit_deploy.cli import run
-from rvit_deploy.model.cost import multiply_adds
 from rvit_deploy.utils import SAMPLE_VIDEO, usable_cores
 from rvit_deploy.video import VideoOptions, open_video
 

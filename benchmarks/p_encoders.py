@@ -19,7 +19,7 @@ from rvit_deploy import Encoder, Features, ground
 from rvit_deploy.cli import run
 from rvit_deploy.grounding import recall
 from rvit_deploy.model.load import load_backbone
-from rvit_deploy.model.vit import ViT
+from rvit_deploy.model.towers import ViT
 from rvit_deploy.schedules import Planner
 from rvit_deploy.utils import Floats
 from rvit_deploy.video import VideoOptions, open_video

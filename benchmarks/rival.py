@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rvit_deploy.bundle import Manifest
-from rvit_deploy.checks.bench.rivals import siglip_tower
+from rvit_deploy.checks.model_speed import siglip_tower
 from rvit_deploy.errors import OptionError
 
 _MODELS = {(768, 32): "ViT-B-32-quickgelu", (768, 16): "ViT-B-16-quickgelu", (1024, 14): "ViT-L-14-quickgelu"}

@@ -18,6 +18,7 @@ from typing import Any
 
 import click
 import numpy as np
+from multiply_adds import multiply_adds
 
 from rvit_deploy import Encoder, Features
 from rvit_deploy.backends.choice import BACKENDS
@@ -30,11 +31,10 @@ from rvit_deploy.evaluation.annotations import Annotation
 from rvit_deploy.export.writer import write_bundle
 from rvit_deploy.grounding import recall
 from rvit_deploy.grounding.presets import PRESETS
-from rvit_deploy.model.cost import multiply_adds
 from rvit_deploy.model.load import load_backbone
 from rvit_deploy.options import Keep
 from rvit_deploy.plots.figure import check_plot_path, saved_figure
-from rvit_deploy.schedules.keep import KEEP_STRATEGIES
+from rvit_deploy.schedules.planner import KEEP_STRATEGIES
 from rvit_deploy.utils import staged_file
 
 FULL = "full ViT"

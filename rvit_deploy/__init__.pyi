@@ -1,5 +1,5 @@
 from .batch.encoding import encode_folder as encode_folder
-from .checks.verification.workflow import verify as verify
+from .checks.verify import verify as verify
 from .encoder import Encoder as Encoder
 from .errors import BackendError as BackendError
 from .errors import BundleError as BundleError
@@ -17,7 +17,7 @@ from .library.library import Library as Library
 from .library.reader import Hit as Hit
 from .runtime.decoder_pool import EncodeResult as EncodeResult
 from .searching.workflow import search as search
-from .watching.event import Event as Event
+from .watching.source import Event as Event
 from .watching.workflow import watch as watch
 
 __version__: str

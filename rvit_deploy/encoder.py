@@ -1,6 +1,5 @@
 """Wires the stages together: video, planning, the batcher and a backend."""
 
-import logging
 import os
 from collections.abc import Iterable, Iterator
 from typing import Self, Unpack
@@ -22,10 +21,8 @@ from rvit_deploy.options import (
     validated,
 )
 from rvit_deploy.runtime import EncodeResult, Pipeline, Progress, Settings, encode_in_order
-from rvit_deploy.utils import Pixels, check_threads
+from rvit_deploy.utils import Pixels, check_threads, logger
 from rvit_deploy.video import Source, fit_picture, is_camera, read_picture, source_name
-
-logger = logging.getLogger(__name__)
 
 
 class Encoder:

@@ -1,53 +1,47 @@
 """The library's errors. Each gives the value at fault, the cause and, if there is one, the remedy."""
 
+import re
 from collections.abc import Callable
 from typing import TypeAlias
 
 # Writes an option, and the value to give it if there is one, as a front end's users would type them.
-Spelling: TypeAlias = Callable[[str, str | None], str]
+Spelling: TypeAlias = Callable[[str, str], str]
+_MENTION = re.compile(r"\0(.+?)=(.*?)\0")  # no path holds that character, and users' other text is quoted
 
 
-def as_keyword(option: str, value: str | None) -> str:
-    return option if value is None else f"{option}={value!r}"
+def as_keyword(option: str, value: str = "") -> str:
+    return f"{option}={value!r}" if value else option
 
 
-def as_flag(option: str, value: str | None) -> str:
-    return f"--{option.replace('_', '-')} {value or ''}".strip()
+def as_flag(option: str, value: str = "") -> str:
+    return f"--{option.replace('_', '-')} {value}".strip()
+
+
+def mention(option: str, value: str = "") -> str:
+    """An option within an error's text. Python, the program and the service each spell it their own way."""
+    return f"\0{option}={value}\0"
+
+
+def spelled(text: str, spell: Spelling = as_keyword) -> str:
+    return _MENTION.sub(lambda found: spell(found[1], found[2]), text)
 
 
 class RvitError(Exception):
     """The base of every error that this library raises on purpose.
 
     Attributes:
-        cause: What went wrong, in a sentence or two.
-        remedy: What to do about it, or None. `{option}` in it stands for `option` and its `value`.
-        option: The keyword that is at fault, or that the remedy sets; or None.
-        value: What the remedy sets `option` to, or None.
+        cause, remedy: What went wrong, and what to do about it. `spelled` makes either fit to print.
+        option: The first keyword that they mention, or None.
     """
 
-    def __init__(
-        self,
-        cause: str = "",
-        remedy: str | None = None,
-        *,
-        option: str | None = None,
-        value: str | None = None,
-    ) -> None:
-        self.cause, self.remedy, self.option, self.value = cause, remedy, option, value
+    def __init__(self, cause: str = "", remedy: str = "") -> None:
+        self.cause, self.remedy = cause, remedy
+        self.option = found[1] if (found := _MENTION.search(cause + remedy)) else None
         super().__init__(self.worded(as_keyword))
-
-    def advice(self, spell: Spelling) -> str | None:
-        """The remedy, in a front end's spelling."""
-        if self.remedy and self.option:
-            return self.remedy.replace("{option}", spell(self.option, self.value))
-        return self.remedy
 
     def worded(self, spell: Spelling) -> str:
         """The whole message, in a front end's spelling."""
-        cause = self.cause
-        if self.option and cause.startswith(f"{self.option} "):
-            cause = spell(self.option, None) + cause.removeprefix(self.option)
-        return f"{cause} {self.advice(spell)}" if self.remedy else cause
+        return spelled(f"{self.cause} {self.remedy}" if self.remedy else self.cause, spell)
 
 
 class OptionError(RvitError, ValueError):

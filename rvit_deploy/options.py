@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypedDict, TypeVar, cast,
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from rvit_deploy.errors import OptionError
+from rvit_deploy.errors import OptionError, mention
 from rvit_deploy.utils import check
 
 Fit: TypeAlias = Literal["crop", "pad", "stretch"]
@@ -142,7 +142,7 @@ def validated(kind: type[Options], given: Mapping[str, object]) -> Options:
     known = declared(kind)
     if unknown := given.keys() - known:
         name = min(unknown)
-        raise OptionError(f"Unknown option {name!r}.", f"Choose from: {', '.join(known)}.", option=name)
+        raise OptionError(f"Unknown option '{mention(name)}'.", f"Choose from: {', '.join(known)}.")
     values = {name: check(name, value, known[name][0]) for name, value in given.items() if value is not None}
     return cast(Options, values)
 

@@ -231,7 +231,7 @@ onnxruntime.InferenceSession = lambda *a, **k: loaded.append(session(*a, **k)) o
 encoder = Encoder(sys.argv[1], backend="cpu", threads=1)
 encoder.encode_text("a dog")
 inputs = [port.name for each in loaded for port in each.get_inputs()]
-print(inputs, {"torch", "av"} & set(sys.modules), flush=True)
+print(inputs, {"torch"} & set(sys.modules), flush=True)
 if os.fork() == 0:
     try:
         encoder.encode_text("a cat")

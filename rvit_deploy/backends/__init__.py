@@ -2,8 +2,7 @@
 
 from rvit_deploy.backends.choice import BACKEND_NAMES, GPU_BACKENDS, open_backend, uses_gpu, without_gpu
 from rvit_deploy.backends.cuda.drivers import CUDA_DRIVERS, open_device
-from rvit_deploy.backends.cuda.probe import Gpu, NoGpuError, find_gpu, use_gpu
-from rvit_deploy.backends.cuda.wheels import check_driver
+from rvit_deploy.backends.cuda.probe import Gpu, NoGpuError, check_driver, find_gpu, use_gpu
 from rvit_deploy.backends.onnx_session import open_session
 from rvit_deploy.backends.protocol import MAX_LANES, Backend, Step
 from rvit_deploy.backends.self_check import MIN_COSINE, read_reference

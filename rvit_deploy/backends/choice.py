@@ -1,20 +1,17 @@
 """Backend selection: opens the requested backend, or picks one for `auto` and logs the reason."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from typing import Unpack, cast
 
-from rvit_deploy.backends.cpu.backend import CpuBackend
+from rvit_deploy.backends.cpu import CpuBackend
 from rvit_deploy.backends.cuda.backend import DEFAULT_BATCH_SIZE, GpuBackend
-from rvit_deploy.backends.cuda.device import Device
 from rvit_deploy.backends.cuda.drivers import CUDA_DRIVERS, open_device
-from rvit_deploy.backends.cuda.executor import Executor
 from rvit_deploy.backends.cuda.onnx_executor import OnnxExecutor, check_provider
-from rvit_deploy.backends.cuda.probe import Gpu, NoGpuError, find_gpu
-from rvit_deploy.backends.cuda.wheels import check_driver
+from rvit_deploy.backends.cuda.probe import Gpu, NoGpuError, check_driver, find_gpu
+from rvit_deploy.backends.cuda.protocols import Device, Executor
 from rvit_deploy.backends.protocol import Backend
 from rvit_deploy.backends.self_check import read_reference
 from rvit_deploy.backends.tensorrt.bindings import load_tensorrt
@@ -27,11 +24,9 @@ from rvit_deploy.backends.tensorrt.plans import (
     plan_states,
 )
 from rvit_deploy.bundle import Bundle
-from rvit_deploy.errors import BackendError, OptionError
+from rvit_deploy.errors import BackendError, OptionError, mention
 from rvit_deploy.options import BackendOptions
-from rvit_deploy.utils import check_choice, check_threads, lowered
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import check_choice, check_threads, logger, lowered
 
 _CPU_BATCH_SIZE, _MOST_ON_A_CPU = 24, 256  # a larger batch is no faster, and each row may hold a cache
 _GPU_OPTIONS = ("device", "cuda_driver", "engine_cache")
@@ -102,7 +97,7 @@ def check_library(name: str, gpu: Gpu) -> None:
 
 
 def without_gpu(cause: str, faults: str = "") -> BackendError:
-    return BackendError(cause, "To use the CPU, pass {option}." + faults, option="backend", value="cpu")
+    return BackendError(cause, f"To use the CPU, pass {mention('backend', 'cpu')}." + faults)
 
 
 @dataclass(frozen=True)
@@ -182,12 +177,10 @@ def _check_gpu_options(name: str, options: BackendOptions) -> list[str]:
         check_choice("cuda_driver", driver, CUDA_DRIVERS)
     given = [option for option in _GPU_OPTIONS if options.get(option) is not None]
     if given and not uses_gpu(name):
-        raise OptionError(
-            f"{given[0]} is for a GPU, and the backend is {name}.", "Leave it out.", option=given[0]
-        )
+        raise OptionError(f"{mention(given[0])} is for a GPU, and the backend is {name}.", "Leave it out.")
     if "engine_cache" in given and name in GPU_BACKENDS and not GPU_BACKENDS[name].has_plans:
-        cause = f"engine_cache holds TensorRT's plans, and the backend is {name}."
-        raise OptionError(cause, "Leave it out.", option="engine_cache")
+        cause = f"{mention('engine_cache')} holds TensorRT's plans, and the backend is {name}."
+        raise OptionError(cause, "Leave it out.")
     return given
 
 

@@ -1,27 +1,32 @@
-"""Encodes files and folders into a folder of feature files, and resumes an earlier run."""
+"""Encodes files and folders into feature files, whole or in segments, and resumes an earlier run."""
 
-import logging
 import os
+import re
 import sys
-from collections.abc import Callable, Generator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Collection, Generator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path, PurePosixPath
 from typing import Literal, Unpack
 
-from rvit_deploy.batch.folders import STANDARD_INPUT, Paths, find_files, output_paths
-from rvit_deploy.batch.on_ray import run_on_ray
-from rvit_deploy.batch.ray_session import LOCAL, check_address
+from rvit_deploy.batch.folders import STANDARD_INPUT, Found, Paths, find_files, output_paths
+from rvit_deploy.batch.on_ray import LOCAL, check_address, run_on_ray
 from rvit_deploy.batch.run import Run
-from rvit_deploy.batch.segments import name_urls_apart, write_segments
 from rvit_deploy.batch.worker import Job, Outcome, Worker, is_stream
 from rvit_deploy.encoder import Encoder
-from rvit_deploy.errors import OptionError
+from rvit_deploy.errors import OptionError, VideoError, mention
 from rvit_deploy.features import FORMATS, require_parquet
-from rvit_deploy.live import is_live
+from rvit_deploy.live import POLL_SECONDS, Stream, into_segments, is_live, parts_and_outages, segment_paths
 from rvit_deploy.options import EncoderOptions, LiveOptions, LiveRunOptions, SourceOptions, among, validated
-from rvit_deploy.utils import check_choice, check_number, check_writable, clear_leftovers, require_extra
-from rvit_deploy.video import source_name
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import (
+    check_choice,
+    check_number,
+    check_writable,
+    clear_leftovers,
+    logger,
+    require_extra,
+    stopping_on_signals,
+)
+from rvit_deploy.video import is_url, source_name
 
 _LONGEST_SEGMENT_SECONDS = 7 * 24 * 3600
 
@@ -105,21 +110,19 @@ class FolderRun(Run):
             if ray or file_format != "npz":
                 raise OptionError(
                     "Segments are npz files, written without Ray.",
-                    "Leave out {option}.",
-                    option="ray" if ray else "format",
+                    f"Leave out {mention('ray' if ray else 'format')}.",
                 )
         elif live and "end" not in self._options:
             raise OptionError(
                 f"{live[0].name} is live, so it has no end.",
-                "Give {option} a time to stop at, or run: rvit-deploy encode --segment-seconds 60",
-                option="end",
+                f"Give {mention('end')} a time to stop at, or run: rvit-deploy encode --segment-seconds 60",
             )
         if live and file_format == "npy":
             raise OptionError(f"{live[0].name} is live and may have gaps, which npy cannot show. Use npz.")
         if file_format == "parquet":
             require_parquet()
         if ray_workers and not ray:
-            raise OptionError("Workers are for Ray.", "Add {option}.", option="ray")
+            raise OptionError("Workers are for Ray.", f"Add {mention('ray')}.")
         if ray:
             self._check_fit_for_ray()
 
@@ -158,15 +161,12 @@ class FolderRun(Run):
         if "device" in self._arguments:
             raise OptionError(
                 "Ray gives each worker its GPU.",
-                "Leave out {option}, or set CUDA_VISIBLE_DEVICES.",
-                option="device",
+                f"Leave out {mention('device')}, or set CUDA_VISIBLE_DEVICES.",
             )
         for job in self.jobs:
             if is_stream(job.source, self._streaming.get("live")):
                 raise OptionError(
-                    f"{job.name} is a pipe or is live, and Ray takes files.",
-                    "Leave out {option}.",
-                    option="ray",
+                    f"{job.name} is a pipe or is live, and Ray takes files.", f"Leave out {mention('ray')}."
                 )
         require_extra("ray", "ray", "pyarrow", "pandas")
 
@@ -177,3 +177,60 @@ class FolderRun(Run):
     def _clear(self) -> None:
         for folder in {self._output} | {job.output.parent for job in self.jobs}:
             clear_leftovers(folder)
+
+
+def name_urls_apart(sources: list[Found]) -> list[Found]:
+    """Cameras of one make have URLs that end alike. Name those by host and path, and then by number."""
+    alike: dict[PurePosixPath, list[str]] = {}
+    for each in dict.fromkeys(sources):
+        alike.setdefault(each.name, []).append(each.source)
+
+    def renamed(each: Found) -> Found:
+        if len(alike[each.name]) == 1 or not is_url(each.source):
+            return each
+        address = source_name(each.source)
+        words = re.findall(r"\w[\w.]*", address.partition("://")[2]) or ["video"]
+        channels = [other for other in alike[each.name] if source_name(other) == address]
+        number = f"#{channels.index(each.source) + 1}" if len(channels) > 1 else ""
+        return Found(each.source, PurePosixPath("-".join(words) + number))
+
+    return [renamed(each) for each in sources]
+
+
+def write_segments(
+    streams: dict[Path, Stream], live: Collection[Path], seconds: float, on_file: Callable[[Path], object]
+) -> int:
+    """Run live streams concurrently and the others in turn beside them. Returns the exit code."""
+    stopping = False
+
+    def stop() -> None:
+        nonlocal stopping
+        stopping = True
+        for stream in streams.values():
+            stream.stop()
+
+    def write(path: Path) -> int:
+        try:
+            with streams[path] as stream:
+                segments = into_segments(() if stopping else parts_and_outages(stream), seconds)
+                for segment, target in zip(segments, segment_paths(path), strict=False):
+                    segment.save(target)
+                    on_file(target)
+        except VideoError as error:
+            logger.error("%s", error)
+            return 1
+        except BaseException:  # a full disk or a failed backend must stop the other streams too
+            stop()
+            raise
+        # A signal is the normal end of a live stream, but for a file it is an interruption.
+        return 128 + signals[0] if signals and path not in live else 0
+
+    with stopping_on_signals(stop) as signals, ThreadPoolExecutor(len(live) + 1, "rvit-segments") as pool:
+        try:
+            runs = [pool.submit(write, path) for path in sorted(streams, key=lambda path: path not in live)]
+            # A signal that another thread catches does not wake this one, and only this one can handle it.
+            while wait(runs, POLL_SECONDS).not_done:
+                pass
+        finally:
+            stop()
+    return max(run.result() for run in runs)

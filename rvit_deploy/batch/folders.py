@@ -1,6 +1,5 @@
 """Finds the videos and feature files that a command's arguments name, and says where features go."""
 
-import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -13,10 +12,15 @@ from unicodedata import normalize
 from urllib.parse import unquote
 
 from rvit_deploy.errors import OptionError, VideoError
-from rvit_deploy.utils import ARRAY_SUFFIX, FEATURES_SUFFIX, SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES, ignores_case
+from rvit_deploy.utils import (
+    ARRAY_SUFFIX,
+    FEATURES_SUFFIX,
+    SEARCHABLE_SUFFIXES,
+    VIDEO_SUFFIXES,
+    ignores_case,
+    logger,
+)
 from rvit_deploy.video import is_camera, is_url, source_name
-
-logger = logging.getLogger(__name__)
 
 STANDARD_INPUT = "-"
 _SUFFIXES_NAMED = 12

@@ -4,31 +4,39 @@ import logging
 import os
 import pickle
 import platform
+import re
+import signal
+import sys
+import threading
 import warnings
 from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from logging.handlers import QueueHandler
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, TypeAlias
+from typing import Any, TextIO, TypeAlias
 
 from rvit_deploy.backends import GPU_BACKENDS, uses_gpu, without_gpu
-from rvit_deploy.batch.ray_session import LOCAL, ray_session
 from rvit_deploy.batch.worker import Job, Outcome, Worker
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.encoder import Encoder
-from rvit_deploy.errors import BackendError, OptionError, OutputError, RvitError
+from rvit_deploy.errors import BackendError, OptionError, OutputError, RvitError, mention
 from rvit_deploy.options import EncoderOptions, SourceOptions
 from rvit_deploy.runtime import Settings
-from rvit_deploy.utils import held_file, usable_cores
+from rvit_deploy.utils import held_file, logger, usable_cores
 from rvit_deploy.video import is_url, source_name
-
-logger = logging.getLogger(__name__)
 
 _MOST_FILES_A_TASK = 32
 _MOST_DEFAULT_THREADS = 4
 _RETRIES = 3  # not for ever, since a file may crash every worker that opens it
 _Reply: TypeAlias = Outcome | RvitError | logging.LogRecord
+LOCAL = "local"
+_ADDRESS = re.compile(r"auto|(\[[0-9a-fA-F:]+\]|[\w.-]+):\d{1,5}")
+_NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
+_QUIET = {"RAY_DATA_LOG_LEVEL": "CRITICAL", "RAY_BACKEND_LOG_LEVEL": "fatal"}  # unless the user sets them
+# Despite its name, this is what keeps Ray on loopback on Linux too. Ray reads it when it is imported.
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 @dataclass(frozen=True)
@@ -60,15 +68,13 @@ def plan_pool(
     if not (workers or room(threads)):
         raise OptionError(
             f"No node of Ray has room for a worker of {threads} threads.",
-            "Ask for fewer, or give {option} if the cluster grows on demand.",
-            option="ray_workers",
+            f"Ask for fewer, or give {mention('ray_workers')} if the cluster grows on demand.",
         )
     if workers and workers > room(threads):
         if not grows:
             raise OptionError(
-                f"ray_workers cannot be {workers}.",
+                f"{mention('ray_workers')} cannot be {workers}.",
                 f"This machine has room for {room(threads)}.",
-                option="ray_workers",
             )
         logger.warning(
             "Ray has room for %d of %d workers. The rest wait for it to grow.", room(threads), workers
@@ -181,8 +187,8 @@ class _RayWorker:
         self, marker: Path, encoder: EncoderOptions, options: SourceOptions, overwrite: bool
     ) -> None:
         self._log: SimpleQueue[logging.LogRecord] = SimpleQueue()
-        logging.getLogger("rvit_deploy").addHandler(QueueHandler(self._log))
-        logging.getLogger("rvit_deploy").setLevel(logging.INFO)
+        logger.addHandler(QueueHandler(self._log))
+        logger.setLevel(logging.INFO)
         self._worker: Worker | RvitError
         try:
             if not os.path.exists(marker):  # noqa: PTH110 (never raises)
@@ -207,3 +213,77 @@ class _RayWorker:
             results.append(error)
         records = [self._log.get() for _ in range(self._log.qsize())]
         return pa.table({"reply": [pickle.dumps(reply) for reply in [*records, *results]]})
+
+
+def check_address(address: str) -> None:
+    if address.startswith("ray://"):
+        cause = "Ray Data does not run over ray://."
+        raise OptionError(cause, f"Run on a node of the cluster, with {mention('ray', 'auto')}.")
+    cause, remedy = (
+        f"{mention('ray')} took {source_name(address)} for its address",
+        "If it is a video, put it before that option.",
+    )
+    if not _ADDRESS.fullmatch(address):
+        raise OptionError(f"{cause}, which must be HOST:PORT or auto.", remedy)
+    if os.path.exists(address):  # noqa: PTH110 (never raises)
+        raise OptionError(
+            f"{cause}, but there is also such a file or folder.", f"{remedy} If not, run from another folder."
+        )
+
+
+@contextmanager
+def ray_session(address: str, *, local_cpus: int) -> Iterator[None]:
+    from unittest.mock import patch
+
+    forced = _NO_REPORTS | (_LOOPBACK if address == LOCAL else {})
+    with patch.dict(os.environ, _QUIET | dict(os.environ) | forced), ExitStack() as stack:
+        import ray
+
+        stack.callback(ray.shutdown)
+        before = signal.getsignal(signal.SIGTERM)
+        try:
+            if address == LOCAL:
+                _start_local(local_cpus)
+            else:
+                ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        except Exception as error:  # Ray has no common base for these
+            cause = " ".join(str(error).split()).rstrip(".")
+            raise BackendError(f"Cannot use Ray at {address}: {cause}.") from error
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, before)  # Ray has put its own in place
+        yield
+
+
+@contextmanager
+def results_apart() -> Iterator[TextIO]:
+    """Redirect standard output, where Ray prints even from C++, to standard error. Yields the original."""
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace") as results:
+        os.dup2(2, 1)
+        try:
+            yield results
+        finally:
+            sys.stdout.flush()
+            os.dup2(results.fileno(), 1)
+
+
+def _start_local(cpus: int) -> None:
+    from unittest.mock import patch
+
+    import ray
+    from ray._private import node, ray_constants
+
+    if ray_constants.ENABLE_RAY_CLUSTER:
+        raise RuntimeError("it was imported too early to be kept on loopback")
+    # Even with the dashboard and usage reporting off, Ray starts an API server that asks the metadata
+    # addresses of three clouds where it is running. No option stops that, and Ray Data needs no such server.
+    with patch.object(node.Node, "start_api_server", lambda *_, **__: None):
+        ray.init(
+            LOCAL,
+            num_cpus=cpus,
+            resources={"TPU": 0},  # finding one would also ask a metadata address
+            object_store_memory=256 << 20,  # it holds only the names of files
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+        )

@@ -1,6 +1,5 @@
 """A run over many videos, into a folder of feature files or into a library."""
 
-import logging
 import re
 import time
 from abc import ABC, abstractmethod
@@ -9,8 +8,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 
 from rvit_deploy.batch.worker import Outcome
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import logger
 
 
 class Run(ABC):

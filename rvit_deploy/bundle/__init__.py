@@ -1,9 +1,14 @@
 """The bundle format: a model's contract, its graphs' inputs and outputs, and the folder's reader."""
 
 from rvit_deploy.bundle.architecture import (
+    DEFAULT_DROP,
     P_ENCODERS,
+    REDUCTIONS,
     Activation,
     PEncoder,
+    Reduction,
+    ReductionKind,
+    ReductionOptions,
     ResizeFilter,
     Role,
     TextConfig,
@@ -40,5 +45,4 @@ from rvit_deploy.bundle.reader import (
     Bundle,
     describe_file,
 )
-from rvit_deploy.bundle.reductions import DEFAULT_DROP, REDUCTIONS, Reduction, ReductionKind, ReductionOptions
 from rvit_deploy.bundle.weight_file import Extent, read_extents, read_weight_file

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rvit_deploy.bundle.architecture import Role
 from rvit_deploy.bundle.manifest import FORMAT_VERSION, FileEntry, GraphEntry, Manifest
-from rvit_deploy.errors import BundleError, OptionError
+from rvit_deploy.errors import BundleError, OptionError, mention
 
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
@@ -34,13 +34,10 @@ def default_bundle() -> Path:
     if found:
         raise OptionError(
             f"There are several bundles ({', '.join(map(str, found))}).",
-            "Choose one with {option}.",
-            option="bundle",
+            f"Choose one with {mention('bundle')}.",
         )
     raise OptionError(
-        "No bundle was given, and engines/ has none.",
-        "Pass {option}, or run: rvit-deploy export",
-        option="bundle",
+        "No bundle was given, and engines/ has none.", f"Pass {mention('bundle')}, or run: rvit-deploy export"
     )
 
 

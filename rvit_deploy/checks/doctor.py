@@ -21,7 +21,7 @@ from rvit_deploy.backends import (
 )
 from rvit_deploy.backends.tensorrt import bindings
 from rvit_deploy.bundle import Bundle
-from rvit_deploy.errors import BackendError, BundleError, OptionError, RvitError, as_flag
+from rvit_deploy.errors import BackendError, BundleError, OptionError, RvitError, as_flag, spelled
 
 # A note is something absent that is not needed to run.
 Status: TypeAlias = Literal["ok", "note", "fault"]
@@ -82,7 +82,7 @@ def examine(
 
 
 def _explain(subject: str, status: Status, error: RvitError) -> Finding:
-    return Finding(subject, status, error.cause, error.advice(as_flag))
+    return Finding(subject, status, spelled(error.cause, as_flag), spelled(error.remedy, as_flag) or None)
 
 
 def _find_gpu(device: int | None) -> tuple[Gpu | None, list[Finding]]:

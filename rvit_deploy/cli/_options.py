@@ -44,7 +44,7 @@ def option_flags(
 
 
 def _flag(name: str, hint: Any, option: Option, default: object) -> Callable[[Function], Function]:
-    flag, kind = as_flag(name, None), click.Choice(_CHOICES[name]) if name in _CHOICES else _click_type(hint)
+    flag, kind = as_flag(name), click.Choice(_CHOICES[name]) if name in _CHOICES else _click_type(hint)
     notes = [f"under {each}" + (f": {value}" if value else "") for each, value in option.schedules.items()]
     notes += [f"default: {option.default}"] * bool(option.default and not default)
     meaning = option.meaning + (f"  [{'; '.join(notes)}]" if notes else "")

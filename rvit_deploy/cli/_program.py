@@ -15,8 +15,7 @@ from tqdm import tqdm
 
 from rvit_deploy.cli import loading
 from rvit_deploy.errors import OptionError, RvitError, as_flag
-
-logger = logging.getLogger("rvit_deploy")
+from rvit_deploy.utils import logger
 
 
 class _Commands(click.Group):

@@ -12,7 +12,7 @@ from rvit_deploy.distillation.conditioning import with_noise
 from rvit_deploy.distillation.corpus import Clips
 from rvit_deploy.distillation.recipe import Recipe
 from rvit_deploy.distillation.store import Store
-from rvit_deploy.model.vit import ViT
+from rvit_deploy.model.towers import ViT
 from rvit_deploy.schedules import to_patches
 from rvit_deploy.utils import Array, Indices
 

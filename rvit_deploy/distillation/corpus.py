@@ -1,6 +1,5 @@
 """Splits the videos into those to train on and those to hold out, and numbers their clips."""
 
-import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,9 +11,8 @@ from rvit_deploy.batch import STANDARD_INPUT, Found, find_files, match_videos
 from rvit_deploy.distillation.recipe import Progress, Recipe
 from rvit_deploy.distillation.store import Cut, Store, Video, digest
 from rvit_deploy.errors import OptionError, RvitError, VideoError
+from rvit_deploy.utils import logger
 from rvit_deploy.video import VideoOptions, is_url, source_name
-
-logger = logging.getLogger(__name__)
 
 # Held-out videos are cut as `encode` cuts them by default, since that is how the tokenizer will be used.
 _HELD_OUT_FPS, _HELD_OUT_FRAMES = VideoOptions.fps, 3  # one group of the fixed schedule's default

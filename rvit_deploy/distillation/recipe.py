@@ -50,18 +50,18 @@ class Recipe:
         return cls(recipe=recipe, **(RECIPES[recipe] | given))
 
     def __post_init__(self) -> None:
-        check_choice("--loss", self.loss, LOSSES)
-        check_choice("--sampling", self.sampling, SAMPLINGS)
+        check_choice("loss", self.loss, LOSSES)
+        check_choice("sampling", self.sampling, SAMPLINGS)
         VideoOptions(fps=self.fps, fit="crop" if self.fit is None else self.fit)
-        check_count("--train-interleave", self.train_interleave)
-        check_count("--epochs", self.epochs)
-        check_count("--seed", self.seed, minimum=0)
+        check_count("train_interleave", self.train_interleave)
+        check_count("epochs", self.epochs)
+        check_count("seed", self.seed, minimum=0)
         # A softmax over one caption is always 1, and teaches nothing.
-        check_count("--batch-size", self.batch_size, minimum=2 if self.loss == "ce" else 1)
+        check_count("batch_size", self.batch_size, minimum=2 if self.loss == "ce" else 1)
         if self.clips_per_video is not None:
-            check_count("--clips-per-video", self.clips_per_video)
+            check_count("clips_per_video", self.clips_per_video)
         if self.hold_out is not None:
-            check_count("--hold-out", self.hold_out, minimum=0)
+            check_count("hold_out", self.hold_out, minimum=0)
         if not 0 < self.learning_rate <= 1:
             raise OptionError(
                 f"--learning-rate cannot be {self.learning_rate!r}. Give a number above 0 and up to 1, "

@@ -2,26 +2,28 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from rvit_deploy.backends import NoGpuError, find_gpu
+from rvit_deploy.backends.torch.executor import check_torch
 from rvit_deploy.batch import Found
 from rvit_deploy.distillation.batches import Batches
-from rvit_deploy.distillation.comparison import compare, training_cosine
 from rvit_deploy.distillation.corpus import gather
-from rvit_deploy.distillation.device import training_on
 from rvit_deploy.distillation.recipe import Progress, Recipe
-from rvit_deploy.distillation.report import TrainingReport
+from rvit_deploy.distillation.report import TrainingReport, compare, training_cosine
 from rvit_deploy.distillation.store import Store
 from rvit_deploy.distillation.trainer import Trainer, check_same_run, read_state
-from rvit_deploy.errors import ExportError, OptionError, OutputError, RvitError
+from rvit_deploy.errors import BackendError, ExportError, OptionError, OutputError, RvitError
 from rvit_deploy.model import distilled
 from rvit_deploy.model.backbone import Backbone
 from rvit_deploy.model.tensors import read_content
-from rvit_deploy.utils import check_writable
+from rvit_deploy.utils import check_writable, logger
 
 
 def check_output(path: Path) -> None:
@@ -112,3 +114,40 @@ def distill(
     if work_folder is None:
         store.remove()
     return report
+
+
+def choose_device(backend: str, index: int | None) -> torch.device:
+    """The device to train on. As in encoding, `auto` fails if a GPU is present but unusable."""
+    if backend == "cpu":
+        if index is not None:
+            raise OptionError("--device names a GPU, and --backend cpu uses none.")
+        return torch.device("cpu")
+    try:
+        gpu = find_gpu(index or 0)
+    except NoGpuError as error:
+        if backend != "auto" or index is not None:
+            raise
+        logger.info("Training on the CPU. %s", error)
+        return torch.device("cpu")
+    try:
+        check_torch(gpu)
+    except BackendError as error:
+        raise BackendError(f"{error}\nTo train without the GPU, pass --backend cpu.") from error
+    logger.info("Training on GPU %d.", index or 0)
+    return torch.device("cuda", index or 0)
+
+
+@contextmanager
+def training_on(device: torch.device, threads: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        # The backward passes of CUDA's fused attention add in no fixed order, so no run would repeat.
+        with sdpa_kernel(SDPBackend.MATH) if device.type == "cuda" else nullcontext():
+            yield
+    except torch.OutOfMemoryError as error:
+        raise BackendError(
+            f"{device} ran out of memory. Free some and run this again, or pass --backend cpu."
+        ) from error
+    finally:
+        torch.set_num_threads(before)

@@ -1,6 +1,5 @@
 """The training loop, and the checkpoints from which a killed run resumes."""
 
-import logging
 import math
 import time
 from collections.abc import Mapping
@@ -8,9 +7,9 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from rvit_deploy.distillation import losses
+from rvit_deploy.distillation import trainer as losses
 from rvit_deploy.distillation.batches import Batch, Batches
 from rvit_deploy.distillation.conditioning import Muon, Whitening
 from rvit_deploy.distillation.recipe import Progress, Recipe
@@ -18,8 +17,7 @@ from rvit_deploy.errors import ExportError, OptionError, RvitError
 from rvit_deploy.model.backbone import Backbone
 from rvit_deploy.model.distilled import TRAINED, check_intact, save_content, trained_weights
 from rvit_deploy.model.tensors import read_content
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import logger
 
 _SAVE_SECONDS = 30
 _FEW_STEPS = 100
@@ -140,3 +138,13 @@ class Trainer:
             "optimizer": [optimizer.state_dict() for optimizer in self._optimizers],
         }
         save_content(self._state_path, state)
+
+
+def squared_error(student: Tensor, teacher: Tensor) -> Tensor:
+    return (student - teacher).square().sum(1)
+
+
+def caption_cross_entropy(student: Tensor, teacher: Tensor, captions: Tensor, logit_scale: float) -> Tensor:
+    """Cross-entropy between the teacher's and the student's softmax over `captions`."""
+    wanted = (logit_scale * teacher @ captions.T).softmax(1)
+    return -(wanted * (logit_scale * student @ captions.T).log_softmax(1)).sum(1)

@@ -1,23 +1,36 @@
-"""Reads the annotations of temporal grounding data sets, as they are published."""
+"""Reads what data sets publish: annotations, captions, and predictions in Moment-DETR's layout."""
 
-import logging
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 
-from rvit_deploy.evaluation.json_records import is_json, json_records
-from rvit_deploy.evaluation.lines import Line, TextFileError, read_lines
-from rvit_deploy.evaluation.records import SENTENCE, VIDEO, Record
-from rvit_deploy.evaluation.tables import SEPARATORS, find_table, split_cells
+from rvit_deploy.batch import plain_name
+from rvit_deploy.evaluation.records import (
+    SENTENCE,
+    SEPARATORS,
+    VIDEO,
+    Line,
+    Record,
+    TextFileError,
+    find_table,
+    is_json,
+    json_records,
+    read_lines,
+    split_cells,
+)
 from rvit_deploy.grounding import Span
 from rvit_deploy.options import FilePath
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import logger
 
 _START, _END = ("start", "start_seconds", "start_time"), ("end", "end_seconds", "end_time")
 _MARK = "##"
 _DECIMAL_COMMA = re.compile(r"^(\d+),(?!\d{3}$)(\d+)$")  # before three digits, a comma may mark thousands
+_WINDOWS = "pred_relevant_windows"
+# WebVid calls its caption `name`. Beside a column of captions, `name` is the video's.
+_VIDEO = (*VIDEO, "id", "name")
+_CAPTION = ("caption", "captions", *SENTENCE, "sentences", "name")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,3 +173,110 @@ def _check(queries: list[Annotation]) -> None:
             empty[0].video,
             len(empty),
         )
+
+
+def read_predictions(path: FilePath, queries: Sequence[Annotation]) -> list[list[Span] | None]:
+    """The windows of each query in turn, best first, or None where the file has no record of it."""
+    pairing = _Pairing(queries)
+    ranked: list[list[Span] | None] = [None] * len(queries)
+    strays: list[Line] = []
+    unsorted: list[Line] = []
+    for record in json_records(*read_lines(path)):
+        windows = record.items(_WINDOWS)
+        spans = [record.as_span(window, lengths=(2, 3)) for window in windows]
+        scores = [record.as_number(window[2]) for window in windows if len(window) == 3]
+        if any(before < after for before, after in pairwise(scores)):
+            unsorted.append(record.line)
+        if (index := pairing.claim(record)) is None:
+            strays.append(record.line)
+        else:
+            ranked[index] = spans
+    for lines, cause in (
+        (strays, "This prediction is for no query of the annotations, and is left out."),
+        (unsorted, "The scores do not fall. The windows are ranked as listed, not by score."),
+    ):
+        if lines:
+            logger.warning("%s: %s Lines like it: %d.", lines[0].place, cause, len(lines))
+    return ranked
+
+
+class _Pairing:
+    """Matches predictions to queries: by `qid` if there is one, else by video and sentence, or position."""
+
+    def __init__(self, queries: Sequence[Annotation]) -> None:
+        self._queries = queries
+        self._has_ids = queries[0].qid is not None
+        self._by_id = {query.qid or str(index): index for index, query in enumerate(queries)}
+        self._by_text: dict[tuple[str, str], list[int]] = defaultdict(list)
+        for index, query in enumerate(queries):
+            self._by_text[plain_name(query.video), query.sentence].append(index)
+        self._claimed: dict[int, Line] = {}
+
+    def claim(self, record: Record) -> int | None:
+        if not (candidates := self._candidates(record)):
+            return None
+        for index in candidates:
+            if index not in self._claimed:
+                self._claimed[index] = record.line
+                return index
+        raise record.error(
+            f"{self._claimed[candidates[0]].where.capitalize()} already answers this query. Remove one."
+        )
+
+    def _candidates(self, record: Record) -> list[int]:
+        qid = record.name("qid") if record.find("qid") else record.key
+        video = record.name(*VIDEO) if record.find(*VIDEO) else None
+        index = None if qid is None else self._by_id.get(qid)
+        if video and record.find(*SENTENCE) and (qid is None or not self._has_ids):
+            # A video may have one sentence twice, with different windows.
+            same = self._by_text.get((plain_name(video), record.text(*SENTENCE)), [])
+            return sorted(same, key=lambda each: each != index)
+        if qid is None:
+            raise record.error("It does not say which query it answers. Give it a qid, or a vid and a query.")
+        if index is None:
+            if self._has_ids:
+                return []
+            raise record.error(
+                f"These annotations have no ids, so qid must be a position below {len(self._queries)}, "
+                f"counted from 0, and not {qid}. Or give a vid and a query."
+            )
+        if video and plain_name(video) != plain_name(expected := self._queries[index].video):
+            raise record.error(
+                f"qid {qid} is about {video} here, but {expected} in the annotations. Are both of one split?"
+            )
+        return [index]
+
+
+def read_captions(path: FilePath) -> dict[str, list[str]]:
+    """Each video's captions, from CSV or JSON lines. `library.names.match_videos` maps keys to files."""
+    captions: dict[str, list[str]] = {}
+    untitled: list[Line] = []
+    for record in _records(path):
+        field = record.find(*_CAPTION) or _CAPTION[0]
+        names = [name for name in _VIDEO if name != field]
+        video = record.key if record.key and not record.find(*names) else record.name(*names)
+        value = record.value(field)
+        if field == "name" and value == "":  # scraped data sets have empty captions
+            untitled.append(record.line)
+            continue
+        texts = value if isinstance(value, list) and value else [value]
+        captions.setdefault(video, []).extend(record.as_text(text, "caption") for text in texts)
+    if not captions:
+        raise TextFileError(f"{path} holds no captions.")
+    if untitled:
+        logger.warning(
+            "%s: The name is empty, so the row is left out. Rows like it: %d.",
+            untitled[0].place,
+            len(untitled),
+        )
+    return captions
+
+
+def _records(path: FilePath) -> Iterator[Record]:
+    first, lines = read_lines(path)
+    records = json_records(first, lines) if is_json(first) else find_table(lines, _VIDEO, _CAPTION)[0]
+    if records is None:
+        raise first.error(
+            f"{first.text.strip()!r:.60} is not a header of captions. Begin the file with: video,caption"
+        )
+    return records

@@ -1,6 +1,6 @@
 """Zero-shot action recognition: a video is the mean of a few evenly spread frames."""
 
-import logging
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,19 +9,37 @@ from typing import Any
 import numpy as np
 
 from rvit_deploy.batch import Found, find_files, reads_once
+from rvit_deploy.bundle import LABELS, Bundle
 from rvit_deploy.encoder import Encoder
-from rvit_deploy.errors import OptionError, RvitError, VideoError
-from rvit_deploy.evaluation.label_lists import Labelled
-from rvit_deploy.evaluation.labels import classes_of, read_labels, truth_from_folders, truth_from_rows
-from rvit_deploy.evaluation.queries import class_vectors, has_text_tower, unit_mean
+from rvit_deploy.errors import OptionError, RvitError, VideoError, mention
+from rvit_deploy.evaluation.labels import (
+    Labelled,
+    classes_of,
+    read_labels,
+    truth_from_folders,
+    truth_from_rows,
+)
 from rvit_deploy.features import Features
-from rvit_deploy.options import MAX_FPS, EncoderOptions, SourceOptions, among
-from rvit_deploy.utils import Floats
+from rvit_deploy.options import MAX_FPS, EncoderOptions, FilePath, SourceOptions, among
+from rvit_deploy.utils import Floats, logger
 from rvit_deploy.video import MAX_ROWS, is_url, open_video, source_name
 
-logger = logging.getLogger(__name__)
-
 RANKS = (1, 5)
+# Class names are actions ("playing guitar") or things ("archery"), so there are wordings for both.
+TEMPLATES = (
+    "{}",
+    "a video of {}.",
+    "a photo of {}.",
+    "a still from a video about {}.",
+    "a short clip that shows {}.",
+    "a video of a person {}.",
+    "a photo of someone {}.",
+    "footage of people {}.",
+    "a person is {}.",
+    "a home video of someone doing {}.",
+)
+# UCF101 writes "ApplyEyeMakeup", which CLIP's tokenizer would read as one unknown word.
+_CAPITALISED_WORD = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +54,7 @@ def classify(
 ) -> Iterator[Verdict]:
     """Rank the classes in `labels` for each video. An unreadable one is logged, and gets no ranking."""
     if frames > MAX_ROWS:
-        raise OptionError(f"frames cannot be {frames}. The limit is {MAX_ROWS:,}.", option="frames")
+        raise OptionError(f"{mention('frames')} cannot be {frames}. The limit is {MAX_ROWS:,}.")
     arguments, options = among(EncoderOptions, keywords), among(SourceOptions, keywords)
     rows = read_labels(labels)
     distinct = classes_of(rows)
@@ -118,3 +136,32 @@ def accuracy(verdicts: Sequence[Verdict]) -> dict[int, float]:
         for rank in RANKS
         if judged
     }
+
+
+def has_text_tower(bundle: FilePath | None) -> bool:
+    """Whether the bundle has a text tower. False for a classifier with labels; with neither, it raises."""
+    manifest = Bundle(bundle).manifest
+    if not manifest.text and LABELS not in manifest.files:
+        raise OptionError(
+            f"{manifest.source} has no text tower and no labels, so it cannot read words. "
+            "Use a SigLIP or CLIP bundle."
+        )
+    return manifest.text is not None
+
+
+def class_vectors(encoder: Encoder, classes: Sequence[Labelled], *, templates: bool) -> Floats:
+    """A unit row for each class: the mean of its prompts, or without `templates` the classifier's own."""
+    rows = []
+    for each in classes:
+        words = _CAPITALISED_WORD.sub(" ", each.label.replace("_", " "))
+        texts = [template.format(words) for template in TEMPLATES] if templates else [each.label]
+        try:
+            rows.append(unit_mean(encoder.pipeline.queries.vectors(texts)))
+        except OptionError as error:
+            raise each.line.error(str(error)) from None
+    return np.stack(rows)
+
+
+def unit_mean(rows: Floats) -> Floats:
+    mean: Floats = rows.mean(axis=0)
+    return mean / np.linalg.norm(mean).item()

@@ -1,17 +1,27 @@
-"""Chooses the pictures for INT8 calibration."""
+"""What export calibrates on: pictures for INT8, and sentences for confidence."""
 
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from rvit_deploy.batch import find_files
 from rvit_deploy.bundle import Manifest
-from rvit_deploy.utils import SAMPLE_VIDEO, VIDEO_SUFFIXES, Pixels
+from rvit_deploy.model.backbone import Backbone, build_tower
+from rvit_deploy.model.towers import TextTower
+from rvit_deploy.text.phrases import embed_phrases
+from rvit_deploy.text.sentences import SentenceTokenizer
+from rvit_deploy.utils import SAMPLE_VIDEO, VIDEO_SUFFIXES, Floats, Pixels
 from rvit_deploy.video import open_for, read_picture
 
 _PICTURE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
 _MOST_PICTURES, _FROM_THE_CLIP = 32, 8
+# Written for this project. None is a caption of any data set.
+_SENTENCES = SAMPLE_VIDEO.with_name("sentences.txt")
+_BATCH_SIZE = 16
 
 
 def calibration_pictures(source: Path | None, manifest: Manifest) -> Pixels:
@@ -45,3 +55,24 @@ def _from_video(source: str, manifest: Manifest, count: int) -> list[Pixels]:
     # A video often opens on black.
     with open_for(manifest, source, start=step / 2 * (step > 1), fps=1 / step) as video:
         return [sample.pixels for sample in islice(video, count)]
+
+
+def write_bank(backbone: Backbone, tokenizer: SentenceTokenizer | None, pictures: Floats, path: Path) -> None:
+    """`pictures` are the features of unrelated ones. A classifier's labels stand in for the sentences."""
+    arrays = {"texts": pictures[:0] if backbone.label_vectors is None else backbone.label_vectors.numpy()}
+    if backbone.text and tokenizer:
+        embed = partial(_embed, backbone.text, tokenizer)
+        arrays = {"texts": embed(_SENTENCES.read_text(encoding="utf-8").splitlines())} | embed_phrases(embed)
+    halves = {name: rows.astype(np.float16) for name, rows in (arrays | {"pictures": pictures}).items()}
+    np.savez(path, allow_pickle=False, **halves)
+
+
+@torch.inference_mode()
+def _embed(tower: TextTower, tokenizer: SentenceTokenizer, sentences: list[str]) -> Floats:
+    (tokens,) = map(torch.from_numpy, tokenizer.batch(sentences).values())
+    if tower.config.causal and tower.config.pooling == "end_token":  # then padding changes nothing
+        length = max(map(tokenizer.count_tokens, sentences))
+        weights = tower.state_dict() | {"positions": tower.positions[:length]}
+        tower = build_tower(TextTower, replace(tower.config, context_length=length), weights)
+        tokens = tokens[:, :length]
+    return torch.cat([tower(batch) for batch in torch.split(tokens, _BATCH_SIZE)]).numpy()

@@ -1,16 +1,24 @@
-"""Checks exported graphs against the torch modules, and P-features against the full ViT."""
+"""Checks exported graphs against the torch modules, and P-features against the full ViT.
 
+Every result is stored in FP16, so it rounds and overflows as it would there. ONNX Runtime's CPU provider
+cannot show that: it widens whole runs of nodes to FP32.
+"""
+
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from rvit_deploy.backends import open_session
 from rvit_deploy.bundle import Bundle, Manifest, Role, input_ports, state_ports
-from rvit_deploy.export.true_fp16 import TrueFp16
-from rvit_deploy.model.steps import StepModule
+from rvit_deploy.model.towers import StepModule
+from rvit_deploy.model.transformer import spelled_out_attention
 from rvit_deploy.schedules import keep_changed, to_patches
 from rvit_deploy.text.sentences import SentenceTokenizer
 from rvit_deploy.utils import SAMPLE_VIDEO, SCENES, Array, Floats, Pixels
@@ -18,6 +26,7 @@ from rvit_deploy.video import open_for
 
 MIN_COSINE = {"fp32": 0.9999, "fp16": 0.999, "int8": 0.97}  # to the FP32 module
 ROWS = 3  # not the batch size that graphs are traced at
+_PRODUCTS = (functional.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,3 +125,17 @@ def measure_fidelity(i_features: Floats, p_features: Floats, full: Floats) -> Fi
         cosine=float(cosines.diagonal().mean()),
         repeat_cosine=float(np.vecdot(i_features, full).mean()),
     )
+
+
+class TrueFp16(TorchFunctionMode):
+    """Matrix products sum in FP32 and round once, as tensor cores do. Torch's other FP16 ops are quick."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is functional.scaled_dot_product_attention:
+            with self:  # torch's own kernel keeps the scores in FP32, and the graph does not
+                return spelled_out_attention(*args)
+        if func in _PRODUCTS and args[0].dtype == torch.float16:
+            return func(*(None if tensor is None else tensor.float() for tensor in args)).half()
+        return func(*args, **(kwargs or {}))

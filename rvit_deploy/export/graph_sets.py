@@ -1,19 +1,15 @@
 """Writes the graphs of each precision, and keeps in FP32 those that lose too much accuracy."""
 
-import logging
 from pathlib import Path
 
 from torch import nn
 
 from rvit_deploy.bundle import GraphEntry, Manifest, Role, roles
 from rvit_deploy.export import checks, graphs
-from rvit_deploy.export.int8_graphs import int8_weights, write_int8_graph
-from rvit_deploy.export.quantisation import quantise
+from rvit_deploy.export.quantisation import int8_weights, quantise, write_int8_graph
 from rvit_deploy.model.backbone import Backbone
 from rvit_deploy.model.rebuild import to_precision
-from rvit_deploy.utils import Array, Pixels
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import Array, Pixels, logger
 
 
 class GraphSets:

@@ -1,6 +1,5 @@
 """The `export` workflow: from a backbone's name to a checked bundle and, where possible, its plans."""
 
-import logging
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -15,11 +14,8 @@ from rvit_deploy.backends import (
 )
 from rvit_deploy.bundle import P_ENCODERS, Bundle, PEncoder, ReductionKind, ReductionOptions
 from rvit_deploy.errors import BackendError, ExportError, RvitError, as_flag
-from rvit_deploy.export.destination import check_destination, default_destination
-from rvit_deploy.export.precisions import check_precisions
-from rvit_deploy.utils import check_choice, require_export
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.export.arguments import check_destination, check_precisions, default_destination
+from rvit_deploy.utils import check_choice, logger, require_export
 
 
 def export_bundle(

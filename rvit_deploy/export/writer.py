@@ -1,6 +1,5 @@
 """Writes a bundle, checks it, and only then puts it in place."""
 
-import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,18 +19,14 @@ from rvit_deploy.bundle import (
     Role,
     describe_file,
 )
-from rvit_deploy.errors import ExportError, OptionError
+from rvit_deploy.errors import ExportError, OptionError, mention
 from rvit_deploy.export import checks
-from rvit_deploy.export.calibration import calibration_pictures
-from rvit_deploy.export.confidence_bank import write_bank
-from rvit_deploy.export.destination import check_destination
+from rvit_deploy.export.arguments import PRECISIONS, check_destination, check_precisions
+from rvit_deploy.export.calibration import calibration_pictures, write_bank
 from rvit_deploy.export.graph_sets import GraphSets
-from rvit_deploy.export.precisions import PRECISIONS, check_precisions
 from rvit_deploy.model.backbone import Backbone, describe
 from rvit_deploy.schedules import calibrate_quality
-from rvit_deploy.utils import Array, check_threads, staged_folder
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import Array, check_threads, logger, staged_folder
 
 # A CPU uses INT8 unasked only if that leaves at least half of the default quality's error for the schedule.
 _MOST_INT8_ERROR = 0.01
@@ -101,7 +96,7 @@ def write_bundle(
     int8_is_optional = precisions is None and not calibration
     precisions = check_precisions(PRECISIONS if precisions is None else precisions)
     if calibration and "int8" not in precisions:
-        raise OptionError("Calibration is for INT8.", "Add {option}.", option="precision", value="int8")
+        raise OptionError("Calibration is for INT8.", f"Add {mention('precision', 'int8')}.")
     tokenizer = backbone.sentence_tokenizer() if backbone.text else None
     pictures = calibration_pictures(calibration, manifest) if "int8" in precisions else None
     check_destination(output)
@@ -121,8 +116,7 @@ def write_bundle(
                 raise ExportError(
                     f"The P-features of {backbone.source} have collapsed: only {fidelity.in_own_scene} of "
                     f"{fidelity.frames} are nearest their own scene (mean cosine {fidelity.cosine:.3f}).",
-                    "Use a better trained checkpoint or the `cached` P-encoder, or pass {option}.",
-                    option="allow_collapse",
+                    f"Use a better checkpoint, or `cached`, or pass {mention('allow_collapse')}.",
                 )
         reference = inputs | {f"{role}_features": rows for role, rows in features.items()}
         reference = {name: rows[: checks.ROWS] for name, rows in reference.items()}
@@ -211,11 +205,12 @@ def _check_graphs(
             compared = slice(None if precision == "fp32" else 1)
             cosine = cosines[graph.file] = checks.worst_cosine(found[compared], outputs[compared])
             if not cosine >= checks.MIN_COSINE[precision]:
-                remedy = "" if precision == "fp32" else f" Or leave {precision} out of {{option}}."
+                remedy = (
+                    "" if precision == "fp32" else f" Or leave {precision} out of {mention('precision')}."
+                )
                 raise ExportError(
                     f"{graph.file} differs from the torch module: cosine {cosine:.6f}.",
                     f"The weights overflow, or this version of torch or ONNX Runtime is at fault.{remedy}",
-                    option="precision",
                 )
         if role == i_role:
             error = float(1 - np.vecdot(found[0], outputs[0]).mean())

@@ -1,19 +1,23 @@
-"""The moments of one video, by the default rule or by one of the paper's presets."""
+"""The moments of one video with their confidence, by the default rule or by one of the paper's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 
 import numpy as np
 
-from rvit_deploy.grounding import watershed
-from rvit_deploy.grounding.confidence import WEAK, confidence_of
+from rvit_deploy.errors import OptionError, mention
+from rvit_deploy.features import Query
+from rvit_deploy.grounding import presets as watershed
 from rvit_deploy.grounding.presets import Preset
 from rvit_deploy.grounding.shots import Shots
-from rvit_deploy.grounding.similarity import Similarity
-from rvit_deploy.grounding.smoothing import Scores
-from rvit_deploy.utils import utc_text
+from rvit_deploy.grounding.similarity import Scores, Similarity
+from rvit_deploy.utils import Array, check_number, utc_text
+
+WEAK = 0.5  # a hit under this is marked
+_SLOPE = 2
+_MOST_POINTS = 800
 
 
 @dataclass(frozen=True)
@@ -96,3 +100,46 @@ class Grounded:
             utc = [utc_text(datetime.fromisoformat(began).timestamp() + seconds) for seconds in span]
         start, end = (seconds + video.offset_seconds for seconds in span)
         return Moment(video.video, start, end, score, confidence, *utc)
+
+
+def confidence_of(evidence: Array | float) -> Array:
+    """`evidence` is a match that is averaged over time, as in `shots.py`."""
+    confidence: Array = np.exp(-np.logaddexp(0, -_SLOPE * evidence))
+    return confidence
+
+
+def check_min_confidence(value: object, queries: Iterable[Query]) -> float:
+    least = check_number("min_confidence", value, 0, 1)
+    if not all(query.calibration for query in queries):
+        raise OptionError(
+            "This query has no confidence, since it is a bare vector or its bundle has no calibration.",
+            f"Export the bundle again, which keeps its features valid, or omit {mention('min_confidence')}.",
+        )
+    return least
+
+
+class Curve:
+    """Of what ranks the moments: the confidence, or else the score."""
+
+    def __init__(self, similarity: Similarity, preset: Preset | None) -> None:
+        video, self._fps = Grounded(similarity, preset), similarity.fps
+        confidences = None if preset else video.confidences
+        self.measure = "score" if confidences is None else "confidence"
+        self.values = video.smoothed if confidences is None else confidences
+        self._times = similarity.times_seconds + similarity.offset_seconds
+        self.start_seconds = float(self._times[0])
+        self.end_seconds = similarity.end_seconds + similarity.offset_seconds
+
+    def best_seconds(self, moment: Moment) -> float:
+        first, after = np.searchsorted(
+            self._times, np.array([moment.start_seconds, moment.end_seconds]) - 1e-6
+        )
+        return float(self._times[first + self.values[first : max(after, first + 1)].argmax()])
+
+    def points(self) -> list[float | None]:
+        """The highest value in each of some equal steps, so that no peak is lost. None is a gap."""
+        rows = np.round((self._times - self.start_seconds) * self._fps).astype(int)
+        count = min(_MOST_POINTS, rows[-1] + 1)
+        highest = np.full(count, -np.inf)
+        np.maximum.at(highest, rows * count // (rows[-1] + 1), self.values)
+        return [round(value, 4) if value > -np.inf else None for value in highest.tolist()]

@@ -1,17 +1,19 @@
-"""The paper's grounding settings."""
+"""The paper's grounding: smooth the scores, set a threshold, and take the runs that reach it."""
 
-import logging
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
+import numpy as np
+
 from rvit_deploy.bundle import Manifest
+from rvit_deploy.grounding.similarity import Scores, moving_average
 from rvit_deploy.options import Keep, SourceOptions
-from rvit_deploy.utils import check_choice
-
-logger = logging.getLogger(__name__)
-
+from rvit_deploy.utils import Array, Indices, check_choice, logger
 
 PresetName: TypeAlias = Literal["charades", "activitynet", "mad", "default"]
+RULES: tuple[PresetName, ...] = get_args(PresetName)
+# Equal pictures give cosines that differ by about this much, which must not split a run.
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +45,6 @@ PRESETS = {
         Preset(name="mad", fps=5, keep="center", window=7, rule="range", level=0.7),
     )
 }
-RULES: tuple[PresetName, ...] = get_args(PresetName)
 
 
 def find_preset(name: str | None) -> Preset | None:
@@ -62,3 +63,26 @@ def preset_options(name: str | None, manifest: Manifest, given: SourceOptions) -
     if manifest.p_encoder == "residual" and not by_quality:
         usual |= {"schedule": "fixed", "keep": preset.keep}
     return usual | given
+
+
+def smooth(scores: Array, window: int, breaks: Indices) -> Scores:
+    """As in the paper, a video that is no longer than the window is left as it is."""
+    return scores.astype(np.float64) if len(scores) <= window else moving_average(scores, window // 2, breaks)
+
+
+def threshold(scores: Scores, preset: Preset) -> float:
+    if preset.rule == "range":
+        return float(scores.min() + preset.level * np.ptp(scores))
+    # A share of a negative mean can lie above every score.
+    return float(min(preset.level * scores.mean(), scores.max()))
+
+
+def runs(scores: Scores, level: float, breaks: Indices) -> tuple[Indices, Indices, Scores]:
+    """The first row, last row and highest score of each run at or above `level`. A break ends a run."""
+    above = scores >= level - _ROUNDING
+    joined = above[:-1] & above[1:]
+    joined[breaks - 1] = False
+    first = np.flatnonzero(above & ~np.append(False, joined))
+    last = np.flatnonzero(above & ~np.append(joined, False))
+    # What lies between two runs is lower than both, so it does not affect the maximum.
+    return first, last, np.maximum.reduceat(scores, first)

@@ -11,8 +11,7 @@ from numpy.typing import ArrayLike
 
 from rvit_deploy.errors import OptionError
 from rvit_deploy.features import Features, Query
-from rvit_deploy.grounding.confidence import check_min_confidence
-from rvit_deploy.grounding.moments import Grounded, Moment, merit
+from rvit_deploy.grounding.moments import Grounded, Moment, check_min_confidence, merit
 from rvit_deploy.grounding.presets import Preset, PresetName, find_preset
 from rvit_deploy.grounding.similarity import Similarity, checked, compare_pieces
 from rvit_deploy.utils import check_count

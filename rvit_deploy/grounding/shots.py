@@ -11,8 +11,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from rvit_deploy.grounding.similarity import Similarity
-from rvit_deploy.grounding.smoothing import Scores, moving_average
+from rvit_deploy.grounding.similarity import Scores, Similarity, moving_average
 from rvit_deploy.utils import Array, Indices
 
 # These are shares of the step between unrelated pictures. On a still camera, a much smaller step than a cut

@@ -1,14 +1,18 @@
-"""Compares a video's rows with queries, and keeps a few numbers of each row."""
+"""A video's similarity to queries over time: a few numbers for each row."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rvit_deploy.errors import FeaturesError, OptionError
 from rvit_deploy.features import GAP_STEPS, USUAL_DISTANCE, Features, Query
 from rvit_deploy.utils import Array, Floats, Indices
+
+Scores: TypeAlias = NDArray[np.float64]
+_STRETCH_ROWS = 1 << 16  # at a time, since each takes 64 bytes
 
 
 class OtherModelError(FeaturesError):
@@ -123,3 +127,21 @@ def _unit_vector(query: Query, features: Features) -> Floats:
         )
     unit: Floats = (vector / np.linalg.norm(vector)).astype(np.float32)
     return unit
+
+
+def moving_average(scores: Array, reach: int, breaks: Indices, penalty: float = 0) -> Scores:
+    """The mean of each row and `reach` on either side, less `penalty` over the root of their number.
+
+    The window shrinks at the ends, and at each row in `breaks`.
+    """
+    edges, averages = np.concatenate([[0], breaks, [len(scores)]]), np.empty(len(scores))
+    for start in range(0, len(scores), _STRETCH_ROWS):
+        rows = np.arange(start, min(start + _STRETCH_ROWS, len(scores)))
+        part = np.searchsorted(breaks, rows, side="right")
+        first, after = np.maximum(rows - reach, edges[part]), np.minimum(rows + reach + 1, edges[part + 1])
+        sums = np.concatenate([[0], np.cumsum(scores[first[0] : after[-1]], dtype=np.float64)])
+        counts = after - first
+        averages[rows] = (sums[after - first[0]] - sums[first - first[0]]) / counts - penalty / np.sqrt(
+            counts
+        )
+    return averages

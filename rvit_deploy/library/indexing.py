@@ -5,7 +5,6 @@ atomic, and every run first completes what an earlier one left half done. A sear
 entry that is not yet in the index.
 """
 
-import logging
 import os
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -22,13 +21,10 @@ from rvit_deploy.errors import FeaturesError, OptionError, OutputError, VideoErr
 from rvit_deploy.features import Bank, Features, read_pieces
 from rvit_deploy.library import layout
 from rvit_deploy.library.catalog import Catalog, Content, Entry, check_unchanged
-from rvit_deploy.library.spans import Spans, summarise
-from rvit_deploy.library.vector_index import VectorIndex, require_index
+from rvit_deploy.library.vector_index import Spans, VectorIndex, require_index, summarise
 from rvit_deploy.options import EncoderOptions, RunOptions, SourceOptions, among, validated
 from rvit_deploy.utils import SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES, check_writable, clear_leftovers, utc_text
 from rvit_deploy.video import describe_source_file, is_same_file, is_url, recorded_path, source_name
-
-logger = logging.getLogger(__name__)
 
 _SPANS_A_WRITE, _SECONDS_A_WRITE = 50_000, 60
 # In an imported file's metadata. Any other feature file of a library is named by its video's digest.

@@ -1,6 +1,5 @@
 """Reads a library: its videos, and the hits of a search with the present paths of their files."""
 
-import logging
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -23,10 +22,8 @@ from rvit_deploy.library import layout
 from rvit_deploy.library.catalog import Catalog, Entry
 from rvit_deploy.library.retrieval import Match, Retrieval
 from rvit_deploy.library.vector_index import VectorIndex
-from rvit_deploy.utils import Floats, check_count
+from rvit_deploy.utils import Floats, check_count, logger
 from rvit_deploy.video import describe_source_file
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)

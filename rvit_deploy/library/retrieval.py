@@ -5,11 +5,13 @@ merit of its best moment. Then the best videos are grounded whole, until none is
 index only chooses which videos to read, and every moment is exactly that of a search of all features.
 """
 
+import struct
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
@@ -17,15 +19,19 @@ from rvit_deploy.errors import FeaturesError
 from rvit_deploy.features import Features, Query, read_pieces
 from rvit_deploy.grounding import Curve, Moment, Preset, Ranking, Similarity, compare, compare_pieces, merit
 from rvit_deploy.library.catalog import Catalog, Entry
-from rvit_deploy.library.excerpts import join_excerpts, read_excerpt
 from rvit_deploy.library.layout import features_path
-from rvit_deploy.library.spans import Probe
-from rvit_deploy.library.vector_index import VectorIndex
+from rvit_deploy.library.vector_index import Probe, VectorIndex
+from rvit_deploy.utils import Array, Indices, read_header
 
 _LEAST_SPANS, _SPANS_A_MOMENT = 100, 8
 _LARGEST_TOP = 2000  # for more, the candidates would take more memory and time than reading everything
 _VIDEOS_AT_ONCE = 16
 _ROUNDING = 1e-5
+Excerpt: TypeAlias = tuple[Array, Indices]  # rows, and their numbers
+# More than half of any grounding rule's smoothing window, so that a span's rows score as in the whole video.
+_CONTEXT_SECONDS, _CONTEXT_ROWS = 2.5, 8
+# A zip's first member: its compression, and the lengths of its name and of what follows that.
+_LOCAL_HEADER = struct.Struct("<8xH16x2H")
 
 
 @dataclass(frozen=True)
@@ -131,3 +137,43 @@ class Retrieval:
             matches += (Match(moment, entry, similarity) for moment in ranking.best())
             matches.sort(key=lambda match: (-merit(match.moment, self.preset), match.entry.key))
             del matches[self.top :]
+
+
+def read_excerpt(path: Path, spans: Iterable[tuple[int, int]], fps: float) -> Excerpt:
+    """The rows of these spans and around them. No checksum is compared, so they only choose what to read."""
+    context = max(int(_CONTEXT_SECONDS * fps) + 1, _CONTEXT_ROWS)
+    try:
+        with path.open("rb", buffering=0) as stream:
+            compression, name_bytes, more_bytes = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
+            if compression or stream.read(name_bytes + more_bytes)[:name_bytes] != b"features.npy":
+                raise ValueError("it does not begin with uncompressed features")
+            np.lib.format.read_magic(stream)
+            (count, size), _, dtype = read_header(stream)
+            wanted, origin, data = np.zeros(count, bool), stream.tell(), bytearray()
+            for first, after in spans:
+                wanted[max(first - context, 0) : after + context] = True
+            runs = np.flatnonzero(np.diff(wanted, prepend=False, append=False)).reshape(-1, 2)
+            for first_byte, after_byte in (runs * size * dtype.itemsize).tolist():
+                stream.seek(origin + first_byte)
+                data += stream.read(after_byte - first_byte)
+        rows = np.frombuffer(data, dtype).reshape(-1, size)
+        if not 0 < len(rows) == wanted.sum():
+            raise ValueError("it lacks rows that the index lists")
+    except (OSError, ValueError, struct.error) as error:
+        raise FeaturesError(f"Cannot read {path}: {error}.") from error
+    return rows, np.flatnonzero(wanted)
+
+
+def join_excerpts(excerpts: Sequence[Excerpt], fingerprint: str, fps: float) -> tuple[Features, Indices]:
+    """One video with a gap after each excerpt, which is quicker to score, and the row where each begins."""
+    origins = np.cumsum([0, *(numbers[-1] + 3 for _, numbers in excerpts)])
+    numbers = np.concatenate(
+        [numbers + origin for (_, numbers), origin in zip(excerpts, origins, strict=False)]
+    )
+    joined = Features(
+        features=np.concatenate([rows for rows, _ in excerpts]),
+        times_seconds=numbers / fps,
+        kinds=np.full(len(numbers), "I"),
+        metadata={"fingerprint": fingerprint, "settings": {"fps": fps}},
+    )
+    return joined, np.searchsorted(numbers, origins[:-1])

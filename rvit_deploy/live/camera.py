@@ -8,14 +8,17 @@ import random
 import time
 from collections.abc import Iterator
 from contextlib import closing, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from av import FFmpegError, Packet, VideoStream
+from av.error import ExitError
 
 from rvit_deploy.errors import OptionError, VideoError
-from rvit_deploy.live.clock import LiveClock
 from rvit_deploy.live.connection import Connection, Received
 from rvit_deploy.live.feed import POLL_SECONDS, Arrival, Feed
-from rvit_deploy.live.sampler import LiveSampler
+from rvit_deploy.live.sampler import LiveClock, LiveSampler
 from rvit_deploy.runtime import Pipeline, Settings, log_warnings, why_no_motion
+from rvit_deploy.utils import logger
 from rvit_deploy.video import (
     Damage,
     Decoder,
@@ -28,11 +31,6 @@ from rvit_deploy.video import (
     is_url,
     naming_errors,
 )
-
-if TYPE_CHECKING:
-    from av import Packet, VideoStream
-
-logger = logging.getLogger(__name__)
 
 # How long packets and samples may stay queued before they are dropped.
 PATIENCE_SECONDS = 3.0
@@ -142,9 +140,6 @@ class CameraFeed(Feed):
 
     def _connect(self) -> str | None:
         """Decode for as long as one connection lasts. Returns why it was lost, or None at a proper end."""
-        from av import FFmpegError
-        from av.error import ExitError
-
         options = self._settings.video
         connection = Connection(
             self._source,

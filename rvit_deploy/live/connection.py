@@ -6,15 +6,16 @@ import threading
 import time
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import cast
+
+from av import Packet, VideoStream
+from av.format import Flags
 
 from rvit_deploy.live.feed import JOIN_SECONDS, POLL_SECONDS
 from rvit_deploy.utils import ClosableQueue
 from rvit_deploy.video import Input, Source, VideoOptions, ends_the_file
-from rvit_deploy.video.source import ffmpeg_log, opening, streams
-
-if TYPE_CHECKING:
-    from av import Packet, VideoStream
+from rvit_deploy.video.source import ffmpeg_log, streams
+from rvit_deploy.video.source import streams as opening
 
 # Only a source that is much faster than real time fills this before its packets are too old.
 _MAX_QUEUED_BYTES = 128 << 20
@@ -103,8 +104,6 @@ class Connection:
                 source.container.close()
 
     def _describe(self, source: Input) -> None:
-        from av.format import Flags
-
         container = source.container
         self.stream = opening.choose_stream(source, self._options)
         self.format, self.frame_seconds = streams.format_of(container), streams.frame_seconds(self.stream)

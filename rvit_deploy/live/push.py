@@ -1,6 +1,5 @@
 """`PushStream`: encodes frames that the caller decodes and pushes one at a time."""
 
-import logging
 import threading
 import time
 import weakref
@@ -12,10 +11,8 @@ from numpy.typing import ArrayLike
 from rvit_deploy.errors import OptionError
 from rvit_deploy.features import GAP_STEPS, Features
 from rvit_deploy.runtime import DECODED_FRAME, FRAMES, Pipeline, Settings
-from rvit_deploy.utils import Floats, Pixels, check_number, utc_text
+from rvit_deploy.utils import Floats, Pixels, check_number, logger, utc_text
 from rvit_deploy.video import Axis, Sample, Shape, VideoOptions, plan_layout
-
-logger = logging.getLogger(__name__)
 
 # Unix time in seconds fits. In milliseconds it does not, and would make every frame follow a gap.
 _LATEST_SECONDS = 1e10

@@ -1,16 +1,13 @@
 """Fetches and caches the ResidualViT checkpoints that the paper's authors publish."""
 
-import logging
 import os
 from pathlib import Path
 
-from rvit_deploy.errors import DownloadError, ExportError, OutputError
+from rvit_deploy.errors import DownloadError, ExportError, OutputError, mention
 from rvit_deploy.model.backbone import Weights
 from rvit_deploy.model.repository import describe_failure
 from rvit_deploy.model.tensors import read_tensors
-from rvit_deploy.utils import staged_file
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import logger, staged_file
 
 # Linked from the README of github.com/Soldelli/residualvit.
 _DRIVE_IDS = {
@@ -36,7 +33,7 @@ def read_authors_checkpoint(size: str) -> tuple[Weights, Path]:
             return read_tensors(path), path
         except ExportError as error:
             raise ExportError(
-                str(error), "Delete it to fetch it again, or pass a file as {option}.", option="checkpoint"
+                str(error), f"Delete it to fetch it again, or pass a file as {mention('checkpoint')}."
             ) from error
 
     mirror = os.environ.get("RVIT_CHECKPOINT_MIRROR")
@@ -46,7 +43,7 @@ def read_authors_checkpoint(size: str) -> tuple[Weights, Path]:
         return _download(url, path), path
     except OutputError as error:
         raise DownloadError(
-            str(error), "Set RVIT_CACHE to another folder, or pass a file as {option}.", option="checkpoint"
+            str(error), f"Set RVIT_CACHE to another folder, or pass a file as {mention('checkpoint')}."
         ) from error
     except Exception as error:  # gdown passes on the errors of requests
         cause = (
@@ -56,8 +53,7 @@ def read_authors_checkpoint(size: str) -> tuple[Weights, Path]:
         )
         raise DownloadError(
             f"Cannot fetch the authors' {size} checkpoint from {url}: {cause}.",
-            "Download it yourself, and pass it as {option}.",
-            option="checkpoint",
+            f"Download it yourself, and pass it as {mention('checkpoint')}.",
         ) from error
 
 

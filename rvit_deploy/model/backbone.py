@@ -15,9 +15,8 @@ from torch.nn import functional
 
 from rvit_deploy.bundle import FORMAT_VERSION, Manifest, Preprocessing, ResizeFilter, TextConfig, VisionConfig
 from rvit_deploy.errors import ExportError
-from rvit_deploy.model.resizing import resize_grid
-from rvit_deploy.model.text import TextTower
-from rvit_deploy.model.vit import ViT
+from rvit_deploy.model.reductions import resize_grid
+from rvit_deploy.model.towers import TextTower, ViT
 from rvit_deploy.options import Fit
 from rvit_deploy.text.sentences import SentenceTokenizer
 from rvit_deploy.text.vocabulary import tokenizer_json

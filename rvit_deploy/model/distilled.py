@@ -12,10 +12,10 @@ import torch
 
 from rvit_deploy.bundle import Reduction, ReductionOptions, from_json
 from rvit_deploy.errors import ExportError, OptionError
-from rvit_deploy.model import resizing
+from rvit_deploy.model import reductions as resizing
 from rvit_deploy.model.backbone import Backbone, Weights, build_tower, shapes
 from rvit_deploy.model.tensors import tensors_of
-from rvit_deploy.model.vit import ViT
+from rvit_deploy.model.towers import ViT
 from rvit_deploy.utils import staged_file
 
 FORMAT, FORMAT_VERSION = "rvit-deploy residual tokenizer", 1

@@ -1,13 +1,12 @@
 """Finds the weights that a `--backbone` names, and decides which P-encoder they support."""
 
-import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from rvit_deploy.bundle import PEncoder, ReductionOptions
-from rvit_deploy.errors import DownloadError, ExportError, OptionError
+from rvit_deploy.errors import DownloadError, ExportError, OptionError, mention
 from rvit_deploy.model import distilled
 from rvit_deploy.model.authors import read_authors_checkpoint
 from rvit_deploy.model.backbone import Backbone, Blueprint, RawWeights, assemble, seeded_weights
@@ -15,8 +14,7 @@ from rvit_deploy.model.families import family_of
 from rvit_deploy.model.families import open_clip as from_open_clip
 from rvit_deploy.model.repository import Repository
 from rvit_deploy.model.tensors import read_content, read_tensors, tensors_of
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import logger
 
 PAPER_SIZES = {"B/32": "ViT-B-32:openai", "B/16": "ViT-B-16:openai", "L/14": "ViT-L-14:openai"}
 _OPEN_CLIP_FILES = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
@@ -41,26 +39,21 @@ def load_backbone(
     """Load a model. It has a residual tokenizer if, and only if, its P-encoder is to be `residual`."""
     if checkpoint and random_weights:
         raise OptionError(
-            "A checkpoint and random weights exclude each other.",
-            "Leave out {option}.",
-            option="random_weights",
+            "A checkpoint and random weights exclude each other.", f"Leave out {mention('random_weights')}."
         )
     options = reduction or ReductionOptions()
     reduces = options.kind not in (None, "drop")
     if reduces and p_encoder == "cached":
         raise OptionError(
             f"`cached` can only drop patches, and cannot {options.kind}.",
-            "Use {option}.",
-            option="p_encoder",
-            value="residual",
+            f"Use {mention('p_encoder', 'residual')}.",
         )
     content = read_content(checkpoint) if checkpoint else None
     if checkpoint and distilled.is_distilled(content):
         if p_encoder == "cached":
             raise OptionError(
                 f"{checkpoint} holds only a tokenizer, which `cached` does not use.",
-                "Leave out {option}.",
-                option="p_encoder",
+                f"Leave out {mention('p_encoder')}.",
             )
         trained_for = distilled.read_reduction(checkpoint, content, options)
         return distilled.attach(load_backbone(name, p_encoder="cached"), trained_for, checkpoint, content)
@@ -69,8 +62,8 @@ def load_backbone(
     if not random_weights:
         raise ExportError(
             f"`{options.kind}` needs a tokenizer that was trained for it.",
-            f"Pass as {{option}} the file of: rvit-deploy distill VIDEOS --reduction {options.kind} ...",
-            option="checkpoint",
+            f"Pass as {mention('checkpoint')} the file of: "
+            f"rvit-deploy distill VIDEOS --reduction {options.kind} ...",
         )
     plain = load_backbone(name, random_weights=True, p_encoder="cached")
     chosen = options.settle(grid=plain.vision.config.grid, patch_size=plain.vision.config.patch_size)
@@ -94,9 +87,8 @@ def _load_whole(
     if checkpoint:
         if not source.is_open_clip:
             raise OptionError(
-                f"checkpoint takes an open_clip model's weights, and {name} is not one.",
+                f"{mention('checkpoint')} takes an open_clip model's weights, and {name} is not one.",
                 "For any other backbone, it takes only a file from distill.",
-                option="checkpoint",
             )
         origin = f"{name}, from {checkpoint.name}"
         blueprint, raw = from_open_clip.read_weights(
@@ -124,9 +116,7 @@ def _load_whole(
         if p_encoder == "residual":
             raise ExportError(
                 f"{origin} has no trained residual tokenizer, and an untrained one gives wrong features.",
-                "Pass a checkpoint that has one (distill makes them), or use {option}.",
-                option="p_encoder",
-                value="cached",
+                f"Pass a checkpoint from distill, or use {mention('p_encoder', 'cached')}.",
             )
         if checkpoint:
             logger.warning("%s has no residual tokenizer, so the P-encoder is `cached`.", checkpoint)
@@ -143,9 +133,7 @@ def _locate(name: str) -> _Source:
         return _in_repository(Repository(name, on_hub=False))
     if os.path.isfile(name):  # noqa: PTH113
         raise OptionError(
-            f"{name} is a file.",
-            "Pass it as {option}, and name its model as the backbone.",
-            option="checkpoint",
+            f"{name} is a file.", f"Pass it as {mention('checkpoint')}, and name its model as the backbone."
         )
     hub_id = name.removeprefix("hf-hub:")
     if hub_id.count("/") == 1 and ":" not in hub_id and not hub_id.startswith((".", "/", "~", "ViT-")):
@@ -201,8 +189,7 @@ def _in_open_clip(name: str) -> _Source:
         if not hub_id:
             raise DownloadError(
                 f"{name} is not on the hub. Its file is {pretrained['url']}.",
-                "Fetch it, and pass it as {option}.",
-                option="checkpoint",
+                f"Fetch it, and pass it as {mention('checkpoint')}.",
             )
         return Repository(hub_id, on_hub=True).get(*((file,) if file else _OPEN_CLIP_FILES))
 

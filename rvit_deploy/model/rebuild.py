@@ -7,8 +7,7 @@ from torch import nn
 
 from rvit_deploy.bundle import Bundle, Role, read_weight_file
 from rvit_deploy.model.backbone import Tower, build_tower
-from rvit_deploy.model.text import TextTower
-from rvit_deploy.model.vit import ViT
+from rvit_deploy.model.towers import TextTower, ViT
 from rvit_deploy.utils import check_choice
 
 # These layers stay in FP32 in an FP16 tower. The patch embedding takes raw pixels, so many of its weights

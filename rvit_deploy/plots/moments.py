@@ -1,6 +1,5 @@
 """Confidence or similarity over time, with the moments and thumbnails, after the paper's Figure 11."""
 
-import logging
 from itertools import islice, takewhile
 from pathlib import Path
 
@@ -10,10 +9,8 @@ from matplotlib.axes import Axes
 from rvit_deploy.errors import RvitError, VideoError
 from rvit_deploy.grounding import PLOTTED_VIDEOS, WEAK, Answer, Grounded, Similarity, is_weak, merit
 from rvit_deploy.plots.figure import saved_figure
-from rvit_deploy.utils import Pixels
+from rvit_deploy.utils import Pixels, logger
 from rvit_deploy.video import VideoOptions, describe_source_file, open_video
-
-logger = logging.getLogger(__name__)
 
 _THUMBNAILS = 12
 _THUMBNAIL_PIXELS = 96

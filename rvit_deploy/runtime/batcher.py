@@ -2,7 +2,6 @@
 
 import atexit
 import heapq
-import logging
 import math
 import os
 import threading
@@ -20,9 +19,7 @@ import numpy as np
 from rvit_deploy.backends import MAX_LANES, Backend, Step
 from rvit_deploy.errors import BackendError, RvitError
 from rvit_deploy.schedules import PlannedFrame
-from rvit_deploy.utils import Array, Floats
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import Array, Floats, logger
 
 # A backend that answers later is given this many batches' worth of rows, and then no more until it answers.
 _BATCHES_IN_FLIGHT = 4

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -22,7 +21,7 @@ from rvit_deploy.runtime.queries import QueryMaker
 from rvit_deploy.runtime.row_collector import RowCollector
 from rvit_deploy.runtime.settings import Settings
 from rvit_deploy.schedules import Setup, make_schedule, pass_cost
-from rvit_deploy.utils import Pixels
+from rvit_deploy.utils import Pixels, logger
 from rvit_deploy.video import (
     REMEDY,
     Sample,
@@ -36,8 +35,6 @@ from rvit_deploy.video import (
     open_video,
     source_name,
 )
-
-logger = logging.getLogger(__name__)
 
 # Called with the seconds of video that are encoded so far, and the header's guess of the total.
 Progress: TypeAlias = Callable[[float, float | None], object]

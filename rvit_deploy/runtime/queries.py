@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from rvit_deploy.bundle import CALIBRATION, LABELS, Bundle
-from rvit_deploy.errors import OptionError
+from rvit_deploy.errors import OptionError, mention
 from rvit_deploy.features import SENTENCE_WORDS, Bank, Calibration, Query, unrelated_distance
 from rvit_deploy.runtime.batcher import Batcher
 from rvit_deploy.text import phrases
@@ -42,8 +42,7 @@ class QueryMaker:
             return np.stack([self._labels.vector(text) for text in texts])
         raise OptionError(
             f"{self._manifest.source} has no text tower and no labels.",
-            "Search it by picture, with {option}.",
-            option="image",
+            f"Search it by picture, with {mention('image')}.",
         )
 
     def from_texts(self, texts: list[str]) -> list[Query]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rvit_deploy.bundle import Manifest
-from rvit_deploy.errors import OptionError
+from rvit_deploy.errors import OptionError, mention
 from rvit_deploy.options import SCHEDULE_OPTIONS, ScheduleName, SourceOptions, validated, with_defaults
 from rvit_deploy.video import VideoOptions
 
@@ -58,6 +58,6 @@ def _choose_schedule(given: Mapping[str, Any], usual: ScheduleName) -> ScheduleN
             other = (
                 "schedule" if "schedule" in given else next(each for each in owners if owners[each] != owner)
             )
-            cause = f"{name} is for the {owner} schedule, and does not go with {other} {given[other]}."
-            raise OptionError(cause, "Leave {option} out.", option=name)
+            cause = f"{mention(name)} is for the {owner} schedule, and does not go with {mention(other)}"
+            raise OptionError(f"{cause} {given[other]}.", "Leave one out.")
     return schedule

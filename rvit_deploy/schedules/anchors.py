@@ -1,15 +1,16 @@
-"""What both quality schedules remember of a video: its latest anchors, and the scale of its errors."""
+"""What the quality schedule remembers of a video: its latest anchors, and the scale of its errors."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from rvit_deploy.schedules.appearance import Appearance
+from rvit_deploy.bundle import REFERENCE, Bundle, QualityCalibration
+from rvit_deploy.schedules.appearance import Appearance, differing_cells, distances, sketch_of
 from rvit_deploy.schedules.cuts import CutFinder
 from rvit_deploy.schedules.kriging import Kriging
-from rvit_deploy.schedules.sketch import differing_cells, distances, sketch_of
-from rvit_deploy.utils import Array, Floats, Pixels
+from rvit_deploy.utils import Array, Floats, Pixels, load_arrays
 
 # With this many frames, a pass has earned its time if it removes the error that each of them is allowed.
 # It is then run although the mean is already good enough, which also tests a scale that may be too low.
@@ -32,6 +33,10 @@ _NEW_SHARE, _PART_OF_ACTIVITY, _RECENT_STEPS = 0.05, 0.6, 8
 # While fewer cells than `_NEW_SHARE` are changing, the camera is still, and one cell is enough. It must
 # change clearly, and must not have changed in this share of a longer run of steps, as leaves in wind do.
 _CLEAR_CHANGE, _RESTLESS_SHARE, _RESTLESS_STEPS = 1.0, 0.2, 32
+# Frames of one real shot differ this much in their features, for the same distance of their sketches, as a
+# share of what the clip's scenes do. It is fitted on the tuning clips of docs/measurements.md.
+_WITHIN_SHOTS = 0.6
+_LEAST_SCALE = 1e-6
 
 
 class Budget:
@@ -167,3 +172,21 @@ class Anchors:
             few.add(few.best_anchor(wanted))
         kept = sorted(map(kriging.anchors.index, few.anchors), key=lambda at: self.frames[at].index)
         self.frames, self._rows = [self.frames[at] for at in kept], [self._rows[at] for at in kept]
+
+
+def read_calibration(bundle: Bundle) -> QualityCalibration:
+    """A bundle of format 1 has none, but its reference has the same frames and their features."""
+    if bundle.manifest.quality:
+        return bundle.manifest.quality
+    reference = load_arrays(bundle.verified(REFERENCE))
+    return calibrate_quality(reference["pixels"], reference["i_features"], {})
+
+
+def calibrate_quality(frames: Pixels, features: Floats, errors: Mapping[str, float]) -> QualityCalibration:
+    """From frames of different scenes, their FP32 features, and each lower precision's 1 - cosine."""
+    apart = distances(np.stack([sketch_of(each, Appearance.of(each)) for each in frames]))
+    scale = _WITHIN_SHOTS * float((1 - features.astype(np.float64) @ features.T).sum() / apart.sum())
+    return QualityCalibration(
+        scale=max(round(scale, 6), _LEAST_SCALE),
+        precision_errors={precision: max(round(error, 6), 0.0) for precision, error in errors.items()},
+    )

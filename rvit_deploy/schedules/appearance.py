@@ -1,8 +1,10 @@
-"""Describes a frame in a way that tells a cut from a pan or a change of light.
+"""Describes a frame by its pixels: an appearance that tells cuts, and a sketch that follows features.
 
 Features ignore exposure and small shifts, and plain pixel differences do not. So a frame is described by
 where it has texture, how much it has, and which colours. The constants were fitted to dinov2-small on the
 tuning clips of docs/measurements.md.
+
+The weights were fitted to SigLIP 2 on the tuning clips of docs/measurements.md.
 """
 
 from dataclasses import dataclass
@@ -18,6 +20,10 @@ _DARK = 16  # added to a frame's brightness before anything is divided by it
 _TEXTURE_MAP, _TEXTURE_LEVELS, _COLOUR_LEVELS = 0.07, 0.45, 3.2  # their weights
 _BRIGHTNESS_BINS = (0.25, 0.5, 0.75, 1, 1.3, 1.8)
 _COLOUR_BINS = (-0.3, -0.12, -0.04, 0.04, 0.12, 0.3)
+_GRID = 14
+_COLOUR_WEIGHT = 5
+# A cell that is further than this from another shows something else. Noise and flicker stay under it.
+_NEW_CONTENT = 0.6
 
 
 @dataclass(frozen=True)
@@ -96,3 +102,35 @@ def _texture(cells: Floats) -> Array:
 def _standardised(values: Array, least_spread: float) -> Array:
     scaled: Array = (values - values.mean()) / np.sqrt(values.var() + least_spread**2)
     return scaled
+
+
+def sketch_of(pixels: Pixels, appearance: Appearance) -> Floats:
+    """`[4, cells]`, with the exposure taken out."""
+    block = appearance.thumbnail.shape[1] // _GRID
+    rows = appearance.thumbnail.reshape(3, _GRID, block, -1).sum(2)
+    red, green, blue = np.einsum("cyxb->cyx", rows.reshape(3, _GRID, _GRID, block))
+    grey = (red + green + blue) / 3
+    brightness = grey.mean() + _DARK * block**2
+    plane = pixels[:, :, 1].astype(np.int16)
+    edges = abs(plane[1:, 1:] - plane[:-1, 1:]) + abs(plane[1:, 1:] - plane[1:, :-1])
+    sharpness = np.log1p(block_means(edges[:, :, None], _GRID)[0])
+    colours = [_COLOUR_WEIGHT * (each - green) / brightness for each in (red, blue)]
+    return np.stack([grey / brightness, *colours, sharpness]).reshape(4, -1)
+
+
+def distances(sketches: Floats) -> Array:
+    """`[n, n]`: each pair's root mean square distance between cells."""
+    rows = sketches.reshape(len(sketches), -1).astype(np.float64)
+    rows -= rows[0]  # so that equal rows give exactly 0
+    # A matrix product this large wakes BLAS's threads, which then spin on the model's cores.
+    products = np.vecdot(rows[:, None], rows)
+    norms = products.diagonal()
+    apart: Array = np.sqrt(np.maximum(norms[:, None] + norms - 2 * products, 0) / _GRID**2)
+    return apart
+
+
+def differing_cells(sketches: Floats, other: Floats, least: float = _NEW_CONTENT) -> Array:
+    """`[n, cells]`: where each of the sketches shows something else than `other` does."""
+    differences = sketches - other
+    differs: Array = np.einsum("...kc,...kc->...c", differences, differences) > least**2
+    return differs

@@ -1,4 +1,4 @@
-"""The quality schedule for files: the fewest full passes that keep a mean cosine to the full model.
+"""The quality schedule: the fewest passes that keep a mean cosine to the full model.
 
 It works on one window of frames at a time. Pixels say which frames would explain the others best. Those get
 a pass, their features say how large the remaining error is, and this repeats until it is small enough.
@@ -8,17 +8,28 @@ import math
 from collections.abc import Generator
 from concurrent.futures import Future
 
-from rvit_deploy.errors import OptionError
-from rvit_deploy.schedules.anchors import PRICE_FRAMES, WINDOW_FRAMES, Anchors, Budget, Frame, Frames
-from rvit_deploy.schedules.calibration import read_calibration
+from rvit_deploy.errors import OptionError, mention
+from rvit_deploy.schedules.anchors import (
+    PRICE_FRAMES,
+    WINDOW_FRAMES,
+    Anchors,
+    Budget,
+    Frame,
+    Frames,
+    read_calibration,
+)
 from rvit_deploy.schedules.kriging import UNKNOWN, Kriging
-from rvit_deploy.schedules.live_quality import LiveQualitySchedule
-from rvit_deploy.schedules.planner import PlannedFrame
+from rvit_deploy.schedules.planner import PlannedFrame, Planner
 from rvit_deploy.schedules.protocol import Passes, Row, Schedule, Setup
 from rvit_deploy.utils import Array, Floats, Pixels
 
 # A round runs this share of the passes that seem needed, and then looks again.
 _ROUND_SHARE = 0.6
+# A frame may spend this share of the error that earlier ones were allowed, and did not have.
+_SPENT_SHARE = 0.25
+# One P pass puts the next full one off, if its patches cover this much of the change. It leaves this share
+# of the error. A second P pass, or one that covers less, loses to full passes at equal time.
+_P_COVERAGE, _P_LEAVES = 0.85, 0.6
 
 
 def make(setup: Setup, passes: Passes) -> Schedule:
@@ -27,9 +38,7 @@ def make(setup: Setup, passes: Passes) -> Schedule:
     if quality > (most := round(1 - loss, 6)) and not options["budget"]:  # which comes before it
         raise OptionError(
             f"quality cannot be {quality:g} in {setup.precision}, which reaches {most:g} at most.",
-            "Ask for less, or use {option}.",
-            option="precision",
-            value="fp32",
+            f"Ask for less, or use {mention('precision', 'fp32')}.",
         )
     target = {"fps": options["fps"], "allowed_error": max(1 - quality - loss, 0.0), "scale": known.scale}
     if not setup.live:
@@ -133,3 +142,66 @@ def _choose(
             break
         chosen.append(kriging.anchors[-1])
     return chosen[: max(2, math.ceil(_ROUND_SHARE * len(chosen)))]
+
+
+class LiveQualitySchedule:
+    """Fills a row from earlier anchors while the expected error allows, and else runs a pass.
+
+    Without a `planner` it runs no P passes.
+    """
+
+    def __init__(
+        self,
+        passes: Passes,
+        planner: Planner | None,
+        *,
+        fps: float,
+        allowed_error: float,
+        scale: float,
+        budget: float | None = None,
+    ) -> None:
+        self._passes, self._planner, self._allowed = passes, planner, allowed_error
+        self._frames, self._anchors = Frames(fps), Anchors(scale)
+        self._savings = self._since_anchor = 0.0  # sums of errors
+        self._budget, self._may_run_p = Budget(budget, fps), False
+        self._running: tuple[Frame, Kriging, Future[Floats]] | None = None
+
+    def add(self, pixels: Pixels, motion: Floats | None = None) -> list[Row]:
+        frame, anchors = self._frames.describe(pixels), self._anchors
+        self._take_anchor()
+        frames, kriging = anchors.begin([frame])
+        error = float((anchors.scales(frames, kriging) * kriging.errors)[-1])
+        limit, price = self._allowed + _SPENT_SHARE * self._savings, PRICE_FRAMES * self._allowed
+        self._savings = min(self._savings + self._allowed, price)
+        self._since_anchor += error
+        self._budget.earn(1)
+        if kriging.errors[-1] < UNKNOWN and frame.index - anchors.frames[-1].index < WINDOW_FRAMES:
+            is_good = error <= limit and self._since_anchor <= price and not anchors.short_events([frame])
+            if is_good or self._budget.passes < 1:
+                self._savings -= min(error, limit)
+                return [Row.known("S", kriging.predict([len(frames) - 1], anchors.features)[0])]
+            if self._planner and self._may_run_p and self._planner.coverage(frame.pixels) > _P_COVERAGE:
+                self._savings -= _P_LEAVES * error
+                self._budget.passes -= self._planner.p_cost
+                self._may_run_p = False
+                return [Row("P", self._passes.put(self._planner.plan("P", pixels, motion)))]
+        full = (
+            self._planner.plan("I", pixels) if self._planner else PlannedFrame("I", {"pixels": frame.pixels})
+        )
+        row = self._passes.put(full)
+        self._budget.passes -= 1
+        self._running, self._since_anchor, self._may_run_p = (frame, kriging, row), 0.0, True
+        return [Row("I", row)]
+
+    def finish(self) -> list[Row]:
+        return []
+
+    def _take_anchor(self) -> None:
+        """Wait for the previous frame's full pass, if it had one."""
+        if self._running:
+            (frame, kriging, row), self._running = self._running, None
+            if not row.done():
+                self._passes.flush()
+            kriging.add(len(self._anchors.frames))
+            self._anchors.add(frame, row.result())
+            self._anchors.forget(kriging)

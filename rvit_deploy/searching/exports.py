@@ -3,7 +3,6 @@
 import csv
 import html
 import io
-import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -13,10 +12,8 @@ from typing import Any
 from rvit_deploy.errors import VideoError
 from rvit_deploy.grounding import Moment
 from rvit_deploy.library import Footage
-from rvit_deploy.utils import staged_file
+from rvit_deploy.utils import logger, staged_file
 from rvit_deploy.video import find_cuts, write_clip
-
-logger = logging.getLogger(__name__)
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")
 _NAME_PART_BYTES = 60

@@ -1,14 +1,18 @@
-"""Searches videos, feature files and folders of either."""
+"""Searches videos, feature files and folders of either, and counts each video once."""
 
+import hashlib
+import json
 import os
+import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from numpy.typing import ArrayLike
 
 from rvit_deploy.batch import Found, find_files
-from rvit_deploy.errors import FeaturesError, OptionError, VideoError
+from rvit_deploy.errors import FeaturesError, OptionError, VideoError, mention
 from rvit_deploy.features import Features, Query, read_pieces
 from rvit_deploy.grounding import (
     Answer,
@@ -22,9 +26,8 @@ from rvit_deploy.grounding import (
     search_features,
 )
 from rvit_deploy.library import Footage, LibraryReader, is_library
-from rvit_deploy.searching.duplicates import Seen, named
-from rvit_deploy.utils import ARRAY_SUFFIX, SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES
-from rvit_deploy.video import is_same_file, is_url, recorded_path, source_name
+from rvit_deploy.utils import ARRAY_SUFFIX, SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES, logger
+from rvit_deploy.video import has_changed, is_same_file, is_url, recorded_path, source_name
 
 
 def search(
@@ -88,9 +91,7 @@ def open_collection(
         each.source for each in found if each.name.suffix.lower() in SEARCHABLE_SUFFIXES
     ]:
         for name in filter(options.get, ("end", "region", "start")):
-            raise OptionError(
-                f"{name} is for videos, and {source_name(source)} is already encoded.", option=name
-            )
+            raise OptionError(f"{mention(name)} is for videos, and {source_name(source)} is already encoded.")
     if encoded:
         return LibraryReader(Path(encoded[0]), exact=exact, on_error=on_error)
     return Files(found, on_error=on_error, plotted=plotted)
@@ -162,3 +163,74 @@ def _footage_of(video: Similarity) -> Footage | None:
         return None
     stream = video.metadata["settings"].get("video_stream")
     return Footage(Path(os.path.realpath(path)), stream, video.offset_seconds, video.fps)
+
+
+def named(found: Found, similarities: list[Similarity]) -> list[Similarity]:
+    """Replace a placeholder video name, such as <frames>, with the name of the feature file."""
+    name = similarities[0].video
+    if found.name.suffix.lower() in SEARCHABLE_SUFFIXES and re.fullmatch("(<.*>)?", name):
+        return [replace(each, video=source_name(found.source)) for each in similarities]
+    return similarities
+
+
+class Seen:
+    """Detects a video that has already been searched: through a link, in a copy or in another format."""
+
+    def __init__(self) -> None:
+        self._files: set[bytes] = set()
+        self._formats: dict[bytes, str] = {}
+        self._repeated: list[str] = []
+        self._changed: list[str] = []
+
+    def is_new(self, found: Found, video: Similarity) -> bool:
+        if not self._add(found, video):
+            self._repeated.append(found.source)
+            return False
+        if has_changed(video.metadata.get("source_file"), beside=_without_suffix(found)):
+            self._changed.append(found.source)
+        return True
+
+    def report(self) -> None:
+        if self._repeated:
+            logger.info(
+                "Passed over %d files whose video had been searched, such as %s.",
+                len(self._repeated),
+                source_name(self._repeated[0]),
+            )
+        if self._changed:
+            logger.warning(
+                "The videos of %d feature files, such as %s, have changed since they were encoded, so their "
+                "moments may be wrong. Run encode again.",
+                len(self._changed),
+                source_name(self._changed[0]),
+            )
+
+    def _add(self, found: Found, video: Similarity) -> bool:
+        metadata, settings = video.metadata, video.metadata["settings"]
+        view = [
+            settings.get("region"),
+            settings.get("fit"),
+            settings.get("video_stream") or 0,
+            metadata.get("start_utc"),
+            round(float(video.times_seconds[0]), 3),
+            round(video.end_seconds, 3),
+        ]
+        path, before = recorded_path(metadata.get("source_file")), len(self._files)
+        if path:
+            self._files.add(_digest(metadata["source_file"] | {"path": os.path.realpath(path)}, view))
+            return len(self._files) > before
+        self._files.add(_digest(os.path.realpath(found.source)))
+        # A URL has lost its query, so two videos may share it. With no name, files must lie side by side.
+        key = _digest(video.video if is_url(video.video) else _without_suffix(found), view)
+        suffix = sys.intern(found.name.suffix.lower())
+        return len(self._files) > before and self._formats.setdefault(key, suffix) == suffix
+
+
+def _without_suffix(found: Found) -> str:
+    """The path without a feature file's suffix, which is where a video beside it would be."""
+    searchable = found.name.suffix.lower() in SEARCHABLE_SUFFIXES
+    return found.source.removesuffix(found.name.suffix) if searchable else found.source
+
+
+def _digest(*values: object) -> bytes:
+    return hashlib.blake2b(json.dumps(values).encode(), digest_size=16).digest()

@@ -2,7 +2,6 @@
 
 import hmac
 import ipaddress
-import logging
 import os
 import re
 import socket
@@ -19,8 +18,7 @@ from starlette.types import Scope
 
 from rvit_deploy.errors import OptionError, RvitError
 from rvit_deploy.service.refusals import Refusal
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import logger
 
 KEY_VARIABLE = "RVIT_API_KEY"
 

@@ -1,7 +1,6 @@
 """Admission middleware: checks the key, size, readiness and queue capacity before the body is read."""
 
 import asyncio
-import logging
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Collection, Mapping
@@ -14,9 +13,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rvit_deploy.service.access import check_host, check_key
 from rvit_deploy.service.limits import MEGABYTE, MIN_BYTES_A_SECOND
-from rvit_deploy.service.metrics import Metrics
-from rvit_deploy.service.queues import Queue
+from rvit_deploy.service.queues import Metrics, Queue
 from rvit_deploy.service.refusals import CLIENT_LEFT, Refusal, server_failed
+from rvit_deploy.utils import logger
 
 T = TypeVar("T")
 
@@ -108,9 +107,6 @@ class Exchange:
             async with asyncio.timeout(self._stall_seconds):
                 while (await self._receive()).get("more_body"):
                     pass
-
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

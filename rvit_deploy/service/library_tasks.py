@@ -1,7 +1,6 @@
 """The library calls behind the routes of `serve --library`. They block, and run in a thread pool."""
 
 import io
-import logging
 import os
 from collections.abc import Callable
 from dataclasses import asdict
@@ -18,9 +17,8 @@ from rvit_deploy.service.limits import CLIP_SIDE, MAX_CLIP_SECONDS
 from rvit_deploy.service.queues import Checkpoint
 from rvit_deploy.service.refusals import Refusal
 from rvit_deploy.service.tasks import Tasks, Upload
+from rvit_deploy.utils import logger
 from rvit_deploy.video import suits_browsers, write_clip, write_thumbnail
-
-logger = logging.getLogger(__name__)
 
 
 class LibraryTasks:

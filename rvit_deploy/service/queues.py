@@ -1,4 +1,4 @@
-"""Bounded request queues, each with its own thread pool."""
+"""Bounded request queues, each with its own thread pool, and their metrics."""
 
 import asyncio
 import ctypes
@@ -11,14 +11,36 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from fastapi import Request
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from rvit_deploy.service.metrics import Metrics
 from rvit_deploy.service.refusals import CLIENT_LEFT, Refusal
 
+_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
 T = TypeVar("T")
-
 # A cancellation check, which a task calls often. It raises if the client left or the time is up.
 Checkpoint = Callable[[], None]
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter("rvit_requests", "Finished requests.", ["route", "status"], registry=registry)
+        self.seconds = Histogram(
+            "rvit_request_seconds",
+            "From the header to the end of the reply, for requests that succeed.",
+            ["route"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.admitted = Gauge(
+            "rvit_requests_admitted", "Requests that hold a place.", ["queue"], registry=registry
+        )
+        self.active = Gauge("rvit_requests_active", "Requests being encoded.", ["queue"], registry=registry)
+        self.frames = Counter("rvit_frames", "Frames of finished videos.", ["kind"], registry=registry)
+        self.video_seconds = Counter("rvit_video_seconds", "Length of finished videos.", registry=registry)
 
 
 class Queue:
@@ -105,10 +127,6 @@ class Queue:
 async def _departure(request: Request) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
-
-
-_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def limit_free_memory() -> None:

@@ -1,7 +1,6 @@
 """Error replies and exception handlers, in the JSON format that the `openai` client reads."""
 
 import json
-import logging
 from collections.abc import Mapping
 
 from fastapi import FastAPI, Request, Response
@@ -9,8 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from rvit_deploy.service.limits import RETRY_SECONDS
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import logger
 
 CLIENT_LEFT = 499  # nginx's number for it. Only the log and the metrics see it.
 

@@ -1,6 +1,5 @@
 """The server's life cycle: listen, warm up, serve, and drain on shutdown."""
 
-import logging
 import socket
 import tempfile
 import threading
@@ -23,12 +22,9 @@ from rvit_deploy.service.limits import (
     QUEUED_TEXT_REQUESTS,
     Limits,
 )
-from rvit_deploy.service.metrics import Metrics
-from rvit_deploy.service.queues import Queue, limit_free_memory
+from rvit_deploy.service.queues import Metrics, Queue, limit_free_memory
 from rvit_deploy.service.tasks import Tasks
-from rvit_deploy.utils import stopping_on_signals
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import logger, stopping_on_signals
 
 
 def serve(

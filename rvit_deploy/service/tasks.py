@@ -15,19 +15,17 @@ from fastapi import UploadFile
 
 from rvit_deploy.bundle import LABELS
 from rvit_deploy.encoder import Encoder
-from rvit_deploy.errors import FeaturesError, OptionError, RvitError, VideoError
+from rvit_deploy.errors import FeaturesError, OptionError, RvitError, VideoError, spelled
 from rvit_deploy.features import Features, Query
 from rvit_deploy.grounding import check_min_confidence, ground, preset_options
 from rvit_deploy.options import SourceOptions
 from rvit_deploy.runtime import QueryMaker
 from rvit_deploy.service import schemas
-from rvit_deploy.service.metrics import Metrics
-from rvit_deploy.service.queues import Checkpoint
+from rvit_deploy.service.queues import Checkpoint, Metrics
 from rvit_deploy.service.refusals import Refusal, server_failed
 from rvit_deploy.service.self_check import self_check
+from rvit_deploy.utils import logger
 from rvit_deploy.video import VideoOptions
-
-logger = logging.getLogger(__name__)
 
 
 class Tasks:
@@ -146,8 +144,8 @@ class Tasks:
 def _for_client(error: RvitError) -> str:
     """Word an error in terms of form fields. A remedy that needs any other option is left out."""
     if error.option not in (None, *schemas.SearchForm.model_fields):
-        return error.cause
-    return error.worded(lambda option, value: f"{option} {value or ''}".strip())
+        return spelled(error.cause)
+    return error.worded(lambda option, value: f"{option} {value}".strip())
 
 
 def without_folders(source: str) -> str:
@@ -189,12 +187,11 @@ class Notices(logging.Handler):
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        library = logging.getLogger("rvit_deploy")
-        library.addHandler(self)
+        logger.addHandler(self)
         try:
             yield
         finally:
-            library.removeHandler(self)
+            logger.removeHandler(self)
 
     @contextmanager
     def collect(self, into: list[str]) -> Iterator[None]:

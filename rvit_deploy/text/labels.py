@@ -1,17 +1,14 @@
 """Label lookup for classifier backbones, which have no text tower: a label's weights are its query."""
 
 import difflib
-import logging
 import unicodedata
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
-from rvit_deploy.errors import OptionError
-from rvit_deploy.utils import Floats, load_arrays
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.errors import OptionError, mention
+from rvit_deploy.utils import Floats, load_arrays, logger
 
 
 def _names(label: str) -> tuple[str, ...]:
@@ -42,8 +39,7 @@ class Labels:
             raise OptionError(
                 f"{text[:80]!r} is not one of this classifier's {len(self._labels)} labels, and it has no "
                 f"text tower. Try: {', '.join(near or list(self._by_name)[:5])}.",
-                "Or search by picture, with {option}.",
-                option="image",
+                f"Or search by picture, with {mention('image')}.",
             )
         if len(rows) > 1:
             meant = "; ".join(f"{self._labels[row]} (class {row})" for row in rows)

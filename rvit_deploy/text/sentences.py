@@ -1,7 +1,6 @@
 """Tokenizes sentences for the text graph, with the same token ids as the model's own library."""
 
 import html
-import logging
 import re
 from collections.abc import Iterable
 from typing import Self
@@ -10,9 +9,7 @@ import numpy as np
 
 from rvit_deploy.bundle import TOKEN_TABLE, TOKENIZER, Bundle, TextConfig, text_port
 from rvit_deploy.errors import BundleError, OptionError
-from rvit_deploy.utils import Array, Indices, map_array
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import Array, Indices, logger, map_array
 
 _MAX_CHARACTERS = 50_000  # far more than any model's context holds
 _MAX_ESCAPES = 16

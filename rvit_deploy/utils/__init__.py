@@ -1,6 +1,15 @@
 """Helpers that know nothing of video or models."""
 
-from rvit_deploy.utils.arrays import Array, Floats, Indices, Pixels
+from rvit_deploy.utils.arrays import (
+    Array,
+    Floats,
+    Indices,
+    Pixels,
+    load_arrays,
+    map_array,
+    read_array,
+    read_header,
+)
 from rvit_deploy.utils.atomic_writes import (
     check_writable,
     clear_leftovers,
@@ -10,14 +19,18 @@ from rvit_deploy.utils.atomic_writes import (
     staged_file,
     staged_folder,
 )
-from rvit_deploy.utils.background import POLL_SECONDS, DaemonPool, in_background, result_of
-from rvit_deploy.utils.cores import usable_cores, usable_memory_bytes
-from rvit_deploy.utils.extras import require_export, require_extra
-from rvit_deploy.utils.npy import load_arrays, map_array, read_array, read_header
-from rvit_deploy.utils.queues import ClosableQueue
+from rvit_deploy.utils.log import logger
+from rvit_deploy.utils.machine import require_export, require_extra, usable_cores, usable_memory_bytes
 from rvit_deploy.utils.sample_video import SAMPLE_VIDEO, SCENES
-from rvit_deploy.utils.signals import stopping_on_signals
 from rvit_deploy.utils.suffixes import ARRAY_SUFFIX, FEATURES_SUFFIX, SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES
+from rvit_deploy.utils.threads import (
+    POLL_SECONDS,
+    ClosableQueue,
+    DaemonPool,
+    in_background,
+    result_of,
+    stopping_on_signals,
+)
 from rvit_deploy.utils.times import utc_text
 from rvit_deploy.utils.validation import (
     MAX_BATCH_SIZE,

@@ -1,6 +1,5 @@
 """Checks on arguments, with errors that give the bad value and the allowed ones."""
 
-import logging
 import os
 from collections.abc import Collection
 from fractions import Fraction
@@ -11,10 +10,9 @@ import numpy as np
 from annotated_types import Ge, Le
 from pydantic import TypeAdapter, ValidationError
 
-from rvit_deploy.errors import OptionError
-from rvit_deploy.utils.cores import usable_cores
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.errors import OptionError, mention
+from rvit_deploy.utils.log import logger
+from rvit_deploy.utils.machine import usable_cores
 
 MAX_BATCH_SIZE = 4096
 _MAX_THREADS = 64  # on a machine with fewer cores than this
@@ -22,7 +20,7 @@ _MAX_THREADS = 64  # on a machine with fewer cores than this
 
 def check_choice(name: str, value: object, allowed: Collection[str]) -> None:
     if not isinstance(value, str) or value not in allowed:
-        raise OptionError(f"{name} cannot be {value!r}.", f"Choose from: {', '.join(allowed)}.", option=name)
+        raise OptionError(f"{mention(name)} cannot be {value!r}.", f"Choose from: {', '.join(allowed)}.")
 
 
 def check(name: str, value: object, kind: Any) -> Any:
@@ -33,7 +31,7 @@ def check(name: str, value: object, kind: Any) -> Any:
         first = error.errors()[0]
         rule = first["msg"].replace("Input should", "Each number should" if first["loc"] else "It should")
         rule = "It has too few numbers" if first["type"] == "missing" else rule
-        raise OptionError(f"{name} cannot be {value!r}.", f"{rule}.", option=name) from None
+        raise OptionError(f"{mention(name)} cannot be {value!r}.", f"{rule}.") from None
 
 
 @cache

@@ -1,17 +1,14 @@
-"""Decodes video into sampled pictures and motion maps. PyAV is imported on first use."""
+"""Decodes video into sampled pictures and motion maps."""
 
 from rvit_deploy.video.clips.cutting import find_cuts, suits_browsers, write_clip, write_thumbnail
 from rvit_deploy.video.decode.decoding import Decoded, Decoder
-from rvit_deploy.video.decode.sampler import Sampler
-from rvit_deploy.video.decode.sampling import Sample
-from rvit_deploy.video.limits import MAX_ROWS
-from rvit_deploy.video.options import FITS, Source, VideoOptions
+from rvit_deploy.video.decode.sampling import Sample, Sampler
+from rvit_deploy.video.options import FITS, MAX_ROWS, Source, VideoOptions
 from rvit_deploy.video.picture.geometry import Axis, Shape, plan_layout
-from rvit_deploy.video.picture.stills import Still
+from rvit_deploy.video.picture.scaling import Still
 from rvit_deploy.video.pictures import fit_picture, fit_pictures, read_picture
 from rvit_deploy.video.reader import VideoReader, open_for, open_video
 from rvit_deploy.video.source.damage import Damage
-from rvit_deploy.video.source.opening import REMEDY, UseGpu, exports_motion
 from rvit_deploy.video.source.packets import ends_the_file
 from rvit_deploy.video.source.provenance import (
     describe_source_file,
@@ -29,3 +26,4 @@ from rvit_deploy.video.source.sources import (
     naming_errors,
     source_name,
 )
+from rvit_deploy.video.source.streams import REMEDY, UseGpu, exports_motion

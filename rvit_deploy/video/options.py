@@ -1,16 +1,24 @@
-"""`VideoOptions`: the validated options for decoding and sampling."""
+"""The options for decoding and sampling, and limits that keep a damaged header from costing hours."""
 
 import os
 from dataclasses import dataclass
 from typing import BinaryIO, TypeAlias, get_args
 
 from rvit_deploy.bundle import ResizeFilter
-from rvit_deploy.errors import OptionError
+from rvit_deploy.errors import OptionError, VideoError, mention
 from rvit_deploy.options import DecoderKind, Fit, MotionReader, Region, SourceOptions, among
 
 Source: TypeAlias = str | os.PathLike[str] | BinaryIO
 
 FITS: tuple[Fit, ...] = get_args(Fit)
+MAX_PIXELS = 100_000_000
+MAX_PICTURE_BYTES = 1 << 29
+MAX_ROWS = 5_000_000
+MAX_GAP_SECONDS = 3600
+LONG_GAP_SECONDS = 60
+MAX_LONG_GAPS_SECONDS = 6 * 3600
+MAX_READ_ERRORS_IN_A_ROW = 100
+NETWORK_TIMEOUT_SECONDS = 30.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,9 +42,19 @@ class VideoOptions:
             object.__setattr__(self, name, value)
         if self.end is not None and self.end <= self.start:
             raise OptionError(
-                f"end cannot be {self.end!r}.", f"Give a time after {self.start} s.", option="end"
+                f"{mention('end')} cannot be {self.end!r}.", f"Give a time after {self.start} s."
             )
         if self.decoder == "nvdec" and self.motion_reader == "mvextractor":
             raise OptionError(
-                "The decoder 'nvdec' reads no motion vectors.", "Leave out {option}.", option="motion_reader"
+                "The decoder 'nvdec' reads no motion vectors.", f"Leave out {mention('motion_reader')}."
             )
+
+
+def check_rows(rows: float) -> None:
+    if rows > MAX_ROWS:
+        raise VideoError(f"It gives over {MAX_ROWS:,} rows, the limit. Lower fps, or use start and end.")
+
+
+def check_picture_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise VideoError(f"Its {width}x{height} picture is over the limit of {MAX_PIXELS:,} pixels.")

@@ -14,8 +14,7 @@ from rvit_deploy.bundle import ResizeFilter
 from rvit_deploy.errors import OptionError, VideoError
 from rvit_deploy.options import Fit, Region
 from rvit_deploy.utils import DaemonPool, Pixels, check, check_choice, check_count, in_background, result_of
-from rvit_deploy.video.limits import MAX_PIXELS
-from rvit_deploy.video.options import FITS, Source, VideoOptions
+from rvit_deploy.video.options import FITS, MAX_PIXELS, Source, VideoOptions
 from rvit_deploy.video.picture.geometry import Shape, plan_layout
 from rvit_deploy.video.picture.pillow_frames import UnknownFormatError, pillow_frames
 from rvit_deploy.video.picture.scaling import Scaler, rgb_frame

@@ -15,11 +15,9 @@ from rvit_deploy.errors import VideoError
 from rvit_deploy.utils import check_count, in_background, result_of
 from rvit_deploy.video.decode.sampling import Sample, SampleTimes
 from rvit_deploy.video.decode.track import Track
-from rvit_deploy.video.limits import LONG_GAP_SECONDS, MAX_ROWS, check_rows
-from rvit_deploy.video.options import Source, VideoOptions
-from rvit_deploy.video.source.opening import UseGpu
+from rvit_deploy.video.options import LONG_GAP_SECONDS, MAX_ROWS, Source, VideoOptions, check_rows
 from rvit_deploy.video.source.sources import may_stall, naming_errors, source_name
-from rvit_deploy.video.source.streams import BROADCAST_FORMATS
+from rvit_deploy.video.source.streams import BROADCAST_FORMATS, UseGpu
 
 T = TypeVar("T")
 

@@ -1,7 +1,6 @@
 """`Watch`: runs each source in a thread, and merges their events into one iterator."""
 
 import atexit
-import logging
 import threading
 import time
 from collections import deque
@@ -13,11 +12,9 @@ from queue import Empty, Queue
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import OutputError, VideoError
 from rvit_deploy.live import POLL_SECONDS
-from rvit_deploy.watching.event import Event, json_line
-from rvit_deploy.watching.source import WatchedSource
+from rvit_deploy.utils import logger
+from rvit_deploy.watching.source import Event, WatchedSource, json_line
 from rvit_deploy.watching.webhook import Webhook
-
-logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 30.0
 _UNREAD_EVENTS = 1000  # then the sources wait for the caller

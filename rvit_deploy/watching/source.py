@@ -1,13 +1,15 @@
 """Watches one camera or file: from its stream's rows to events, snapshots and segments."""
 
+import json
 import re
 import secrets
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
+from typing import Literal
 
 from rvit_deploy.batch import Found
 from rvit_deploy.errors import OutputError, VideoError
@@ -16,11 +18,44 @@ from rvit_deploy.grounding import Detector, Occurrence, Reason, Rule
 from rvit_deploy.live import Stream, into_segments, parts_and_outages, segment_paths, take_stills
 from rvit_deploy.utils import staged_file, utc_text
 from rvit_deploy.video import Still, is_url
-from rvit_deploy.watching.event import Event
 
 _NAME_BYTES = 150  # leaves room for the rest of a file's name
 # What some system forbids in a name, and a first dot, which would hide a segment from `search`.
 _UNFIT_FOR_A_NAME = re.compile(r'[\0-\x1f<>:"\\|?*]|^\.')
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """The start or the end of one occurrence of a query.
+
+    Attributes:
+        event: `start` or `end`. Every start is followed by one end.
+        query: The sentence, or the picture's file name.
+        video: The source, without a URL's secrets.
+        start_seconds, end_seconds: For a file, as a player shows them. For a camera, from the run's first
+            frame. A start has no `end_seconds` yet.
+        confidence: From 0 to 1: the highest so far.
+        start_utc, end_utc: The same times in ISO 8601, if the source is live.
+        reason: Why it ended: `gone`, `outage`, `max_seconds`, or `stopped` at the end of the source or run.
+        id: Random, and the same in a start and its end.
+        snapshot: The path of the best frame so far, if snapshots are kept.
+    """
+
+    event: Literal["start", "end"]
+    query: str
+    video: str
+    start_seconds: float
+    end_seconds: float | None
+    confidence: float
+    start_utc: str | None
+    end_utc: str | None
+    reason: Reason | None
+    id: str
+    snapshot: str | None
+
+
+def json_line(event: Event) -> str:
+    return json.dumps(asdict(event))
 
 
 @dataclass(frozen=True, kw_only=True)

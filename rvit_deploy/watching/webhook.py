@@ -1,6 +1,5 @@
 """Posts events to a URL in order, from a thread of its own, so that no receiver can stall encoding."""
 
-import logging
 import re
 import threading
 import time
@@ -20,12 +19,10 @@ from tenacity import (
     wait_exponential,
 )
 
-from rvit_deploy.errors import OptionError
+from rvit_deploy.errors import OptionError, mention
 from rvit_deploy.live import POLL_SECONDS
-from rvit_deploy.utils import ClosableQueue, in_background
+from rvit_deploy.utils import ClosableQueue, in_background, logger
 from rvit_deploy.video import as_sentence, cause_of
-
-logger = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 5.0
 QUEUE_EVENTS = 1000
@@ -164,8 +161,8 @@ def _parse(url: str) -> tuple[str, str, dict[str, str]]:
     if not is_valid or not re.fullmatch(r"[\w.:\[\]-]+", host):
         raise OptionError(
             "The webhook is not a valid http:// or https:// URL.",
-            "Give {option} one like http://host:8080/path, and percent-encode any /, ?, # or @ in a secret.",
-            option="webhook",
+            f"Give {mention('webhook')} one like http://host:8080/path, "
+            "and percent-encode any /, ?, # or @ in a secret.",
         )
     headers = {"Content-Type": "application/json", "User-Agent": "rvit-deploy"}
     if parts.username is not None:

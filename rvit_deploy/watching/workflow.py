@@ -1,6 +1,5 @@
 """`watch`: checks the arguments, encodes the queries and prepares a stream for each source."""
 
-import logging
 import os
 import sys
 from collections import Counter
@@ -16,18 +15,16 @@ import numpy as np
 from rvit_deploy.backends import MAX_LANES
 from rvit_deploy.batch import STANDARD_INPUT, Found, Paths, find_files, name_urls_apart
 from rvit_deploy.encoder import Encoder
-from rvit_deploy.errors import OptionError
+from rvit_deploy.errors import OptionError, mention
 from rvit_deploy.features import Query
 from rvit_deploy.grounding import MAX_SECONDS, MIN_SECONDS, WEAK, Rule, check_min_confidence
 from rvit_deploy.live import Stream, is_live
 from rvit_deploy.options import EncoderOptions, Fit, LiveRunOptions, SourceOptions, among, validated
-from rvit_deploy.utils import Pixels, check_number, check_writable
+from rvit_deploy.utils import Pixels, check_number, check_writable, logger
 from rvit_deploy.video import Source, is_url, source_name
 from rvit_deploy.watching.run import Watch
 from rvit_deploy.watching.source import Task, WatchedSource
 from rvit_deploy.watching.webhook import Webhook
-
-logger = logging.getLogger(__name__)
 
 SEGMENT_SECONDS = 60.0
 MAX_DELAY_SECONDS = 0.2  # less than a stream's, since it adds to the delay of every alert
@@ -76,14 +73,14 @@ def watch(
     """
     texts, images = _several(query), _several(image)
     if not texts and not images:
-        raise OptionError("There is nothing to look for.", "Give {option}, or a picture.", option="query")
+        raise OptionError("There is nothing to look for.", f"Give {mention('query')}, or a picture.")
     least = check_number("min_seconds", min_seconds)
     most = check_number("max_seconds", max_seconds, least=max(least, 1), most=_WEEK_SECONDS)
     rule = Rule(check_min_confidence(min_confidence, []), least, most)
     if segment_seconds is None:
         segment_seconds = SEGMENT_SECONDS
     elif output is None:
-        raise OptionError("segment_seconds is for writing features.", "Add {option}.", option="output")
+        raise OptionError("segment_seconds is for writing features.", f"Add {mention('output')}.")
     check_number("segment_seconds", segment_seconds, least=0.001, most=_WEEK_SECONDS)
     receiver = None if webhook is None else Webhook(webhook)
     usual: LiveRunOptions = {"max_delay_seconds": MAX_DELAY_SECONDS}

@@ -11,7 +11,8 @@ import pytest
 
 from rvit_deploy import BackendError, Encoder, OptionError
 from rvit_deploy.backends import NoGpuError, choice, open_backend
-from rvit_deploy.backends.cuda import onnx_executor, wheels
+from rvit_deploy.backends.cuda import onnx_executor
+from rvit_deploy.backends.cuda import probe as wheels
 from rvit_deploy.backends.tensorrt import bindings, build
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.checks import doctor

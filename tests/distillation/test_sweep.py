@@ -17,7 +17,7 @@ def test_the_sweep_measures_each_setting(distill, model, videos, tmp_path, monke
     )
     arguments = [str(videos / "a.mp4"), str(videos / "b.mp4"), *flags.split(), *settings.split()]
     # Each moment is its whole video, which hits a's window and misses b's.
-    monkeypatch.setattr("rvit_deploy.grounding.watershed.threshold", lambda scores, preset: -1)
+    monkeypatch.setattr("rvit_deploy.grounding.presets.threshold", lambda scores, preset: -1)
     assert CliRunner().invoke(sweep.main, arguments, catch_exceptions=False).exit_code == 0
 
     with (tmp_path / "sweep.csv").open() as stream:

@@ -14,9 +14,9 @@ from rvit_deploy import Encoder
 from rvit_deploy.bundle import Reduction, ReductionOptions
 from rvit_deploy.distillation import batches, conditioning, corpus, run, store, trainer
 from rvit_deploy.distillation.conditioning import NOISE, Muon, Whitening
-from rvit_deploy.distillation.losses import caption_cross_entropy, squared_error
 from rvit_deploy.distillation.recipe import Recipe
 from rvit_deploy.distillation.report import HeldOut
+from rvit_deploy.distillation.trainer import caption_cross_entropy, squared_error
 from rvit_deploy.model import distilled
 from rvit_deploy.model.load import load_backbone
 from tests import tiny

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from rvit_deploy import Encoder
-from rvit_deploy.evaluation.classification import encode_evenly
-from rvit_deploy.evaluation.queries import TEMPLATES
+from rvit_deploy.evaluation.classification import TEMPLATES, encode_evenly
 
 LABELS = "red\nlime\nblue\nwhite\nblack\nyellow\ncyan\n"
 STRIPES = ["red", "lime", "blue", "white"]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rvit_deploy.batch import Found
 from rvit_deploy.evaluation import read_annotations, read_captions, read_predictions
 from rvit_deploy.evaluation.labels import classes_of, read_labels, truth_from_folders, truth_from_rows
-from rvit_deploy.evaluation.lines import TextFileError
+from rvit_deploy.evaluation.records import TextFileError
 
 
 def json_lines(*records):

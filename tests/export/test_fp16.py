@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from rvit_deploy import Encoder
 from rvit_deploy.bundle import Bundle
-from rvit_deploy.export.true_fp16 import TrueFp16
+from rvit_deploy.export.checks import TrueFp16
 from rvit_deploy.model.rebuild import rebuild_tower
 from rvit_deploy.model.transformer import attend
 from tests import tiny
@@ -68,7 +68,7 @@ def test_image_graphs_that_lose_their_signal_to_rounding_stay_in_fp32(tmp_path, 
 
 @pytest.mark.parametrize("level", [0, 255])
 def test_a_p_graph_that_fails_only_on_flat_patches_takes_i_cached_with_it(tmp_path, caplog, level):
-    from rvit_deploy.model.vit import ViT
+    from rvit_deploy.model.towers import ViT
 
     def overflowing(self, patches, *rest, real=ViT.p_cached):
         features, *rows = real(self, patches, *rest)

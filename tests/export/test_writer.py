@@ -9,8 +9,7 @@ from rvit_deploy import Encoder, Features
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import ExportError, OptionError, OutputError
 from rvit_deploy.export import graphs
-from rvit_deploy.export.destination import check_destination, default_destination
-from rvit_deploy.export.precisions import check_precisions
+from rvit_deploy.export.arguments import check_destination, check_precisions, default_destination
 from rvit_deploy.utils import SAMPLE_VIDEO
 from tests import tiny
 from tests.export.models import variant

@@ -28,7 +28,7 @@ class TorchTest(GpuTest):
             skip(str(error), "RVIT_REQUIRE_GPU")
 
     def open(self, backbone, precision, batch_size, **options):
-        from rvit_deploy.backends.torch.from_module import open_module
+        from benchmarks.gpu_speed import open_module
 
         backend = open_module(backbone, precision=precision, batch_size=batch_size, **options)
         return self.enterContext(closing(backend))
@@ -45,7 +45,7 @@ class TorchTest(GpuTest):
 
 
 def describe(backbone):
-    from rvit_deploy.backends.torch.from_module import describe
+    from rvit_deploy.model.backbone import describe
 
     return describe(backbone, 0.85)
 
@@ -98,12 +98,12 @@ class TestTiny(TorchTest):
         assert (2 * mine).sum().item() == 999000
 
     def test_a_wrong_reference_is_refused(self):
-        from rvit_deploy.backends.torch import from_module
+        from benchmarks import gpu_speed
 
         backbone, other = (tiny.backbone("cached", text=False, seed=seed) for seed in (0, 1))
-        reference = from_module._reference(other, describe(other))
+        reference = gpu_speed._reference(other, describe(other))
         backend, message = self.open(backbone, "fp16", 4), ""
-        with mock.patch.object(from_module, "_reference", return_value=reference):
+        with mock.patch.object(gpu_speed, "_reference", return_value=reference):
             try:
                 submit_all(backend, random_calls(describe(backbone), 4, 1, seed=0))
             except BackendError as error:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from rvit_deploy import Encoder, Features, OptionError, Query, ground, search
 from rvit_deploy.features import Bank, Calibration
-from rvit_deploy.grounding import smoothing
+from rvit_deploy.grounding import similarity as smoothing
 from tests.tiny import changing_frames
 
 SIZE = 256

@@ -4,7 +4,7 @@ from dataclasses import asdict
 import pytest
 
 from rvit_deploy import OptionError
-from rvit_deploy.checks.bench.streams import measure_streams
+from rvit_deploy.checks.streams import measure_streams
 from tests.video import clips
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rvit_deploy.live.clock import LiveClock
+from rvit_deploy.live.sampler import LiveClock
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 import pytest
 import torch
+from multiply_adds import multiply_adds
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.multiply_adds import billions
-from rvit_deploy.model.cost import multiply_adds
 from tests import tiny
 from tests.model.originals import pictures
 

@@ -9,15 +9,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from multiply_adds import multiply_adds
 from torch.nn import functional
 
 from rvit_deploy import Encoder, Features
 from rvit_deploy.bundle import MANIFEST, Bundle, Manifest, Reduction, ReductionOptions
-from rvit_deploy.model.cost import multiply_adds
 from rvit_deploy.model.distilled import untrained_weights, with_tokenizer
 from rvit_deploy.model.load import load_backbone, read_blueprint
-from rvit_deploy.model.merging import Merger
 from rvit_deploy.model.rebuild import rebuild_vision
+from rvit_deploy.model.reductions import Merger
 from rvit_deploy.schedules import to_patches
 from rvit_deploy.utils import SAMPLE_VIDEO
 from tests import tiny

@@ -13,7 +13,7 @@ import pytest
 from click.testing import CliRunner
 
 from rvit_deploy import BackendError, Encoder, Features, OptionError
-from rvit_deploy.backends.cpu.backend import CpuBackend
+from rvit_deploy.backends.cpu import CpuBackend
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.cli.commands import bench
 from rvit_deploy.export import checks

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy.schedules import Planner, keep_uniform, to_patches
-from rvit_deploy.schedules.keep import KEEP_STRATEGIES, keep_center, keep_random
+from rvit_deploy.schedules.planner import KEEP_STRATEGIES, keep_center, keep_random
 from tests.tiny import changing_frames
 
 

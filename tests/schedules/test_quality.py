@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from rvit_deploy.schedules import Planner
 from rvit_deploy.schedules.anchors import WINDOW_FRAMES
 from rvit_deploy.schedules.kriging import Kriging
-from rvit_deploy.schedules.live_quality import LiveQualitySchedule
-from rvit_deploy.schedules.quality import QualitySchedule
+from rvit_deploy.schedules.quality import LiveQualitySchedule, QualitySchedule
 from rvit_deploy.utils import SAMPLE_VIDEO
 from rvit_deploy.video import VideoOptions, open_video
 

@@ -15,8 +15,7 @@ from rvit_deploy.bundle import Bundle
 from rvit_deploy.export.checks import MIN_COSINE
 from rvit_deploy.service import self_check
 from rvit_deploy.service.gate import Gate
-from rvit_deploy.service.metrics import Metrics
-from rvit_deploy.service.queues import Queue
+from rvit_deploy.service.queues import Metrics, Queue
 from rvit_deploy.service.refusals import Refusal
 from rvit_deploy.service.replies import JSON, NPZ, as_json, choose_type
 from rvit_deploy.service.schemas import TextRequest

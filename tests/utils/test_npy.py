@@ -8,7 +8,7 @@ import pytest
 
 from rvit_deploy import Features
 from rvit_deploy.features import read_pieces
-from rvit_deploy.library.excerpts import read_excerpt
+from rvit_deploy.library.retrieval import read_excerpt
 from rvit_deploy.utils import load_arrays, map_array
 
 SAMPLE = Path(__file__).parents[1] / "samples/features-v1.npz"

@@ -19,7 +19,7 @@ import numpy as np
 
 from rvit_deploy import Encoder
 from rvit_deploy.errors import VideoError
-from rvit_deploy.video.decode import key_frames
+from rvit_deploy.video.decode import runs as key_frames
 
 CASE_CPU_SECONDS = 20
 CASE_SECONDS = 120

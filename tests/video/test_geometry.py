@@ -11,7 +11,7 @@ from PIL import Image
 
 from rvit_deploy.errors import VideoError
 from rvit_deploy.schedules import to_patches
-from rvit_deploy.schedules.keep import keep_moving
+from rvit_deploy.schedules.planner import keep_moving
 from rvit_deploy.video import FITS, fit_picture
 from tests.video.clips import SIZE, mean_error, numbered, read, texture, write
 

@@ -14,7 +14,8 @@ from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import VideoError
 from rvit_deploy.runtime import pipeline
 from rvit_deploy.video import Decoder, Input
-from rvit_deploy.video.source import opening, streams
+from rvit_deploy.video.source import streams
+from rvit_deploy.video.source import streams as opening
 
 
 @pytest.fixture
@@ -42,7 +43,7 @@ def gpu(monkeypatch):
 
     monkeypatch.setattr(pipeline, "find_gpu", lambda device: f"GPU {device}")
     monkeypatch.setattr(pipeline, "use_gpu", use_gpu)
-    monkeypatch.setattr(hwaccel, "HWAccel", without_a_device)
+    monkeypatch.setattr(opening, "HWAccel", without_a_device)
     monkeypatch.setattr(opening, "Input", open_in_software)
     monkeypatch.setattr(
         opening, "choose_stream", lambda opened, _: streams.pick_stream(opened.container, None)

@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy.errors import OptionError, VideoError
-from rvit_deploy.video import Damage, VideoOptions, limits, open_video
+from rvit_deploy.video import Damage, VideoOptions, open_video
+from rvit_deploy.video import options as limits
 from rvit_deploy.video.decode.sampling import SampleTimes
 from rvit_deploy.video.decode.timeline import Stamped, Timeline
 from tests.video.clips import KINDS, RATE, numbered, read, write

@@ -15,7 +15,7 @@ import pytest
 
 from rvit_deploy import Encoder, Features, VideoError, search, watch
 from rvit_deploy.batch import find_files, name_urls_apart
-from rvit_deploy.watching.event import json_line
+from rvit_deploy.watching.source import json_line
 from tests.backend_double import PATIENCE, eventually
 from tests.live.servers import PASSWORD, TOKEN, RtspCamera
 from tests.watching.support import EMPTY, VAN, film, receiver

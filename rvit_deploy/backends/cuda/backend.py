@@ -1,6 +1,5 @@
 """The GPU backend, over any executor: self-checks, batch splitting and out-of-memory recovery."""
 
-import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -9,15 +8,12 @@ from functools import cache, partial
 import numpy as np
 
 from rvit_deploy.backends import self_check
-from rvit_deploy.backends.cuda.device import Device
-from rvit_deploy.backends.cuda.executor import Executor
+from rvit_deploy.backends.cuda.protocols import Device, Executor
 from rvit_deploy.backends.cuda.scheduler import Scheduler
 from rvit_deploy.backends.protocol import MAX_LANES, Step, role_of
 from rvit_deploy.bundle import Manifest, Role, roles
-from rvit_deploy.errors import BackendError
-from rvit_deploy.utils import Array, Floats
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.errors import BackendError, mention
+from rvit_deploy.utils import Array, Floats, logger
 
 DEFAULT_BATCH_SIZE = 64
 
@@ -110,8 +106,7 @@ class GpuBackend:
             raise BackendError(
                 f"The {role} graph gave {found} on the reference inputs (batch of {size}, {self.name}, "
                 f"{self.precision}, {self._device.gpu}), so it is not used.",
-                f"Try {remedy} {{option}}.",
-                option="backend",
+                f"Try {remedy} {mention('backend')}.",
             )
 
     def _start(
@@ -156,8 +151,7 @@ class GpuBackend:
     def _out_of_memory(self) -> BackendError:
         return BackendError(
             f"{self._device.gpu} is out of memory at batch size {self.batch_size}.",
-            "Free some of it (nvidia-smi shows what holds it), or use a smaller {option} or backbone.",
-            option="batch_size",
+            f"Free some (see nvidia-smi), or use a smaller {mention('batch_size')} or backbone.",
         )
 
 

@@ -1,7 +1,6 @@
 """Runs ONNX Runtime's CUDA provider for the scheduler, on its streams and buffers, through IOBinding."""
 
 import io
-import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
@@ -10,14 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from rvit_deploy.backends.cuda.device import Device, Launch
-from rvit_deploy.backends.cuda.executor import Program
 from rvit_deploy.backends.cuda.probe import Gpu, use_gpu
+from rvit_deploy.backends.cuda.protocols import Device, Launch, Program
 from rvit_deploy.backends.onnx_session import Provider, create_session, open_session
 from rvit_deploy.bundle import Bundle, Port, Role, input_ports, output_ports
 from rvit_deploy.errors import BackendError, RvitError
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import logger
 
 PROVIDER = "CUDAExecutionProvider"
 DEVICE_TYPE = "cuda"

@@ -1,4 +1,4 @@
-"""Finds a GPU, and makes its primary context current.
+"""Finds a GPU, checks its driver against the installed wheels, and makes its primary context current.
 
 It calls the driver through ctypes, so that it gives an answer whichever extras are installed. Ask it before
 any other library: without a driver, TensorRT crashes and ONNX Runtime runs on the CPU.
@@ -6,11 +6,13 @@ any other library: without a driver, TensorRT crashes and ONNX Runtime runs on t
 
 import ctypes
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from importlib import metadata
 
 from rvit_deploy.errors import BackendError
 from rvit_deploy.utils import check_count
@@ -25,6 +27,8 @@ _REMEDIES = {
     46: "Another process may hold the GPU in exclusive mode: see nvidia-smi.",
     803: "The driver's library and its kernel module differ: reboot, or reinstall the driver.",
 }
+# The first driver branch that runs each major version of CUDA. Minor versions need no newer one.
+_DRIVER_BRANCHES = {12: 525, 13: 580}
 
 
 class NoGpuError(BackendError):
@@ -126,3 +130,38 @@ def _check(function: str, status: int) -> None:
         cause = (text.value or b"unknown error").decode(errors="replace")
         remedy = _REMEDIES.get(status, "See whether nvidia-smi works.")
         raise BackendError(f"The NVIDIA driver failed in {function}: {cause} (error {status}).", remedy)
+
+
+def check_driver(gpu: Gpu, *wheels: str) -> None:
+    """Raise if one of these wheels is installed, and is built for a later major CUDA than the driver runs.
+
+    Ask before the library starts: TensorRT may crash on such a driver, and ONNX Runtime blames cuDNN.
+    """
+    driver = int(gpu.driver_version.partition(".")[0])
+    if too_new := {wheel: major for wheel in wheels if (major := _cuda_major(wheel)) > driver}:
+        needed = max(too_new.values())
+        branch = _DRIVER_BRANCHES.get(needed)
+        raise BackendError(
+            f"The NVIDIA driver runs up to CUDA {gpu.driver_version}, and CUDA {needed} is needed by "
+            f"{', '.join(too_new)}.",
+            f"Upgrade the driver to {branch} or later." if branch else "Upgrade the driver.",
+        )
+
+
+def _cuda_major(wheel: str) -> int:
+    """0 for a wheel that is absent or does not say, as with JetPack's own TensorRT."""
+    if wheel.startswith("tensorrt"):  # the CUDA is in the name of the wheel that holds the libraries
+        return next((major for major in _DRIVER_BRANCHES if _find(f"{wheel}-cu{major}-libs")), 0)
+    if (found := _find(wheel)) is None:
+        return 0
+    if wheel == "cuda-bindings":  # its version is CUDA's
+        return int(found.version.partition(".")[0])
+    runtime = re.search(r"nvidia-cuda-runtime\D*(\d+)", " ".join(found.requires or ()))
+    return int(runtime[1]) if runtime else 0
+
+
+def _find(wheel: str) -> metadata.Distribution | None:
+    try:
+        return metadata.distribution(wheel)
+    except metadata.PackageNotFoundError:
+        return None

@@ -8,8 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from rvit_deploy.backends.cuda.device import Device
-from rvit_deploy.backends.cuda.executor import Executor, graph_precision
+from rvit_deploy.backends.cuda.protocols import Device, Executor, graph_precision
 from rvit_deploy.backends.cuda.slots import SlotPool
 from rvit_deploy.backends.cuda.stage import SLOTS, RingEntry, Stage, batch_sizes
 from rvit_deploy.bundle import Manifest, Role, input_ports, output_ports, state_ports

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from importlib.resources import files
 
-from rvit_deploy.backends.cuda.device import BLOCK_THREADS, Device
-from rvit_deploy.backends.cuda.layout import Layout, row_bytes
+from rvit_deploy.backends.cuda.protocols import BLOCK_THREADS, Device
+from rvit_deploy.backends.cuda.stage import Layout, row_bytes
 from rvit_deploy.bundle import Port
 from rvit_deploy.errors import BackendError
 

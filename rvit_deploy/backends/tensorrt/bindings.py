@@ -11,8 +11,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from rvit_deploy.errors import BackendError
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import logger
 
 _NAMES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}  # the first that is installed is used
 _OLDEST_TENSORRT = (10, 3)

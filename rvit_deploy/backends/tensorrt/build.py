@@ -1,21 +1,17 @@
 """Builds a bundle's missing or stale plans, under a file lock on their folder."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from rvit_deploy.backends.cuda.probe import Gpu, NoGpuError, find_gpu
-from rvit_deploy.backends.cuda.wheels import check_driver
+from rvit_deploy.backends.cuda.probe import Gpu, NoGpuError, check_driver, find_gpu
 from rvit_deploy.backends.tensorrt import plans
 from rvit_deploy.backends.tensorrt.bindings import load_tensorrt
 from rvit_deploy.backends.tensorrt.compiler import Compiler, Progress
 from rvit_deploy.bundle import Bundle, Role, roles
 from rvit_deploy.errors import BackendError, OptionError, OutputError
-from rvit_deploy.utils import check_count, check_threads, check_writable, staged_file
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import check_count, check_threads, check_writable, logger, staged_file
 
 LARGEST_BATCH_SIZE = 4096
 

@@ -1,4 +1,4 @@
-"""Plan file names, and the check of whether a plan is ready, missing, stale or damaged.
+"""The files of plans and caches, and whether a plan is ready, missing, stale or damaged.
 
 A plan's name says all that it depends on, and ends in the checksum of its own bytes. So it needs no file
 beside it, one rename publishes it, and NVIDIA's tools open it as it is.
@@ -15,7 +15,8 @@ from typing import Literal, Self, TypeAlias
 from rvit_deploy.backends.cuda.probe import Gpu
 from rvit_deploy.backends.tensorrt.bindings import TensorRt
 from rvit_deploy.bundle import Bundle, Role, describe_file, roles
-from rvit_deploy.errors import BackendError, OptionError
+from rvit_deploy.errors import BackendError, OptionError, mention
+from rvit_deploy.utils import staged_file
 
 EngineCache: TypeAlias = str | os.PathLike[str] | None
 State: TypeAlias = Literal["ready", "missing", "stale", "cut"]
@@ -184,9 +185,7 @@ def check_precision(bundle: Bundle, precision: str) -> str:
 def gpu_precision(bundle: Bundle, precision: str | None) -> str:
     precision = check_precision(bundle, precision or default_precision(bundle))
     if precision not in ("fp32", "fp16"):
-        raise OptionError(
-            "A GPU runs fp32 or fp16.", f"For {precision}, use {{option}}.", option="backend", value="cpu"
-        )
+        raise OptionError("A GPU runs fp32 or fp16.", f"For {precision}, use {mention('backend', 'cpu')}.")
     return precision
 
 
@@ -238,3 +237,18 @@ def plan_states(
         role: plan_state(bundle, role, precision, gpu, library, engine_cache)
         for role in roles(bundle.manifest)
     }
+
+
+def read_cache(path: Path) -> bytes:
+    """Empty if the file is missing or damaged: a cache only saves time."""
+    try:
+        saved = path.read_bytes()
+    except OSError:
+        return b""
+    checksum, data = saved[:32], saved[32:]
+    return data if hashlib.sha256(data).digest() == checksum else b""
+
+
+def write_cache(path: Path, data: bytes) -> None:
+    with staged_file(path) as stream:
+        stream.write(hashlib.sha256(data).digest() + data)

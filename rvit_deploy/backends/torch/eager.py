@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rvit_deploy.backends.protocol import MAX_LANES, Step
-from rvit_deploy.model.vit import ViT
+from rvit_deploy.model.towers import ViT
 from rvit_deploy.utils import Array, Floats
 
 

@@ -1,6 +1,5 @@
 """The `torch` executor: runs the torch modules for the GPU scheduler. It needs a CUDA build of torch."""
 
-import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,16 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rvit_deploy.backends.cuda.device import Device, Launch
-from rvit_deploy.backends.cuda.executor import Program, graph_precision
-from rvit_deploy.backends.cuda.layout import row_bytes
 from rvit_deploy.backends.cuda.probe import Gpu
+from rvit_deploy.backends.cuda.protocols import Device, Launch, Program, graph_precision
+from rvit_deploy.backends.cuda.stage import row_bytes
 from rvit_deploy.bundle import Manifest, Port, Role, input_ports, output_ports
 from rvit_deploy.errors import BackendError
-from rvit_deploy.model.steps import StepModule
+from rvit_deploy.model.towers import StepModule
 from rvit_deploy.model.transformer import Block
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import logger
 
 # torch allows one capture at a time in a process, and cannot empty its cache during one.
 _capturing = threading.RLock()

@@ -1,7 +1,6 @@
 """rvit-deploy bench"""
 
 import json
-import logging
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
@@ -13,16 +12,14 @@ from tqdm import tqdm
 
 from rvit_deploy.backends import open_backend, uses_gpu
 from rvit_deploy.bundle import Bundle
-from rvit_deploy.checks.bench.streams import measure_streams
+from rvit_deploy.checks.streams import measure_streams
 from rvit_deploy.cli._options import PATH, WholeNumbers, json_flag, option_flags
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import BackendError, OptionError
 from rvit_deploy.options import BackendOptions, EncoderOptions, validated
 from rvit_deploy.plots.figure import check_plot_path
-from rvit_deploy.utils import MAX_BATCH_SIZE, SAMPLE_VIDEO, check_count, check_threads, require_extra
+from rvit_deploy.utils import MAX_BATCH_SIZE, SAMPLE_VIDEO, check_count, check_threads, logger, require_extra
 from rvit_deploy.video import VideoOptions, open_video
-
-logger = logging.getLogger(__name__)
 
 _CPU_BATCH_SIZES = (1, 3, 12)
 _GPU_BATCH_SIZES = (1, 3, 6, 12, 24, 48, 96, 192)
@@ -82,7 +79,7 @@ def command(
     require_extra("export", "torch")
     if plot:
         check_plot_path(plot)
-    sizes = sorted({check_count("--batch-size", size) for size in batch_sizes or ()})
+    sizes = sorted({check_count("batch_size", size) for size in batch_sizes or ()})
     if max(sizes, default=0) > MAX_BATCH_SIZE:
         raise OptionError(f"--batch-size cannot be {sizes[-1]}.", f"Give {MAX_BATCH_SIZE} at most.")
     bundle = Bundle(flags.pop("bundle"))
@@ -101,7 +98,7 @@ def command(
 
     import torch
 
-    from rvit_deploy.checks.bench.model_speed import measure_model
+    from rvit_deploy.checks.model_speed import measure_model
 
     torch.set_num_threads(threads)
     backend = open_backend(
@@ -142,6 +139,6 @@ def command(
                 f"{s.p50_ms:11.1f}{s.p99_ms:11.1f}{s.speed_up:9.2f}x"
             )
     if plot:
-        from rvit_deploy.checks.bench.plot import plot_speed
+        from rvit_deploy.checks.model_speed import plot_speed
 
         plot_speed(speeds, title, plot)

@@ -1,6 +1,5 @@
 """rvit-deploy build"""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,7 @@ from rvit_deploy.backends import LARGEST_BATCH_SIZE, MAX_BATCH_SIZE, build_plans
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.cli._options import option_flags
 from rvit_deploy.options import EncoderOptions
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import logger
 
 
 @click.command("build")

@@ -1,6 +1,5 @@
 """rvit-deploy demo"""
 
-import logging
 import sys
 from pathlib import Path
 
@@ -14,9 +13,7 @@ from rvit_deploy.export.workflow import export_bundle
 from rvit_deploy.grounding import WEAK, answer, compare_pieces, temporal_iou
 from rvit_deploy.options import EncoderOptions
 from rvit_deploy.plots.figure import check_plot_path
-from rvit_deploy.utils import SAMPLE_VIDEO, SCENES, require_export
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import SAMPLE_VIDEO, SCENES, logger, require_export
 
 BACKBONE = "google/siglip2-base-patch16-224"
 ABSENT = "a giraffe on a beach"

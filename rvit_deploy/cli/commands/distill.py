@@ -81,8 +81,7 @@ def command(
     require_export()
 
     from rvit_deploy.distillation.corpus import find_videos, pair_captions
-    from rvit_deploy.distillation.device import choose_device
-    from rvit_deploy.distillation.run import check_output, distill
+    from rvit_deploy.distillation.run import check_output, choose_device, distill
     from rvit_deploy.model.load import load_backbone
 
     found = find_videos(videos, recipe)

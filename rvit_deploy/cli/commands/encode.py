@@ -1,6 +1,5 @@
 """rvit-deploy encode"""
 
-import logging
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -16,8 +15,7 @@ from rvit_deploy.cli._options import (
 from rvit_deploy.cli._progress import follow
 from rvit_deploy.features import FORMATS
 from rvit_deploy.options import LiveRunOptions
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import logger
 
 _NO_ADDRESS = "(none)"
 

@@ -1,7 +1,6 @@
 """rvit-deploy evaluate"""
 
 import json
-import logging
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -24,8 +23,7 @@ from rvit_deploy.evaluation import (
 )
 from rvit_deploy.grounding import RULES, THRESHOLDS, Recall, recall
 from rvit_deploy.options import EncoderOptions
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import logger
 
 
 @click.command("evaluate")

@@ -1,6 +1,5 @@
 """rvit-deploy index"""
 
-import logging
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,7 @@ from rvit_deploy.cli._progress import follow
 from rvit_deploy.errors import OptionError
 from rvit_deploy.library import IndexRun
 from rvit_deploy.options import RunOptions
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import logger
 
 
 @click.command("index")

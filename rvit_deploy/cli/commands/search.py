@@ -1,7 +1,6 @@
 """rvit-deploy search"""
 
 import json
-import logging
 import sys
 from collections.abc import Iterable
 from dataclasses import asdict, fields
@@ -38,9 +37,7 @@ from rvit_deploy.library import Hit, LibraryReader
 from rvit_deploy.options import EncoderOptions, RunOptions, SourceOptions, among, validated
 from rvit_deploy.plots.figure import check_plot_path
 from rvit_deploy.searching import Files, as_csv, as_vtt, cut_clips, open_collection
-from rvit_deploy.utils import check_writable
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import check_writable, logger
 
 
 @click.command("search")

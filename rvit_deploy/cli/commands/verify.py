@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from rvit_deploy.checks.verification.workflow import verify
+from rvit_deploy.checks.verify import verify
 from rvit_deploy.cli._options import (
     PATH,
     json_flag,

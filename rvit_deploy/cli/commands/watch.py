@@ -9,8 +9,8 @@ from rvit_deploy.cli._options import PATH, option_flags, query_flags
 from rvit_deploy.grounding import MAX_SECONDS, MIN_SECONDS, WEAK
 from rvit_deploy.options import LiveRunOptions
 from rvit_deploy.utils import stopping_on_signals
-from rvit_deploy.watching.event import json_line
 from rvit_deploy.watching.run import is_all_live
+from rvit_deploy.watching.source import json_line
 from rvit_deploy.watching.workflow import MAX_DELAY_SECONDS, SEGMENT_SECONDS, watch
 
 

@@ -1,6 +1,5 @@
 """What the `transformers` families share: tower settings, image processors and weight files."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +8,7 @@ from rvit_deploy.errors import ExportError
 from rvit_deploy.model.backbone import Weights, per_channel
 from rvit_deploy.model.repository import Repository
 from rvit_deploy.model.tensors import in_blocks, read_tensors
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import logger
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",

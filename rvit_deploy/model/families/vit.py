@@ -1,6 +1,5 @@
 """ViT and DINOv2, which have no text tower. A ViT classifier's labels serve as queries."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +10,7 @@ from rvit_deploy.model.backbone import Blueprint, RawWeights
 from rvit_deploy.model.families import hugging_face as hf
 from rvit_deploy.model.repository import Repository
 from rvit_deploy.model.tensors import in_blocks, refuse_leftovers, require, take
-
-logger = logging.getLogger(__name__)
+from rvit_deploy.utils import logger
 
 _PIXELS = {"vit": (0.5, 0.5), "dinov2": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
 _TOWER = hf.BASE_SIZE | {"hidden_act": "gelu"}

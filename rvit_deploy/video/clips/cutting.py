@@ -12,9 +12,13 @@ from contextlib import ExitStack
 from fractions import Fraction
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
+import av
 import numpy as np
+from av import Packet, VideoFrame, VideoStream
+from av.container import OutputContainer
+from av.video.reformatter import Colorspace, VideoReformatter
 
 from rvit_deploy.errors import VideoError
 from rvit_deploy.utils import Pixels
@@ -27,10 +31,6 @@ from rvit_deploy.video.options import VideoOptions
 from rvit_deploy.video.picture.geometry import plan_layout
 from rvit_deploy.video.picture.scaling import Scaler
 from rvit_deploy.video.source.sources import Input, naming_errors
-
-if TYPE_CHECKING:
-    from av import Packet, VideoStream
-    from av.container import OutputContainer
 
 _TICK = Fraction(1, 90_000)
 # Matroska rounds times to milliseconds. A frame that shows for less than this within a span is outside it.
@@ -88,8 +88,6 @@ def write_clip(
 
     With `preview_side`, it is no larger than that, and is encoded for speed and not for quality.
     """
-    import av
-
     with naming_errors(video.name), ExitStack() as cleanup:
         track = _open(video, start, video_stream, threads, cleanup)
         frames = _frames(track, start, end, checkpoint)
@@ -183,9 +181,6 @@ def _picture_stream(output: OutputContainer, sides: tuple[int, int], frame_secon
 def _picture_packets(
     stream: VideoStream, frames: Iterator[Shown[Decoded]], start: float, end: float
 ) -> Iterator[Packet[Any]]:
-    from av import VideoFrame
-    from av.video.reformatter import Colorspace, VideoReformatter
-
     scaler, reformatter, latest = Scaler(photo=True), VideoReformatter(), -1
     durations: dict[int | None, int] = {}
 

@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
+
+from av import AudioFrame, AudioStream, FFmpegError, Packet
+from av.container import OutputContainer
+from av.filter import Graph
 
 from rvit_deploy.errors import VideoError
-from rvit_deploy.video.picture.filter_graphs import break_cycles
+from rvit_deploy.video.picture.scaling import break_cycles
 from rvit_deploy.video.source.sources import Input
-
-if TYPE_CHECKING:
-    from av import AudioFrame, AudioStream, Packet
-    from av.container import OutputContainer
-    from av.filter import Graph
 
 _RATE, _BITS_A_CHANNEL = 48_000, 96_000
 _LEAD_SECONDS = 2  # a decoder needs earlier packets, and a seek may land late
@@ -59,8 +58,6 @@ class Sound:
         yield from self._stream.encode(None)
 
     def _frames(self, source: AudioStream, start: float, end: float) -> Iterator[AudioFrame]:
-        from av import FFmpegError
-
         if start - _LEAD_SECONDS > (self._container.start_time or 0) / 1e6:
             with suppress(FFmpegError):  # then it is read from the beginning
                 self._container.seek(round((start - _LEAD_SECONDS) * 1e6))
@@ -76,8 +73,6 @@ class Sound:
                     yield frame
 
     def _filters(self, frame: AudioFrame, began: float, seconds: float, done: int) -> Graph:
-        from av.filter import Graph
-
         graph = Graph()
         self._cleanup.callback(break_cycles, graph)
         graph.link_nodes(

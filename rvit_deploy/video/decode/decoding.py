@@ -3,30 +3,32 @@
 from __future__ import annotations
 
 import math
+import re
 import struct
 from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
+from av import FFmpegError, Packet, VideoFrame, VideoStream
+from av.bitstream import BitStreamFilterContext
+from av.container import InputContainer
+from av.sidedata.motionvectors import MotionVectors
 
 from rvit_deploy.errors import VideoError
 from rvit_deploy.utils import Array
-from rvit_deploy.video.decode.crops import coded_corner, container_crop
 from rvit_deploy.video.decode.timeline import Stamped
-from rvit_deploy.video.limits import MAX_PIXELS, check_picture_size
+from rvit_deploy.video.options import MAX_PIXELS, check_picture_size
 from rvit_deploy.video.picture.geometry import Orientation, Shape
 from rvit_deploy.video.picture.pillow_frames import PILLOW_CODECS, pillow_frames
 from rvit_deploy.video.picture.scaling import rgb_frame
 from rvit_deploy.video.picture.tone_mapping import HDR_TRANSFERS, stated_peak
+from rvit_deploy.video.source import ffmpeg_log
 from rvit_deploy.video.source.damage import Damage
 from rvit_deploy.video.source.ffmpeg_log import WorkerLog
 from rvit_deploy.video.source.sources import cause_of
-
-if TYPE_CHECKING:
-    from av import Packet, VideoFrame, VideoStream
-    from av.sidedata.motionvectors import MotionVectors
 
 FRAMES_AT_ONCE = 8
 # FFmpeg advises against more.
@@ -168,8 +170,6 @@ class Decoder:
         self._context.skip_frame = "DEFAULT"
 
     def _open(self) -> None:
-        from av import FFmpegError
-
         if self._context.is_open:
             return
         try:
@@ -179,8 +179,6 @@ class Decoder:
             raise VideoError(f"Its video header is damaged or unsupported ({cause_of(error)}).") from None
 
     def _frames(self, packet: Packet[VideoStream] | None) -> list[VideoFrame]:
-        from av import FFmpegError
-
         try:
             try:
                 frames = self._context.decode(packet)
@@ -280,3 +278,28 @@ class _Tally:
         opened_on_first = bool(self._opening) and first is not None and self._opening[0] == first
         leading = sum(pts < first for pts in self._opening if pts is not None and first is not None)
         return max(0, self._owed - leading * (opened_on_first or self._after_seek)) if self._applies else 0
+
+
+def container_crop(stream: VideoStream) -> tuple[int, int, int, int]:
+    """The pixels that a player hides at the left, right, top and bottom of each decoded frame."""
+    summary = ffmpeg_log.summary_of(cast("InputContainer", stream.container))
+    for section in re.split(r"(?m)^ +Stream #0:", summary)[1:]:
+        crop = re.search(r"(?m)^ +Frame Cropping: (\d+)/(\d+)/(\d+)/(\d+)$", section)
+        if crop and re.match(rf"{stream.index}\b", section):
+            left, right, top, bottom = map(int, crop.groups())
+            return left, right, top, bottom
+    return 0, 0, 0, 0
+
+
+def coded_corner(stream: VideoStream) -> tuple[int, int]:
+    """Where a decoded frame begins on the grid of its motion vectors, which ignore the codec's crop."""
+    if stream.codec_context.name != "h264":
+        return 0, 0
+    with ffmpeg_log.hearing_everything() as lines, suppress(FFmpegError):  # decoding reports a bad header
+        BitStreamFilterContext("trace_headers", stream)
+    traced = re.findall(r"(\w+) +[01]+ = (\d+)", "".join(text for _, _, text in lines))
+    fields = {name: int(value) for name, value in reversed(traced)}
+    # The offsets count chroma samples, and the rows of one field (H.264, section 7.4.2.1.1).
+    across, down = {1: (2, 2), 2: (2, 1)}.get(fields.get("chroma_format_idc", 1), (1, 1))
+    down *= 2 - fields.get("frame_mbs_only_flag", 1)
+    return across * fields.get("frame_crop_left_offset", 0), down * fields.get("frame_crop_top_offset", 0)

@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+from av.video.frame import PictureType
 
 from rvit_deploy.errors import VideoError
 from rvit_deploy.utils import require_extra
@@ -42,8 +43,6 @@ class MvExtractor:
 
     def add_vectors(self, frames: Iterable[Stamped[Decoded]]) -> Iterator[Stamped[Decoded]]:
         """Attach vectors to `frames`, which must be all of the stream's: the package gives no timestamps."""
-        from av.video.frame import PictureType
-
         missed = 0
         for number, stamped in enumerate(frames):
             found, _, rows, kind = self._capture.read()

@@ -16,14 +16,16 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import takewhile
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 from weakref import WeakSet
+
+from av import FFmpegError, Packet, VideoStream
 
 from rvit_deploy.errors import RvitError
 from rvit_deploy.utils import in_background, result_of, usable_memory_bytes
 from rvit_deploy.video.decode.decoding import Decoder, IrregularStreamError
 from rvit_deploy.video.decode.runs import Run, RunPlanner
-from rvit_deploy.video.decode.sampler import SKIPPED, Prepared, Sampler
+from rvit_deploy.video.decode.sampling import SKIPPED, Prepared, Sampler
 from rvit_deploy.video.decode.timeline import Stamped
 from rvit_deploy.video.picture.geometry import Shape
 from rvit_deploy.video.source import ffmpeg_log
@@ -54,9 +56,6 @@ class Share:
 _open: WeakSet[Share] = WeakSet()
 
 
-if TYPE_CHECKING:
-    from av import Packet, VideoStream
-
 # The frames that the next few rows need, by their stamps. None where decoding went wrong.
 _Piece: TypeAlias = dict[int, Prepared] | None
 # Decoding empties the CPU's caches, so Python's work costs less when it is done for several rows at a time.
@@ -75,8 +74,6 @@ class _Worker:
         self._rows_a_piece = 1
 
     def pieces(self, run: Run) -> Iterator[_Piece]:
-        from av import FFmpegError
-
         frames, ended = self._decoder.decode_only(run.stretches, run.needed, run.sampled), False
         while not ended:
             piece: dict[int, Prepared] = {}
@@ -205,8 +202,6 @@ class SparseDecoder:
         return run, pieces
 
     def _elsewhere(self, run: Run, threads: int) -> list[_Piece]:
-        from av import FFmpegError
-
         assert self._open_decoder
         worker = self._idle.get()
         try:

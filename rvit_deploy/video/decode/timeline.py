@@ -6,7 +6,7 @@ from itertools import chain, pairwise
 from typing import Generic, TypeVar
 
 from rvit_deploy.errors import VideoError
-from rvit_deploy.video.limits import LONG_GAP_SECONDS, MAX_GAP_SECONDS, MAX_LONG_GAPS_SECONDS
+from rvit_deploy.video.options import LONG_GAP_SECONDS, MAX_GAP_SECONDS, MAX_LONG_GAPS_SECONDS
 from rvit_deploy.video.source.damage import Damage
 
 T = TypeVar("T")

@@ -9,28 +9,26 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import chain, dropwhile, islice
-from typing import TYPE_CHECKING, TypeAlias, TypeVar, cast
+from typing import TypeAlias, TypeVar, cast
+
+from av import FFmpegError, Packet, VideoStream
 
 from rvit_deploy.errors import VideoError
-from rvit_deploy.video.decode import key_frames
+from rvit_deploy.video.decode import runs as key_frames
 from rvit_deploy.video.decode.decoding import Decoded, Decoder
 from rvit_deploy.video.decode.mvextractor import MvExtractor
 from rvit_deploy.video.decode.runs import RunPlanner
-from rvit_deploy.video.decode.sampler import Prepared, Sampler
-from rvit_deploy.video.decode.sampling import MOTION_REACH
+from rvit_deploy.video.decode.sampling import MOTION_REACH, Prepared, Sampler
 from rvit_deploy.video.decode.sparse import Share, SparseDecoder
 from rvit_deploy.video.decode.timeline import Shown, Stamped, Timeline
-from rvit_deploy.video.limits import MAX_GAP_SECONDS, check_picture_size
-from rvit_deploy.video.options import Source, VideoOptions
+from rvit_deploy.video.options import MAX_GAP_SECONDS, Source, VideoOptions, check_picture_size
 from rvit_deploy.video.picture.geometry import Shape
-from rvit_deploy.video.picture.stills import STILL_BYTES
-from rvit_deploy.video.source import ffmpeg_log, opening, streams
+from rvit_deploy.video.picture.scaling import STILL_BYTES
+from rvit_deploy.video.source import ffmpeg_log, streams
+from rvit_deploy.video.source import streams as opening
 from rvit_deploy.video.source.damage import Damage
 from rvit_deploy.video.source.packets import PacketReader
 from rvit_deploy.video.source.sources import Input
-
-if TYPE_CHECKING:
-    from av import Packet, VideoStream
 
 Frame: TypeAlias = Decoded | Prepared
 T = TypeVar("T")
@@ -245,8 +243,6 @@ class Track:
 
     def _frames_from(self, origin: float, target: float) -> Iterator[Stamped[Frame]]:
         """Seek to `target`, or to the beginning if the index leads past it."""
-        from av import FFmpegError
-
         before = replace(self.damage)
         for seconds in (target, 0.0):
             try:

@@ -13,7 +13,7 @@ import numpy as np
 
 from rvit_deploy.errors import VideoError
 from rvit_deploy.utils import Pixels
-from rvit_deploy.video.limits import MAX_PIXELS, check_picture_size
+from rvit_deploy.video.options import MAX_PIXELS, check_picture_size
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -1,23 +1,26 @@
-"""Turns a decoded frame into the model's RGB square."""
+"""Turns a decoded frame into the model's RGB square, or into a still for people to look at.
 
-from __future__ import annotations
+A graph and its filters refer to each other, and it has no close(). Its megabytes are hidden from the garbage
+collector, which would let hundreds of graphs pile up. The containers that hold the cycle are private to a
+compiled class, so only `gc` can reach them. tests/video/test_resources.py fails if this stops working.
+"""
 
+import gc
+import math
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import BinaryIO
 
 import numpy as np
+from av import VideoFrame
+from av.filter import Graph
+from av.video.reformatter import VideoReformatter
 
 from rvit_deploy.bundle import ResizeFilter
 from rvit_deploy.utils import Pixels
-from rvit_deploy.video.picture.filter_graphs import break_cycles
 from rvit_deploy.video.picture.geometry import Layout, Shape
 from rvit_deploy.video.picture.tone_mapping import HDR_TRANSFERS, USUAL_PEAK, tone_map
-
-if TYPE_CHECKING:
-    from av import VideoFrame
-    from av.filter import Graph
 
 # Values of FFmpeg's AVColorSpace and AVColorTransferCharacteristic.
 _RGB, _UNSPECIFIED, _RESERVED, _BT2020 = 0, 2, 3, 9
@@ -28,6 +31,10 @@ _EXACT = "accurate_rnd+full_chroma_int+full_chroma_inp"
 _FILTERS = {"bicubic": f"flags=bicubic+{_EXACT}:param0=0:param1=0.5", "bilinear": f"flags=bilinear+{_EXACT}"}
 # Tone-mapping a 4K frame whole takes half a second, and at the final size it would miss fine highlights.
 _HDR_OVERSAMPLING = 2
+_LONGEST_SIDE = 1280
+STILL_BYTES = 2 * _LONGEST_SIDE**2  # about the most that one holds
+_JPEG_QUALITY = 85
+_BT601 = 5
 
 
 class Scaler:
@@ -69,8 +76,6 @@ class Scaler:
 
 def rgb_frame(rgb: Pixels) -> VideoFrame:
     """A copy in a frame of FFmpeg's own, since swscale reads a little past the end of a row."""
-    from av import VideoFrame
-
     frame = VideoFrame(rgb.shape[1], rgb.shape[0], "rgb24")
     _rgb_view(frame)[:] = rgb
     return frame
@@ -98,8 +103,6 @@ def _drop_tags_that_swscale_refuses(frame: VideoFrame) -> None:
 
 
 def _build_graph(frame: VideoFrame, layout: Layout, resize: ResizeFilter, photo: bool, is_hdr: bool) -> Graph:
-    from av.filter import Graph
-
     x, y = layout.x, layout.y
     graph = Graph()
     graph.threads = 1
@@ -127,3 +130,47 @@ def _build_graph(frame: VideoFrame, layout: Layout, resize: ResizeFilter, photo:
         nodes += [graph.add("scale", f"interl=0:{arguments}"), graph.add("format", pixel_format)]
     graph.link_nodes(*nodes, graph.add("buffersink")).configure()
     return graph
+
+
+@dataclass(frozen=True)
+class Still:
+    """A whole frame with square pixels. It stays in YUV, since few stills are ever written."""
+
+    frame: VideoFrame
+    shape: Shape
+    shown: tuple[slice, slice]  # the rows and columns inside the container's crop
+
+    def write_jpeg(self, file: BinaryIO) -> None:
+        from PIL import Image
+
+        frame, is_hdr = self.frame, self.frame.color_trc in HDR_TRANSFERS
+        matrix = _BT601 if colour_warning(frame) else None  # in place of one that swscale refuses
+        converted = frame.reformat(format="gbrp16le" if is_hdr else "rgb24", src_colorspace=matrix, threads=1)
+        rgb = converted.to_ndarray()[self.shown]
+        if is_hdr:
+            peak = self.shape.peak or USUAL_PEAK
+            rgb = tone_map(rgb, transfer=frame.color_trc, primaries=frame.color_primaries, peak=peak)
+        upright = self.shape.orientation.apply(rgb)
+        Image.fromarray(upright).save(file, "JPEG", quality=_JPEG_QUALITY)
+
+
+class StillMaker:
+    """Shrinks large frames, which bounds the memory of the stills that wait for the model. For one thread."""
+
+    def __init__(self) -> None:
+        self._reformatter = VideoReformatter()
+
+    def make(self, frame: VideoFrame, shape: Shape) -> Still:
+        sides = frame.width * shape.pixel_aspect, frame.height
+        zoom = min(1, _LONGEST_SIDE / max(sides))
+        width, height = (max(1, round(side * zoom)) for side in sides)
+        (left, top), across, down = shape.corner, width / frame.width, height / frame.height
+        rows = slice(int(top * down), math.ceil((top + shape.height) * down))
+        columns = slice(int(left * across), math.ceil((left + shape.width) * across))
+        return Still(self._reformatter.reformat(frame, width, height, threads=1), shape, (rows, columns))
+
+
+def break_cycles(graph: object) -> None:
+    for held in gc.get_referents(graph):
+        if isinstance(held, dict | list):
+            held.clear()

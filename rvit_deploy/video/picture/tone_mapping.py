@@ -5,18 +5,13 @@
 PyAV's FFmpeg has no zscale. Light is in units of SDR's white, 100 nits.
 """
 
-from __future__ import annotations
-
 import struct
 from functools import cache
-from typing import TYPE_CHECKING
 
 import numpy as np
+from av import VideoFrame
 
 from rvit_deploy.utils import Array, Floats, Pixels
-
-if TYPE_CHECKING:
-    from av import VideoFrame
 
 # Values of FFmpeg's AVColorTransferCharacteristic.
 _PQ, _HLG = 16, 18

@@ -4,8 +4,6 @@ The log is one for the whole process, and a line does not say which file it is a
 whoever owns the thread that wrote it.
 """
 
-from __future__ import annotations
-
 import logging
 import re
 import threading
@@ -14,8 +12,10 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
+
+from av import logging as av_logging
+from av.container import InputContainer
 
 # The level, the name of the demuxer or decoder, and the text.
 Line = tuple[int, str, str]
@@ -49,9 +49,6 @@ def _thread_ids() -> set[int]:
         return set()
 
 
-if TYPE_CHECKING:
-    from av.container import InputContainer
-
 _ERROR, _INFO = 16, 32
 # Lets through the same lines as _INFO, and tells our setting from a host's.
 _OUR_LEVEL = _INFO + 1
@@ -65,8 +62,6 @@ _raising_level = threading.Lock()
 @contextmanager
 def listening() -> Iterator[list[Line]]:
     """Capture the lines that FFmpeg logs in this thread. They may hold a URL's credentials."""
-    from av import logging as av_logging
-
     _hear_other_threads()
     if av_logging.get_level() is None:
         av_logging.set_level(_OUR_LEVEL)
@@ -80,8 +75,6 @@ def listening() -> Iterator[list[Line]]:
 @contextmanager
 def hearing_everything() -> Iterator[list[Line]]:
     """`listening`, for facts that FFmpeg gives only as information, which a host's level may hide."""
-    from av import logging as av_logging
-
     with _raising_level, listening() as lines:
         level = av_logging.get_level()
         av_logging.set_level(max(level or 0, _INFO))
@@ -115,8 +108,6 @@ class _OtherThreads(logging.Handler):
     """Routes log lines from threads with no capture, such as a decoder's workers, to their owner."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        from av import logging as av_logging
-
         if owner := owners.get(threading.get_native_id()):
             level = _ERROR if record.levelno >= logging.ERROR else _INFO
             owner.lines.append((level, record.name.removeprefix("libav."), record.getMessage()))

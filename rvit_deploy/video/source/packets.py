@@ -6,10 +6,15 @@ import errno
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
+
+from av import FFmpegError, Packet, VideoStream
+from av.container import InputContainer
+from av.error import ExitError, InvalidDataError
+from av.stream import Discard
 
 from rvit_deploy.errors import VideoError
-from rvit_deploy.video.limits import MAX_LONG_GAPS_SECONDS, MAX_READ_ERRORS_IN_A_ROW
+from rvit_deploy.video.options import MAX_LONG_GAPS_SECONDS, MAX_READ_ERRORS_IN_A_ROW
 from rvit_deploy.video.source.damage import Damage
 from rvit_deploy.video.source.ffmpeg_log import Line
 from rvit_deploy.video.source.sources import Input, cause_of
@@ -23,9 +28,6 @@ from rvit_deploy.video.source.streams import (
     stated_sound_end,
     stated_stream_end,
 )
-
-if TYPE_CHECKING:
-    from av import FFmpegError, Packet, VideoStream
 
 # These demuxers skip to the next good block without an error. Their packets lie end to end, a header apart.
 _SILENT_SKIPPERS = {"matroska", "flv"}
@@ -42,8 +44,6 @@ class PacketReader:
     def __init__(
         self, source: Input, stream: VideoStream, damage: Damage, opening_lines: Sequence[Line] = ()
     ) -> None:
-        from av.stream import Discard
-
         self._input, self._stream, self._damage = source, stream, damage
         container = source.container
         self._watch_bytes = format_of(container) in _SILENT_SKIPPERS
@@ -71,9 +71,6 @@ class PacketReader:
 
     def __iter__(self) -> Iterator[Packet[VideoStream]]:
         """The stream's packets, from the container's current position to its end."""
-        from av import FFmpegError
-        from av.error import InvalidDataError
-
         self._last = None
         index, errors = self._stream.index, 0
         while errors < MAX_READ_ERRORS_IN_A_ROW:
@@ -191,8 +188,6 @@ class PacketReader:
 
 
 def _why_download_failed(error: FFmpegError) -> str:
-    from av.error import ExitError
-
     if isinstance(error, ExitError):
         return "the server stopped sending"
     return f"{_HUNG_UP} early" if error.errno == errno.EIO else cause_of(error)
@@ -202,10 +197,6 @@ def ends_the_file(packet: Packet[Any]) -> bool:
     """Whether this is PyAV's flush packet. After it, PyAV may raise IndexError for a late stream."""
     return packet.size == 0 and packet.pts is None and packet.dts is None and packet.pos is None
 
-
-if TYPE_CHECKING:
-    from av import Packet, VideoStream
-    from av.container import InputContainer
 
 # Any number of bytes may rightly follow the last packet in these: attachments, trimmed video, skipped sound.
 _OPEN_ENDED = {"mov", "matroska", "avi"}

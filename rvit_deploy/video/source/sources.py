@@ -1,7 +1,5 @@
 """Opens a path, URL or file object, with a protocol whitelist that keeps FFmpeg from opening others."""
 
-from __future__ import annotations
-
 import errno
 import io
 import os
@@ -11,15 +9,16 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
+
+import av
+from av import FFmpegError
+from av.codec.hwaccel import HWAccel
+from av.container import InputContainer
+from av.error import InvalidDataError
 
 from rvit_deploy.errors import OptionError, VideoError
-from rvit_deploy.video.limits import MAX_PICTURE_BYTES, MAX_PIXELS, NETWORK_TIMEOUT_SECONDS
-from rvit_deploy.video.options import Source
-
-if TYPE_CHECKING:
-    from av.codec.hwaccel import HWAccel
-    from av.container import InputContainer
+from rvit_deploy.video.options import MAX_PICTURE_BYTES, MAX_PIXELS, NETWORK_TIMEOUT_SECONDS, Source
 
 _URL = re.compile(r"([a-z][a-z0-9+.-]+)://(.*)", re.IGNORECASE | re.DOTALL)
 # A URL that was mistyped, quoted or put through Path has the same secrets, unless a file has that name.
@@ -96,8 +95,6 @@ def as_sentence(cause: str) -> str:
 @contextmanager
 def naming_errors(name: str) -> Iterator[None]:
     """Re-raise decoding, I/O and option errors as a VideoError whose message begins with `name`."""
-    from av import FFmpegError
-
     try:
         yield
     except (VideoError, OptionError, FFmpegError, OSError, MemoryError) as error:
@@ -181,8 +178,6 @@ class Input:
         timeout_seconds: float | None = None,
         raw: bool = False,
     ) -> None:
-        from av.error import FFmpegError, InvalidDataError
-
         self._hardware, self._format = hardware, "data" if raw else None
         self._timeout = timeout_seconds or NETWORK_TIMEOUT_SECONDS
         self._host_file: HostFile | None = None
@@ -300,8 +295,6 @@ class Input:
     def _open(
         self, file: Any, protocols: str, options: dict[str, str] | None = None, timeout: float | None = None
     ) -> InputContainer:
-        import av
-
         container: InputContainer = av.open(
             file,
             "r",

@@ -1,21 +1,26 @@
-"""Selects the video stream, and reads its rate and duration from the container's header."""
-
-from __future__ import annotations
+"""Opens a source's video stream for a decoder, and reads what the header says of it."""
 
 import re
 from collections import Counter
-from collections.abc import Collection
-from contextlib import suppress
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, suppress
+from typing import TypeAlias
+
+from av import Codec, FFmpegError, VideoStream
+from av.codec.hwaccel import HWAccel, hwdevices_available
+from av.container import InputContainer
+from av.format import Flags
+from av.stream import Disposition
 
 from rvit_deploy.errors import VideoError
-from rvit_deploy.video.limits import MAX_GAP_SECONDS, check_picture_size
+from rvit_deploy.video.options import MAX_GAP_SECONDS, Source, VideoOptions, check_picture_size
+from rvit_deploy.video.picture.motion import MOTION_CODECS
 from rvit_deploy.video.source import ffmpeg_log
+from rvit_deploy.video.source.sources import Input, cause_of
 
-if TYPE_CHECKING:
-    from av import VideoStream
-    from av.container import InputContainer
-
+REMEDY = "Use decoder 'software'."
+# Makes a backend's CUDA context current in the calling thread, for the length of a block.
+UseGpu: TypeAlias = Callable[[], AbstractContextManager[object]]
 # FFmpeg can draw text files as video.
 _TEXT_CODECS = {"ansi", "bintext", "xbin", "idf"}
 # The frame count of an AVI file that was written to a pipe.
@@ -26,10 +31,51 @@ BROADCAST_FORMATS = {"mpegts", "mpeg"}
 _DEFAULT_RATE = 25
 
 
+def open_input(
+    source: Source, options: VideoOptions, timeout_seconds: float | None = None, *, in_context: bool = False
+) -> Input:
+    """With `in_context`, NVDEC uses the thread's current CUDA context, and not one of its own."""
+    if options.decoder == "nvdec":
+        return _open_with_nvdec(source, timeout_seconds, in_context)
+    return Input(source, timeout_seconds=timeout_seconds)
+
+
+def choose_stream(opened: Input, options: VideoOptions) -> VideoStream:
+    stills: set[int] = set()
+    if options.video_stream is None and len(video_streams(opened.container)) > 1:
+        with ffmpeg_log.listening(), opened.looking_ahead() as again:
+            stills = counted_stills(again) if again else stills
+    stream = pick_stream(opened.container, options.video_stream, stills)
+    if options.decoder == "nvdec" and not stream.codec_context.is_hwaccel:
+        raise VideoError(f"NVDEC cannot decode {stream.codec_context.codec.canonical_name} here. {REMEDY}")
+    return stream
+
+
+def exports_motion(stream: VideoStream, options: VideoOptions) -> bool:
+    return options.decoder != "nvdec" and stream.codec_context.name in MOTION_CODECS
+
+
+def _open_with_nvdec(source: Source, timeout_seconds: float | None, in_context: bool) -> Input:
+    if "cuda" not in hwdevices_available():
+        raise VideoError(f"This build of PyAV has no NVDEC. {REMEDY}")
+    # Frames stay on the GPU. PyAV would then ask for the primary context, which FFmpeg refuses to share.
+    context: dict[str, object] = {"primary_ctx": "0", "current_ctx": str(int(in_context))}
+    hardware = HWAccel("cuda", allow_software_fallback=False, options=context, is_hw_owned=True)
+    try:
+        # Tried apart from the file, so that a missing GPU is not reported as a bad video.
+        hardware.create(Codec("h264", "r"))
+    except (FFmpegError, NotImplementedError) as error:
+        raise VideoError(
+            f"NVDEC needs an NVIDIA GPU and driver, and none could be opened ({cause_of(error)}). {REMEDY}"
+        ) from None
+    try:
+        return Input(source, hardware, timeout_seconds=timeout_seconds)
+    except RuntimeError:
+        raise VideoError(f"NVDEC can decode none of its streams. {REMEDY}") from None
+
+
 def video_streams(container: InputContainer) -> list[VideoStream]:
     """The container's video streams, without cover art and thumbnail tracks."""
-    from av.stream import Disposition
-
     stills = Disposition.attached_pic | Disposition.timed_thumbnails
     return [stream for stream in container.streams.video if not stream.disposition & stills]
 
@@ -39,8 +85,6 @@ def counted_stills(container: InputContainer) -> set[int]:
 
     Reading ends as soon as the first stream that may be a film proves to be one.
     """
-    from av import FFmpegError
-
     streams, packets = [each for each in video_streams(container) if not _is_still(each)], Counter[int]()
     if len(streams) < 2:
         return set()
@@ -54,8 +98,6 @@ def counted_stills(container: InputContainer) -> set[int]:
 
 
 def pick_stream(container: InputContainer, number: int | None, stills: Collection[int] = ()) -> VideoStream:
-    from av.stream import Disposition
-
     streams = video_streams(container)
     if not streams:
         kinds = {"cover art" if stream.type == "video" else stream.type for stream in container.streams}
@@ -78,15 +120,11 @@ def pick_stream(container: InputContainer, number: int | None, stills: Collectio
 
 def _film_among(streams: list[VideoStream], stills: Collection[int]) -> VideoStream:
     """The first that is no still. Among stills alone, as in a HEIC, the one that is marked as primary."""
-    from av.stream import Disposition
-
     films = [stream for stream in streams if not (_is_still(stream) or stream.index in stills)]
     return (films or [stream for stream in streams if stream.disposition & Disposition.default] or streams)[0]
 
 
 def _is_still(stream: VideoStream) -> bool:
-    from av.stream import Disposition
-
     # A fragmented MP4 counts only the frames of its first fragment, which may be one.
     if stream.disposition & Disposition.still_image or max(stream.frames, 0) == 1 >= len(
         stream.index_entries
@@ -152,8 +190,6 @@ def stated_sound_end(container: InputContainer) -> float:
 
 def stated_file_end(container: InputContainer) -> float | None:
     """Where the longest stream should end, at the earliest."""
-    from av.format import Flags
-
     # A bare stream's duration is a guess from its bit rate.
     if not container.duration or Flags.no_timestamps in Flags(container.format.flags):
         return None

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rvit_deploy.backends.cpu.host_slots import HostSlots
+from rvit_deploy.backends.cpu import HostSlots
 from rvit_deploy.bundle import Port
 from rvit_deploy.errors import BackendError
 

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy import Encoder
+from rvit_deploy.backends import cpu as side_by_side
 from rvit_deploy.backends import open_session
-from rvit_deploy.backends.cpu import side_by_side
-from rvit_deploy.backends.cpu.side_by_side import run_parts, split_rows
+from rvit_deploy.backends.cpu import run_parts, split_rows
 from rvit_deploy.bundle import Bundle
 from tests import tiny
 from tests.backend_double import PATIENCE, eventually

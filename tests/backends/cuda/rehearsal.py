@@ -8,9 +8,9 @@ from functools import cache
 from pathlib import Path
 from unittest import mock
 
-# What a machine with only torch, NumPy and cuda-bindings lacks, of all that this project can use.
+# What a machine with only the packages of docs/gpus.md lacks, of all that this project can use.
 ABSENT = (
-    *("av", "click", "ftfy", "gdown", "huggingface_hub", "hypothesis", "matplotlib", "onnx", "onnxruntime"),
+    *("click", "ftfy", "gdown", "huggingface_hub", "hypothesis", "matplotlib", "onnx", "onnxruntime"),
     *("onnxscript", "open_clip", "PIL", "pytest", "safetensors", "scipy", "tensorrt", "tensorrt_rtx", "timm"),
     *("tokenizers", "torchvision", "tqdm", "transformers"),
 )
@@ -55,7 +55,7 @@ def every_call(cuda_driver, path):
 
     from rvit_deploy import BackendError
     from rvit_deploy.backends import choice, open_backend
-    from rvit_deploy.backends.cuda import over_bindings
+    from rvit_deploy.backends.cuda import drivers as over_bindings
     from rvit_deploy.bundle import Bundle
     from tests.backends.cuda.stand_ins import tensorrt_on
     from tests.backends.cuda.workload import collect, random_calls, submit_all

@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from rvit_deploy.backends import Gpu
-from rvit_deploy.backends.cuda.device import BLOCK_THREADS
+from rvit_deploy.backends.cuda.protocols import BLOCK_THREADS
 from rvit_deploy.errors import BackendError
 
 GPU = Gpu(

@@ -11,7 +11,7 @@ import numpy as np
 
 from rvit_deploy.backends import choice, open_session
 from rvit_deploy.backends.cuda import onnx_executor
-from rvit_deploy.backends.cuda.layout import row_bytes
+from rvit_deploy.backends.cuda.stage import row_bytes
 from rvit_deploy.backends.tensorrt import executor as tensorrt_executor
 from rvit_deploy.bundle import Bundle, input_ports, output_ports
 
@@ -23,7 +23,7 @@ def _cpu_session(path, role, precision):
 
 
 class Engine:
-    """Has the interface of rvit_deploy.backends.tensorrt.runtime.Engine. `before_run(role)` may raise."""
+    """Has the interface of rvit_deploy.backends.tensorrt.executor.Engine. `before_run(role)` may raise."""
 
     scratch_bytes, contexts, contexts_when_saved = 512, 0, None
 

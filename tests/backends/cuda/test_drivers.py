@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 from rvit_deploy.backends.cuda import probe
-from rvit_deploy.backends.cuda.device import Device
-from rvit_deploy.backends.cuda.over_pycuda import PycudaDevice
+from rvit_deploy.backends.cuda.drivers import PycudaDevice
+from rvit_deploy.backends.cuda.protocols import Device
 from tests.backends.cuda.simulator import GPU
 
 pytestmark = pytest.mark.slow

@@ -16,7 +16,8 @@ import pytest
 
 from rvit_deploy.backends import is_build_output
 from rvit_deploy.backends.tensorrt import build as building
-from rvit_deploy.backends.tensorrt import compiler, runtime
+from rvit_deploy.backends.tensorrt import compiler
+from rvit_deploy.backends.tensorrt import executor as runtime
 from rvit_deploy.backends.tensorrt.bindings import TensorRt
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import BackendError, OutputError

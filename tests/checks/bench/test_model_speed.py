@@ -7,8 +7,7 @@ import pytest
 from rvit_deploy import Encoder
 from rvit_deploy.backends.torch.eager import EagerBackend
 from rvit_deploy.bundle import Bundle
-from rvit_deploy.checks.bench.contenders import batch_calls, plan_frames
-from rvit_deploy.checks.bench.timing import Timing, time_in_turns
+from rvit_deploy.checks.timing import Timing, batch_calls, plan_frames, time_in_turns
 from rvit_deploy.model.rebuild import rebuild_vision
 from tests.tiny import changing_frames
 

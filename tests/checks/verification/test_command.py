@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 from rvit_deploy import Encoder, Features, VideoError
-from rvit_deploy.checks.verification.figures import summarise
-from rvit_deploy.checks.verification.report import VerifyReport
-from rvit_deploy.checks.verification.trials import open_verifier
+from rvit_deploy.checks.report import VerifyReport, summarise
+from rvit_deploy.checks.trials import open_verifier
 from rvit_deploy.utils import SAMPLE_VIDEO
 from tests import tiny
 from tests.checks.verification.damage import with_damaged_p_encoder

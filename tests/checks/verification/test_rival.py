@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy import Moment, OptionError
-from rvit_deploy.checks.verification.figures import agreement
-from rvit_deploy.checks.verification.rival import interpolate, passes_for
+from rvit_deploy.checks.report import agreement
+from rvit_deploy.checks.trials import interpolate, passes_for
 
 
 @given(st.integers(1, 60), st.floats(0.001, 1))

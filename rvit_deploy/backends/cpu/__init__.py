@@ -1,1 +1,0 @@
-"""The `cpu` backend: ONNX Runtime on the host."""

@@ -1,0 +1,95 @@
+"""Interleaved timing of backends: contenders take turns, so that the machine's load affects all alike."""
+
+import math
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from rvit_deploy.backends import Backend
+from rvit_deploy.bundle import PEncoder, VisionConfig
+from rvit_deploy.runtime import Batcher, Lane
+from rvit_deploy.schedules import PlannedFrame, Planner
+from rvit_deploy.utils import Floats, Pixels
+
+Name = TypeVar("Name", bound=Hashable)
+
+# One round's calls. Each returns once its result is on the host.
+Calls: TypeAlias = Sequence[Callable[[], object]]
+
+
+@dataclass
+class Timing:
+    rounds: list[list[float]] = field(default_factory=list)  # the seconds of each call
+
+    @property
+    def round_seconds(self) -> float:
+        """The median over rounds."""
+        return float(np.median(np.sum(self.rounds, axis=1)))
+
+    def call_seconds(self, percentile: float) -> float:
+        return float(np.percentile(self.rounds, percentile))
+
+    def speed_up_over(self, other: "Timing") -> float:
+        """The median over rounds of the ratio of `other`'s time to this one's."""
+        return float(np.median(np.sum(other.rounds, axis=1) / np.sum(self.rounds, axis=1)))
+
+
+def time_in_turns(
+    contenders: Mapping[Name, Calls], *, rounds: int, warm_up: int = 1, on_turn: Callable[[], object] = bool
+) -> dict[Name, Timing]:
+    timings = {name: Timing() for name in contenders}
+    order = list(contenders)
+    for number in range(-warm_up, rounds):
+        for name in order:
+            seconds = [_time(call) for call in contenders[name]]
+            if number >= 0:
+                timings[name].rounds.append(seconds)
+            on_turn()
+        order.reverse()  # so that none always follows the same rival
+    return timings
+
+
+def _time(call: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    call()
+    return time.perf_counter() - began
+
+
+def frames_per_round(batch_size: int, interleave: int) -> int:
+    """The fewest frames that fill whole batches and whole groups, so the share of I-frames is exact."""
+    return math.lcm(batch_size, interleave + 1)
+
+
+def plan_frames(
+    pictures: Sequence[Pixels], count: int, vision: VisionConfig, *, kept: int, interleave: int
+) -> list[PlannedFrame]:
+    """Plan frames ahead of the timing: in `encode`, planning runs concurrently in the decoder's thread."""
+    p_encoder: PEncoder = "residual" if vision.residual_widths else "cached"
+    planner = Planner(grid=vision.grid, kept=kept, p_encoder=p_encoder, keep="change")
+    return [planner.plan_in_group(at, interleave, pictures[at % len(pictures)]) for at in range(count)]
+
+
+@contextmanager
+def batch_calls(
+    backend: Backend, frames: Sequence[PlannedFrame], batch_size: int, *, in_order: bool
+) -> Iterator[Calls]:
+    """One call for each `batch_size` output frames. Leaving the block closes the backend."""
+    with closing(Batcher(backend, in_order=in_order)) as batcher, batcher.lane() as lane:
+        yield split_into_calls(batcher, lane, frames, batch_size)
+
+
+def split_into_calls(batcher: Batcher, lane: Lane, frames: Sequence[PlannedFrame], batch_size: int) -> Calls:
+    """As `batch_calls`, but on an open batcher, so that several contenders can share a backend."""
+    starts = range(0, len(frames), batch_size)
+    return [partial(_run, batcher, lane, frames[start : start + batch_size]) for start in starts]
+
+
+def _run(batcher: Batcher, lane: Lane, frames: Sequence[PlannedFrame]) -> list[Floats]:
+    results = [lane.put(frame) for frame in frames]
+    batcher.flush()
+    return [result.result() for result in results]

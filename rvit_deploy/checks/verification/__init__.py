@@ -1,1 +1,0 @@
-"""Measures, on a user's own videos, what their settings lose against the full ViT."""

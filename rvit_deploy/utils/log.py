@@ -1,0 +1,5 @@
+"""The package's one logger."""
+
+import logging
+
+logger = logging.getLogger("rvit_deploy")
