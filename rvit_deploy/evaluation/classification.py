@@ -12,19 +12,13 @@ from rvit_deploy.batch import Found, find_files, reads_once
 from rvit_deploy.bundle import LABELS, Bundle
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import OptionError, RvitError, VideoError, mention
-from rvit_deploy.evaluation.labels import (
-    Labelled,
-    classes_of,
-    read_labels,
-    truth_from_folders,
-    truth_from_rows,
-)
+from rvit_deploy.evaluation import labels
 from rvit_deploy.features import Features
+from rvit_deploy.grounding import RANKS
 from rvit_deploy.options import MAX_FPS, EncoderOptions, FilePath, SourceOptions, among
 from rvit_deploy.utils import Floats, logger
 from rvit_deploy.video import MAX_ROWS, is_url, open_video, source_name
 
-RANKS = (1, 5)
 # Class names are actions ("playing guitar") or things ("archery"), so there are wordings for both.
 TEMPLATES = (
     "{}",
@@ -42,68 +36,52 @@ TEMPLATES = (
 _CAPITALISED_WORD = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Verdict:
     video: str
-    truth: str | None
-    ranked: list[tuple[str, float]]  # the best labels with their cosines; none if the video is unreadable
+    true_label: str | None
+    scores: dict[str, float]  # the cosines of the best labels, best first; none if the video is unreadable
 
 
 def classify(
-    videos: list[Found], labels: Path, *, truth: Path | None, frames: int, **keywords: Any
+    videos: list[Found], label_file: Path, *, truth: Path | None, frames: int, **keywords: Any
 ) -> Iterator[Verdict]:
-    """Rank the classes in `labels` for each video. An unreadable one is logged, and gets no ranking."""
+    """Rank the file's classes for each video. An unreadable one is logged, and gets no ranking."""
     if frames > MAX_ROWS:
         raise OptionError(f"{mention('frames')} cannot be {frames}. The limit is {MAX_ROWS:,}.")
-    arguments, options = among(EncoderOptions, keywords), among(SourceOptions, keywords)
-    rows = read_labels(labels)
-    distinct = classes_of(rows)
-    classes = [each.label for each in distinct]
-    if truth:
-        answers = _true_labels(read_labels(truth), distinct, videos)
-        if not answers:
-            raise RvitError(f"{truth} names none of the {len(videos)} videos. Give their file names in it.")
-    else:
-        answers = _true_labels(rows if any(row.video for row in rows) else None, distinct, videos)
-    templates = has_text_tower(arguments.get("bundle"))
-    with Encoder(**arguments) as encoder:
-        vectors = class_vectors(encoder, distinct, templates=templates)
+    rows = labels.read_labels(label_file)
+    classes = labels.classes_of(rows)
+    if truth or any(row.video for row in rows):
+        answers = labels.truth_from_rows(labels.read_labels(truth) if truth else rows, classes, videos)
+    elif answers := labels.truth_from_folders(classes, videos):
+        logger.info("The true labels are the names of the videos' folders.")
+    if truth and not answers:
+        raise RvitError(f"{truth} names none of the {len(videos)} videos. Give their file names in it.")
+    if answers and (rest := [source_name(video.source) for video in videos if video not in answers]):
+        logger.warning("%s has no true label, so accuracy omits it. Videos like it: %d.", rest[0], len(rest))
+    templates = has_text_tower(keywords.get("bundle"))
+    with Encoder(**among(EncoderOptions, keywords)) as encoder:
+        vectors = np.stack([_class_vector(encoder, each, templates=templates) for each in classes])
         for video in videos:
             try:
-                ranked = rank_classes(encode_evenly(encoder, video.source, frames, options), classes, vectors)
+                features = encode_evenly(encoder, video.source, frames, among(SourceOptions, keywords))
             except VideoError as error:
                 logger.error("%s", error)
-                ranked = []
-            yield Verdict(video=source_name(video.source), truth=answers.get(video), ranked=ranked)
+                scores = {}
+            else:
+                cosines = vectors @ _unit_mean(features.features)
+                best = np.argsort(-cosines, kind="stable")[: max(RANKS)]
+                scores = {classes[row].label: float(cosines[row]) for row in best}
+            yield Verdict(source_name(video.source), answers.get(video), scores)
 
 
 def find_videos(sources: Sequence[str]) -> list[Found]:
     """The videos to classify, without duplicates. Pipes and cameras are refused."""
-    for source in filter(reads_once, sources):
-        raise OptionError(
-            f"classify reads a video twice, and {source_name(source)} is a pipe or a camera. "
-            "Save it to a file."
-        )
+    for name in map(source_name, filter(reads_once, sources)):
+        raise OptionError(f"classify reads a video twice, and {name} is a pipe or a camera. Save it first.")
     found = find_files(sources)
-    return list(
-        {
-            each.source if is_url(each.source) else Path(each.source).absolute(): each for each in found
-        }.values()
-    )
-
-
-def _true_labels(
-    rows: list[Labelled] | None, classes: list[Labelled], videos: list[Found]
-) -> dict[Found, str]:
-    answers = truth_from_rows(rows, classes, videos) if rows else truth_from_folders(classes, videos)
-    if answers and not rows:
-        logger.info("The true labels are the names of the videos' folders.")
-    if (rows or answers) and (unlabelled := [video for video in videos if video not in answers]):
-        logger.warning(
-            "%s has no true label, so accuracy leaves it out. Videos like it: %d of %d.",
-            *(source_name(unlabelled[0].source), len(unlabelled), len(videos)),
-        )
-    return answers
+    by_place = {each.source if is_url(each.source) else Path(each.source).absolute(): each for each in found}
+    return list(by_place.values())
 
 
 def encode_evenly(encoder: Encoder, source: str, frames: int, options: SourceOptions) -> Features:
@@ -115,53 +93,33 @@ def encode_evenly(encoder: Encoder, source: str, frames: int, options: SourceOpt
         for _ in video:
             pass
     step = (video.end_seconds - settings.start) / frames
-    spread: SourceOptions = {
-        "start": settings.start + step / 2,
-        "end": video.end_seconds,
-        "fps": min(1 / step, MAX_FPS),
-    }
+    spread = SourceOptions(start=settings.start + step / 2, end=video.end_seconds, fps=min(1 / step, MAX_FPS))
     return encoder.encode(source, **options | spread)
 
 
-def rank_classes(features: Features, classes: Sequence[str], vectors: Floats) -> list[tuple[str, float]]:
-    cosines = vectors @ unit_mean(features.features)
-    return [(classes[row], float(cosines[row])) for row in np.argsort(-cosines, kind="stable")[: max(RANKS)]]
-
-
-def accuracy(verdicts: Sequence[Verdict]) -> dict[int, float]:
-    """Percentages by rank, among the videos that have a true label. Empty if none has."""
-    judged = [verdict for verdict in verdicts if verdict.truth is not None]
-    return {
-        rank: 100 * sum(each.truth in dict(each.ranked[:rank]) for each in judged) / len(judged)
-        for rank in RANKS
-        if judged
-    }
+def accuracy(verdicts: Sequence[Verdict], rank: int) -> float:
+    """The percentage of the videos whose true label is among the first `rank`."""
+    return 100 * sum(each.true_label in list(each.scores)[:rank] for each in verdicts) / len(verdicts)
 
 
 def has_text_tower(bundle: FilePath | None) -> bool:
     """Whether the bundle has a text tower. False for a classifier with labels; with neither, it raises."""
     manifest = Bundle(bundle).manifest
     if not manifest.text and LABELS not in manifest.files:
-        raise OptionError(
-            f"{manifest.source} has no text tower and no labels, so it cannot read words. "
-            "Use a SigLIP or CLIP bundle."
-        )
+        raise OptionError(f"{manifest.source} cannot read words: it has no text tower. Use SigLIP or CLIP.")
     return manifest.text is not None
 
 
-def class_vectors(encoder: Encoder, classes: Sequence[Labelled], *, templates: bool) -> Floats:
-    """A unit row for each class: the mean of its prompts, or without `templates` the classifier's own."""
-    rows = []
-    for each in classes:
-        words = _CAPITALISED_WORD.sub(" ", each.label.replace("_", " "))
-        texts = [template.format(words) for template in TEMPLATES] if templates else [each.label]
-        try:
-            rows.append(unit_mean(encoder.pipeline.queries.vectors(texts)))
-        except OptionError as error:
-            raise each.line.error(str(error)) from None
-    return np.stack(rows)
+def _class_vector(encoder: Encoder, row: labels.Labelled, *, templates: bool) -> Floats:
+    """The mean of a class's prompts, or without `templates` the classifier's own vector."""
+    words = _CAPITALISED_WORD.sub(" ", row.label.replace("_", " "))
+    texts = [template.format(words) for template in TEMPLATES] if templates else [row.label]
+    try:
+        return _unit_mean(encoder.pipeline.queries.vectors(texts))
+    except OptionError as error:
+        raise row.line.error(str(error)) from None
 
 
-def unit_mean(rows: Floats) -> Floats:
+def _unit_mean(rows: Floats) -> Floats:
     mean: Floats = rows.mean(axis=0)
     return mean / np.linalg.norm(mean).item()

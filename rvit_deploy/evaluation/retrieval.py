@@ -1,30 +1,20 @@
 """Grounds every query of a data set in a folder of feature files: in its own video, or in all."""
 
 import os
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from rvit_deploy import grounding
 from rvit_deploy.batch import Found, find_files, match_videos
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import FeaturesError, OptionError, VideoError
 from rvit_deploy.evaluation.annotations import Annotation
 from rvit_deploy.features import Features, Query
-from rvit_deploy.grounding import (
-    RANKS,
-    Grounded,
-    Moment,
-    Ranking,
-    Span,
-    check_min_confidence,
-    compare_pieces,
-    find_preset,
-)
+from rvit_deploy.grounding import RANKS, Moment, Preset, Ranking, Similarity, Span
 from rvit_deploy.options import FrameOptions, declared
 from rvit_deploy.utils import SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES, logger
 
@@ -33,10 +23,11 @@ LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)
 _ELSEWHERE: Span = (-2, -1)  # stands for a moment of another video, and overlaps nothing
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass
 class Retrieved:
     ranked: list[list[Span] | None]  # for each query, best first; None if its video has no features
     unreadable: list[str] = field(default_factory=list)
+    figures: dict[str, Any] = field(default_factory=dict)  # of a search in all the videos
 
 
 def find_features(folder: Path, queries: Sequence[Annotation]) -> dict[str, Found]:
@@ -56,174 +47,121 @@ def find_features(folder: Path, queries: Sequence[Annotation]) -> dict[str, Foun
     return match_videos({query.video for query in queries}, files)
 
 
+class AcrossVideos:
+    """Scores a search of every video for each query. `min_confidence` is one more level to report on."""
+
+    def __init__(self, queries: Sequence[Annotation], encoder: Encoder, min_confidence: float | None) -> None:
+        self._queries, self.vectors = queries, _encode_sentences(encoder, queries)
+        self._levels = set(LEVELS if self.vectors[0].calibration else ())
+        if min_confidence is not None:
+            self._levels.add(grounding.check_min_confidence(min_confidence, self.vectors))
+        # Pairs of a query and a video, by whether it is the query's own; and those with a hit, also by level.
+        self._pairs, self._found = Counter[bool](), Counter[tuple[bool, float]]()
+        self._false_hits, self._other_hours = Counter[float](), 0.0
+
+    def add(self, similarity: Similarity, rule: Preset | None, *, own: bool) -> None:
+        if not self._levels:
+            return
+        hits = Ranking(rule, None, min(self._levels))
+        hits.add(similarity)
+        reached = [level for hit in hits.best() for level in self._levels if (hit.confidence or 0) >= level]
+        self._pairs[own] += 1
+        self._found.update((own, level) for level in set(reached))
+        if not own:
+            self._false_hits.update(reached)
+            self._other_hours += len(similarity.cosines) / similarity.fps / 3600
+
+    def figures(self, best: dict[int, list[Moment]]) -> dict[str, Any]:
+        """`best` is by query. Shares are in percent, and None where there is nothing to count."""
+        tops = [(top.confidence or 0, _is_right(top, self._queries[at])) for at, (top, *_) in best.items()]
+        middle = _ratio(100 * sum(right for _, right in tops), len(self._queries))
+        rows = [self._at_level(level, tops) for level in sorted(self._levels)]
+        return {"middle_in_window": middle, "confidence": rows}
+
+    def _at_level(self, level: float, tops: list[tuple[float, bool]]) -> dict[str, float | None]:
+        rights = [right for confidence, right in tops if confidence >= level]
+        return {
+            "min_confidence": level,
+            "found_in_own_video": _ratio(100 * self._found[True, level], self._pairs[True]),
+            "found_in_other_video": _ratio(100 * self._found[False, level], self._pairs[False]),
+            "false_hits_an_hour": _ratio(self._false_hits[level], self._other_hours),
+            "top_hit_right": _ratio(100 * sum(rights), len(rights)),
+        }
+
+
 def retrieve(
     queries: Sequence[Annotation],
     files: dict[str, Found],
     encoder: Encoder,
     *,
     preset: str,
-    progress: Callable[[int], object] = lambda queries: None,
+    across: AcrossVideos | None = None,
+    progress: Callable[[], object] = lambda: None,
 ) -> Retrieved:
-    """Ground each query in its own video."""
+    """Ground each query in its own video, or `across` all. An unreadable file stops nothing."""
+    result, rule = Retrieved([None] * len(queries)), grounding.find_preset(preset)
+    rankings = [Ranking(rule, max(RANKS)) for _ in queries]
     by_video: dict[str, list[int]] = defaultdict(list)
-    for index, query in enumerate(queries):
-        by_video[query.video].append(index)
-    result, rule = Retrieved(ranked=[None] * len(queries)), find_preset(preset)
-    for video, features in read_videos(files, preset, result.unreadable):
-        vectors = encode_sentences(encoder, [queries[index] for index in by_video[video]])
-        for index, similarity in zip(by_video[video], compare_pieces([features], vectors), strict=True):
-            moments = islice(Grounded(similarity, rule).moments(), max(RANKS))
-            result.ranked[index] = [(moment.start_seconds, moment.end_seconds) for moment in moments]
-        progress(len(vectors))
-    return result
-
-
-def read_videos(
-    files: dict[str, Found], preset: str, unreadable: list[str]
-) -> Iterator[tuple[str, Features]]:
-    """One video's features at a time. An unreadable file is logged and listed, and stops nothing."""
-    settings_of_files, rates = [], set[float]()
+    for at, query in enumerate(queries):
+        by_video[query.video].append(at)
+    settings, rates, answered = {}, set[float](), list[int]()
     for video, file in sorted(files.items()):
+        progress()
         try:
             features = Features.load(file.source)
         except FeaturesError as error:
             logger.error("%s", error)
-            unreadable.append(file.source)
-        else:
-            settings_of_files.append((file.source, features.metadata["settings"]))
-            rates.add(features.fps)
-            yield video, features
-    _warn_of_settings(settings_of_files)
-    if rule := find_preset(preset):
+            result.unreadable.append(file.source)
+            continue
+        features.metadata["source"] = video
+        settings[file.source] = features.metadata["settings"]
+        rates.add(features.fps)
+        answered += by_video[video]
+        places = range(len(queries)) if across else by_video[video]
+        vectors = across.vectors if across else _encode_sentences(encoder, [queries[at] for at in places])
+        for at, similarity in zip(places, grounding.compare_pieces([features], vectors), strict=True):
+            rankings[at].add(similarity)
+            if across:
+                across.add(similarity, rule, own=queries[at].video == video)
+    _warn_of_settings(settings)
+    if rule:
         rule.warn_of_rates(rates)
+    best = {at: rankings[at].best() for at in answered}
+    for at, moments in best.items():
+        result.ranked[at] = [_span(moment, queries[at].video) for moment in moments]
+    result.figures = across.figures(best) if across else {}
+    return result
 
 
-def _warn_of_settings(settings_of_files: list[tuple[str, dict[str, Any]]]) -> None:
+def _warn_of_settings(settings: dict[str, dict[str, Any]]) -> None:
     """Warn if the files were encoded with mixed settings, or only in part, since both distort the recall."""
-    first_with: dict[str, dict[Any, str]] = defaultdict(dict)  # by setting, then by its value
-    for file, settings in settings_of_files:
-        for name in _COMPARED_SETTINGS:
-            if isinstance(value := settings.get(name), str | int | float):
-                first_with[name].setdefault(value, file)
-    for name, files in first_with.items():
+    for name in _COMPARED_SETTINGS:
+        values = ((used.get(name), file) for file, used in settings.items())
+        files = {value: file for value, file in values if isinstance(value, str | int | float)}
         if len(files) > 1:
-            cases = " and ".join(f"{value} in {file}" for value, file in list(files.items())[:2])
+            cases = " and ".join(f"{value} in {file}" for value, file in islice(files.items(), 2))
             logger.warning("The figures mix settings: %s is %s. Encode all alike.", name, cases)
-    if cut := [file for file, used in settings_of_files if used.get("start") or used.get("end") is not None]:
-        logger.warning(
-            "%s was encoded with --start or --end, so windows outside them miss. Files like it: %d.",
-            cut[0],
-            len(cut),
-        )
+    if cut := [file for file, used in settings.items() if used.get("start") or used.get("end") is not None]:
+        logger.warning("%s is only part of its video, so windows miss. Files like it: %d.", cut[0], len(cut))
 
 
-def encode_sentences(encoder: Encoder, queries: list[Annotation]) -> list[Query]:
+def _encode_sentences(encoder: Encoder, queries: Sequence[Annotation]) -> list[Query]:
     try:
         return encoder.encode_text([query.sentence for query in queries])
     except OptionError as error:
         if len(queries) == 1:
             raise queries[0].line.error(str(error)) from None
-    return [vector for query in queries for vector in encode_sentences(encoder, [query])]  # finds its line
-
-
-@dataclass(frozen=True, kw_only=True)
-class Level:
-    """What `min_confidence` does. Shares are in percent, and None where there is nothing to count."""
-
-    min_confidence: float
-    found_in_own_video: float | None  # of the queries
-    found_in_other_video: float | None  # of the pairs of a query and another video
-    false_hits_an_hour: float | None  # moments for each query, in an hour of other videos
-    top_hit_right: float | None  # of the queries whose top hit reaches this level, as for `middle_in_window`
-
-
-@dataclass(frozen=True, kw_only=True)
-class AcrossVideos:
-    middle_in_window: float  # percent of the queries whose top moment has its middle in a true window
-    confidence: list[Level]  # empty if the bundle has no calibration
-
-
-def retrieve_across(
-    queries: Sequence[Annotation],
-    files: dict[str, Found],
-    encoder: Encoder,
-    *,
-    preset: str,
-    min_confidence: float | None,
-    progress: Callable[[int], object] = lambda videos: None,
-) -> tuple[Retrieved, AcrossVideos]:
-    """`min_confidence` is one more level to report."""
-    vectors, rule = encode_sentences(encoder, list(queries)), find_preset(preset)
-    levels = set(LEVELS) if vectors[0].calibration else set()
-    if min_confidence is not None:
-        levels.add(check_min_confidence(min_confidence, vectors))
-    result, counts = Retrieved(ranked=[None] * len(queries)), _Counts(sorted(levels))
-    rankings, read = [Ranking(rule, max(RANKS)) for _ in queries], set[str]()
-    for video, features in read_videos(files, preset, result.unreadable):
-        read.add(video)
-        features.metadata["source"] = video
-        for query, ranking, similarity in zip(
-            queries, rankings, compare_pieces([features], vectors), strict=True
-        ):
-            ranking.add(similarity)
-            if levels:
-                counts.add(Grounded(similarity, rule), own=query.video == video)
-        progress(1)
-    tops: list[tuple[float, bool]] = []
-    for index, (query, ranking) in enumerate(zip(queries, rankings, strict=True)):
-        if query.video in read:
-            best = ranking.best()
-            result.ranked[index] = [
-                (each.start_seconds, each.end_seconds) if each.video == query.video else _ELSEWHERE
-                for each in best
-            ]
-            tops.append((best[0].confidence or 0, _is_right(best[0], query)))
-    middle = 100 * sum(right for _, right in tops) / len(queries)
-    return result, AcrossVideos(middle_in_window=round(middle, 2), confidence=counts.levels(tops))
-
-
-class _Counts:
-    """Each array has an entry for each level."""
-
-    def __init__(self, levels: list[float]) -> None:
-        self._levels = levels
-        self._own, self._other, self._false_hits = np.zeros((3, len(levels)))
-        self._own_pairs = self._other_pairs = self._other_hours = 0.0
-
-    def add(self, video: Grounded, *, own: bool) -> None:
-        moments = takewhile(
-            lambda each: video.preset or (each.confidence or 0) >= self._levels[0], video.moments()
-        )
-        hits = (np.array([each.confidence for each in moments], float)[:, None] >= self._levels).sum(0)
-        if own:
-            self._own += hits > 0
-            self._own_pairs += 1
-        else:
-            self._other += hits > 0
-            self._false_hits += hits
-            self._other_pairs += 1
-            self._other_hours += len(video.similarity.cosines) / video.similarity.fps / 3600
-
-    def levels(self, tops: list[tuple[float, bool]]) -> list[Level]:
-        found = []
-        for at, level in enumerate(self._levels):
-            rights = [right for confidence, right in tops if confidence >= level]
-            found.append(
-                Level(
-                    min_confidence=level,
-                    found_in_own_video=_ratio(100 * self._own[at], self._own_pairs),
-                    found_in_other_video=_ratio(100 * self._other[at], self._other_pairs),
-                    false_hits_an_hour=_ratio(self._false_hits[at], self._other_hours),
-                    top_hit_right=_ratio(100 * sum(rights), len(rights)),
-                )
-            )
-        return found
-
-
-def _ratio(part: float, whole: float) -> float | None:
-    return round(float(part / whole), 2) if whole else None
+    return [vector for query in queries for vector in _encode_sentences(encoder, [query])]  # finds its line
 
 
 def _is_right(moment: Moment, query: Annotation) -> bool:
     middle = (moment.start_seconds + moment.end_seconds) / 2
     return moment.video == query.video and any(start <= middle <= end for start, end in query.windows)
+
+
+def _span(moment: Moment, video: str) -> Span:
+    return (moment.start_seconds, moment.end_seconds) if moment.video == video else _ELSEWHERE
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return round(part / whole, 2) if whole else None

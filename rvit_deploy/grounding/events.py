@@ -14,7 +14,7 @@ from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from rvit_deploy.features import GAP_STEPS, Features, Query
+from rvit_deploy.features import GAP_STEPS, Calibration, Features, Query
 from rvit_deploy.grounding.similarity import compare_pieces
 from rvit_deploy.utils import Floats
 
@@ -44,12 +44,25 @@ _OPENING_SLOPE, _OPENING_WORD, _OPENING_SENTENCE, _OPENING_MOVING_WORD = 4, 1, 2
 _MOVING = 0.03  # of the distance between unrelated pictures
 
 
-class Background:
-    """The median match and the mean feature of the latest `rows` rows that it was given."""
+class _Row(NamedTuple, Generic[Frame]):
+    seconds: float
+    match: float
+    subject: float  # its match, or 0 if the query has none
+    distance: float  # from the background
+    frame: Frame | None
 
-    def __init__(self, rows: int) -> None:
-        self._matches: deque[float] = deque(maxlen=rows)
+
+def _count_rows(seconds: float, fps: float) -> int:
+    return max(1, math.ceil(seconds * fps - _ROUNDING))
+
+
+class Background:
+    """The median match and the mean feature of the latest rows that it was given."""
+
+    def __init__(self, fps: float) -> None:
+        self._matches: deque[float] = deque(maxlen=_count_rows(_BACKGROUND_SECONDS, fps))
         self._feature: Floats = np.zeros(1, np.float32)
+        self._opening_rows = _count_rows(_OPENING_SECONDS, fps)
         self.level: float | None = None
 
     def add(self, match: float, feature: Floats) -> None:
@@ -57,8 +70,8 @@ class Background:
         self._feature = self._feature + (feature - self._feature) / len(self._matches)  # older rows fade
         self.level = median(self._matches)
 
-    def __len__(self) -> int:
-        return len(self._matches)
+    def is_opening(self) -> bool:
+        return len(self._matches) < self._opening_rows
 
     def distance(self, feature: Floats) -> float:
         if self.level is None:
@@ -66,36 +79,23 @@ class Background:
         return 1 - float(feature @ self._feature) / max(math.sqrt(self._feature @ self._feature), 1e-6)
 
 
-class Judge:
-    """Turns one query's match into evidence."""
-
-    def __init__(self, query: Query) -> None:
-        assert query.calibration
-        self._calibration = query.calibration
-        self._perfect = float(query.calibration.matches(query.vector[None] / np.linalg.norm(query.vector))[0])
-
-    def evidence(
-        self, match: float, distance: float, level: float | None, *, opening: bool, subject_shown: bool
-    ) -> float:
-        """`distance` and `level` are the background's. `opening` is whether that is only a moment's."""
-        calibration, evidence = self._calibration, -math.inf
-        change = min(distance / calibration.unrelated_distance, 1)
-        if opening and calibration.bank:
-            word = _OPENING_MOVING_WORD if change > _MOVING else _OPENING_WORD
-            evidence = _OPENING_SLOPE * (match - word - calibration.wordiness * (_OPENING_SENTENCE - word))
-        if level is None:
-            return evidence
-        rise = match - level
-        if not calibration.bank:
-            # One from the same camera matches the empty scene almost perfectly, which leaves little to gain.
-            rise *= _PICTURE_RISE / max(self._perfect - level, _LEAST_HEADROOM)
-        line = _WORD_LINE + calibration.wordiness**0.5 * (
-            (_SUBJECT_LINE if subject_shown else _SENTENCE_LINE) - _WORD_LINE
-        )
-        strength = match - float(
-            np.interp(change, _NEW_PICTURE, (line, _NEW_PICTURE_LINE * calibration.wordiness))
-        )
-        return max(evidence, min(_MATCH_SLOPE * strength, _RISE_SLOPE * (rise - _EVEN_RISE)))
+def _evidence(rows: Sequence[_Row[Frame]], background: Background, query: Calibration, best: float) -> float:
+    """The log odds that the rows show the query. `best` is the match of the query's own vector."""
+    match, evidence = sum(row.match for row in rows) / len(rows), -math.inf
+    change = min(sum(row.distance for row in rows) / len(rows) / query.unrelated_distance, 1)
+    if background.is_opening() and query.bank:
+        word = _OPENING_MOVING_WORD if change > _MOVING else _OPENING_WORD
+        evidence = _OPENING_SLOPE * (match - word - query.wordiness * (_OPENING_SENTENCE - word))
+    if background.level is None:
+        return evidence
+    rise = match - background.level
+    if not query.bank:
+        # One from the same camera matches the empty scene almost perfectly, which leaves little to gain.
+        rise *= _PICTURE_RISE / max(best - background.level, _LEAST_HEADROOM)
+    sentence_line = _SUBJECT_LINE if sum(row.subject for row in rows) > 0 else _SENTENCE_LINE
+    line = _WORD_LINE + query.wordiness**0.5 * (sentence_line - _WORD_LINE)
+    strength = match - float(np.interp(change, _NEW_PICTURE, (line, _NEW_PICTURE_LINE * query.wordiness)))
+    return max(evidence, min(_MATCH_SLOPE * strength, _RISE_SLOPE * (rise - _EVEN_RISE)))
 
 
 class Rule(NamedTuple):
@@ -127,10 +127,8 @@ class Detector(Generic[Frame]):
     def add(self, part: Features, frames: Sequence[Frame] | None = None) -> list[Occurrence[Frame]]:
         """The starts and ends that the next rows decide. They do not depend on how the rows are divided."""
         compared, absent = compare_pieces([part], self._queries), np.zeros(len(part))
-        matches = np.stack([np.asarray(each.matches) for each in compared], 1)
-        subjects = np.stack(
-            [absent if each.subject_matches is None else each.subject_matches for each in compared], 1
-        )
+        matches = [np.asarray(each.matches) for each in compared]
+        subjects = [absent if each.subject_matches is None else each.subject_matches for each in compared]
         self._triggers = self._triggers or [
             _Trigger(index, query, self._rule, part.fps) for index, query in enumerate(self._queries)
         ]
@@ -140,23 +138,13 @@ class Detector(Generic[Frame]):
             if seconds - self._last_seconds > max(_OUTAGE_SECONDS, GAP_STEPS / part.fps):
                 found += self.end_all("outage")
             self._last_seconds, frame = seconds, frames[row] if frames else None
-            for trigger, match, subject in zip(
-                self._triggers, matches[row].tolist(), subjects[row].tolist(), strict=True
-            ):
-                found += trigger.add(seconds, match, subject, part.features[row], frame)
+            for trigger, match, subject in zip(self._triggers, matches, subjects, strict=True):
+                found += trigger.add(seconds, match.item(row), subject.item(row), part.features[row], frame)
         return found
 
     def end_all(self, reason: Reason) -> list[Occurrence[Frame]]:
         """End what is open. More rows may follow, and are judged against the same background."""
-        return [each for trigger in self._triggers for each in trigger.interrupt(reason, self._end_seconds)]
-
-
-class _Row(NamedTuple, Generic[Frame]):
-    seconds: float
-    match: float
-    subject: float  # its match, or 0 if the query has none
-    distance: float  # from the background
-    frame: Frame | None
+        return [each for trigger in self._triggers for each in trigger.end(reason, self._end_seconds)]
 
 
 @dataclass
@@ -175,16 +163,15 @@ class _Trigger(Generic[Frame]):
     """One query on one source."""
 
     def __init__(self, index: int, query: Query, rule: Rule, fps: float) -> None:
-        def rows(seconds: float) -> int:
-            return max(1, math.ceil(seconds * fps - _ROUNDING))
-
-        self._index, self._judge, self._step = index, Judge(query), 1 / fps
+        assert query.calibration
+        self._index, self._calibration, self._fps, self._step = index, query.calibration, fps, 1 / fps
+        self._perfect = float(query.calibration.matches(query.vector[None] / np.linalg.norm(query.vector))[0])
         confidence = min(max(rule.min_confidence, _ROUNDING), 1 - _ROUNDING)
         self._high, self._max_seconds = math.log(confidence / (1 - confidence)), rule.max_seconds
-        self._least_rows, self._hold_rows = rows(rule.min_seconds), rows(_HOLD_SECONDS)
-        self._opening_rows, self._background_rows = rows(_OPENING_SECONDS), rows(_BACKGROUND_SECONDS)
-        self._background = Background(self._background_rows)
-        self._window: deque[_Row[Frame]] = deque(maxlen=rows(min(_WINDOW_SECONDS, rule.min_seconds)))
+        self._least_rows = _count_rows(rule.min_seconds, fps)
+        self._hold_rows = _count_rows(_HOLD_SECONDS, fps)
+        self._background = Background(fps)
+        self._window = deque[_Row[Frame]](maxlen=min(_count_rows(_WINDOW_SECONDS, fps), self._least_rows))
         self._open: _Open[Frame] | None = None
 
     def add(
@@ -194,13 +181,13 @@ class _Trigger(Generic[Frame]):
         window.append(row)
         if len(window) != window.maxlen:
             return
-        evidence, rows = self._evidence(*window), [row]
+        evidence, rows = _evidence(window, self._background, self._calibration, self._perfect), [row]
         if self._open is None:
             if evidence < self._high or not self._matches(row):
                 self._background.add(match, feature)
                 return
             rows = list(dropwhile(lambda each: not self._matches(each), window))
-            self._open = _Open(rows[0].seconds, row, evidence, Background(self._background_rows))
+            self._open = _Open(rows[0].seconds, row, evidence, Background(self._fps))
         current = self._open
         current.peak = max(current.peak, evidence)
         current.shown.add(match, feature)
@@ -214,16 +201,14 @@ class _Trigger(Generic[Frame]):
             yield self._occurrence(current, None, None)
         # Flashes that lie further apart than the least duration do not add up to it.
         if current.missed >= min(self._hold_rows, math.inf if current.announced else self._least_rows):
-            yield from self._end("gone")
+            yield from self.end("gone")
         elif current.last_seconds + self._step - current.start_seconds >= self._max_seconds - _ROUNDING:
             self._background = current.shown
-            yield from self.interrupt("max_seconds", math.inf)
+            yield from self.end("max_seconds")
 
-    def interrupt(self, reason: Reason, latest_seconds: float) -> Iterator[Occurrence[Frame]]:
-        self._window.clear()
-        return self._end(reason, latest_seconds)
-
-    def _end(self, reason: Reason, latest_seconds: float = math.inf) -> Iterator[Occurrence[Frame]]:
+    def end(self, reason: Reason, latest_seconds: float = math.inf) -> Iterator[Occurrence[Frame]]:
+        if reason != "gone":  # the rows so far must not open the next occurrence
+            self._window.clear()
         ended, self._open = self._open, None
         if ended and ended.announced:
             yield self._occurrence(ended, min(ended.last_seconds + self._step, latest_seconds), reason)
@@ -233,15 +218,5 @@ class _Trigger(Generic[Frame]):
         return Occurrence(self._index, of.start_seconds, end, confidence, of.best.frame, reason)
 
     def _matches(self, row: _Row[Frame]) -> bool:
-        return self._evidence(row) >= self._high - _HYSTERESIS
-
-    def _evidence(self, *rows: _Row[Frame]) -> float:
-        match, distance = sum(row.match for row in rows), sum(row.distance for row in rows)
-        level, opening = self._background.level, len(self._background) < self._opening_rows
-        return self._judge.evidence(
-            match / len(rows),
-            distance / len(rows),
-            level,
-            opening=opening,
-            subject_shown=sum(row.subject for row in rows) > 0,
-        )
+        evidence = _evidence([row], self._background, self._calibration, self._perfect)
+        return evidence >= self._high - _HYSTERESIS

@@ -28,15 +28,13 @@ def temporal_iou(a: Span, b: Span) -> float:
 
 def recall(ranked: Sequence[Sequence[Span] | None], truths: Sequence[Sequence[Span]]) -> Recall:
     """A query is a hit if one of its best windows overlaps a true one enough. With no windows it misses."""
-    best = {
-        rank: [
-            max((temporal_iou(found, true) for found in (windows or ())[:rank] for true in truth), default=0)
-            for windows, truth in zip(ranked, truths, strict=True)
-        ]
-        for rank in RANKS
-    }
+    ious = [
+        [max(temporal_iou(found, true) for true in truth) for found in (windows or ())[: max(RANKS)]]
+        for windows, truth in zip(ranked, truths, strict=True)
+    ]
+    best = {rank: [max(each[:rank], default=0) for each in ious] for rank in RANKS}
     at = {
-        rank: {level: 100 * sum(iou >= level - _ROUNDING for iou in ious) / len(ious) for level in THRESHOLDS}
-        for rank, ious in best.items()
+        rank: {level: 100 * sum(iou >= level - _ROUNDING for iou in row) / len(row) for level in THRESHOLDS}
+        for rank, row in best.items()
     }
     return Recall(at=at, mean_iou=100 * sum(best[1]) / len(truths))

@@ -9,7 +9,7 @@ import numpy as np
 
 from rvit_deploy.errors import OptionError, mention
 from rvit_deploy.features import Query
-from rvit_deploy.grounding import presets as watershed
+from rvit_deploy.grounding import presets
 from rvit_deploy.grounding.presets import Preset
 from rvit_deploy.grounding.shots import Shots
 from rvit_deploy.grounding.similarity import Scores, Similarity
@@ -51,11 +51,12 @@ def merit(moment: Moment, preset: Preset | None) -> float:
     return moment.score if preset or moment.confidence is None else moment.confidence
 
 
+@dataclass(eq=False)
 class Grounded:
     """One video under one rule. With no preset, that is the default rule."""
 
-    def __init__(self, similarity: Similarity, preset: Preset | None) -> None:
-        self.similarity, self.preset = similarity, preset
+    similarity: Similarity
+    preset: Preset | None
 
     def moments(self) -> Iterator[Moment]:
         """Best first, and at least one. Each costs time only when it is taken."""
@@ -63,9 +64,7 @@ class Grounded:
             for first, last, peak in self._shots.spans():
                 yield self._moment(first, last, self._shots.score(peak), slice(peak, peak + 1))
             return
-        firsts, lasts, peaks = watershed.runs(
-            self.smoothed, self.threshold(self.preset), self.similarity.breaks
-        )
+        firsts, lasts, peaks = presets.runs(self.smoothed, self.preset, self.similarity.breaks)
         for at in np.argsort(-peaks, kind="stable"):
             yield self._moment(firsts[at], lasts[at], float(peaks[at]), slice(firsts[at], lasts[at] + 1))
 
@@ -73,16 +72,13 @@ class Grounded:
     def smoothed(self) -> Scores:
         """Each row's smoothed cosine."""
         if self.preset is None:
-            return self._shots.smoothed_cosines()
-        return watershed.smooth(self.similarity.cosines, self.preset.window, self.similarity.breaks)
+            return self._shots.smooth(self.similarity.cosines)
+        return presets.smooth(self.similarity.cosines, self.preset.window, self.similarity.breaks)
 
     @property
     def confidences(self) -> Scores | None:
-        """Each row's confidence, if the query has a calibration."""
-        return None if self.similarity.matches is None else confidence_of(self._shots.evidence)
-
-    def threshold(self, preset: Preset) -> float:
-        return watershed.threshold(self.smoothed, preset)
+        """Each row's confidence, if that ranks the moments: under the default rule, with a calibration."""
+        return None if self.preset or self.similarity.matches is None else confidence_of(self._shots.evidence)
 
     @cached_property
     def _shots(self) -> Shots:
@@ -90,10 +86,8 @@ class Grounded:
 
     def _moment(self, first: int, last: int, score: float, best: slice) -> Moment:
         video, confidence, utc = self.similarity, None, list[str]()
-        span = (
-            float(video.times_seconds[first]),
-            min(float(video.times_seconds[last]) + 1 / video.fps, video.end_seconds),
-        )
+        after = min(float(video.times_seconds[last]) + 1 / video.fps, video.end_seconds)
+        span = float(video.times_seconds[first]), after
         if video.matches is not None:
             confidence = float(confidence_of(self._shots.evidence[best].max()))
         if began := video.metadata.get("start_utc"):
@@ -119,11 +113,11 @@ def check_min_confidence(value: object, queries: Iterable[Query]) -> float:
 
 
 class Curve:
-    """Of what ranks the moments: the confidence, or else the score."""
+    """What ranks a video's moments, over time: the confidence, or else the score."""
 
     def __init__(self, similarity: Similarity, preset: Preset | None) -> None:
         video, self._fps = Grounded(similarity, preset), similarity.fps
-        confidences = None if preset else video.confidences
+        confidences = video.confidences
         self.measure = "score" if confidences is None else "confidence"
         self.values = video.smoothed if confidences is None else confidences
         self._times = similarity.times_seconds + similarity.offset_seconds
@@ -131,9 +125,7 @@ class Curve:
         self.end_seconds = similarity.end_seconds + similarity.offset_seconds
 
     def best_seconds(self, moment: Moment) -> float:
-        first, after = np.searchsorted(
-            self._times, np.array([moment.start_seconds, moment.end_seconds]) - 1e-6
-        )
+        first, after = np.searchsorted(self._times, [moment.start_seconds - 1e-6, moment.end_seconds - 1e-6])
         return float(self._times[first + self.values[first : max(after, first + 1)].argmax()])
 
     def points(self) -> list[float | None]:

@@ -29,21 +29,15 @@ class Preset:
     def warn_of_rates(self, rates: set[float]) -> None:
         if others := rates - {self.fps}:
             logger.warning(
-                "The %s preset is for %g frames a second, not %g: its %d frames cover another time.",
-                self.name,
-                self.fps,
-                min(others),
-                self.window,
+                f"The {self.name} preset is for {self.fps:g} frames a second, not {min(others):g}: "
+                f"its {self.window} frames cover another time."
             )
 
 
 PRESETS = {
-    preset.name: preset
-    for preset in (
-        Preset(name="charades", fps=3, keep="motion", window=15, rule="mean", level=1.0),
-        Preset(name="activitynet", fps=1, keep="motion", window=15, rule="mean", level=0.95),
-        Preset(name="mad", fps=5, keep="center", window=7, rule="range", level=0.7),
-    )
+    "charades": Preset(name="charades", fps=3, keep="motion", window=15, rule="mean", level=1.0),
+    "activitynet": Preset(name="activitynet", fps=1, keep="motion", window=15, rule="mean", level=0.95),
+    "mad": Preset(name="mad", fps=5, keep="center", window=7, rule="range", level=0.7),
 }
 
 
@@ -77,9 +71,9 @@ def threshold(scores: Scores, preset: Preset) -> float:
     return float(min(preset.level * scores.mean(), scores.max()))
 
 
-def runs(scores: Scores, level: float, breaks: Indices) -> tuple[Indices, Indices, Scores]:
-    """The first row, last row and highest score of each run at or above `level`. A break ends a run."""
-    above = scores >= level - _ROUNDING
+def runs(scores: Scores, preset: Preset, breaks: Indices) -> tuple[Indices, Indices, Scores]:
+    """The first row, last row and highest score of each run that reaches the threshold. Gaps end runs."""
+    above = scores >= threshold(scores, preset) - _ROUNDING
     joined = above[:-1] & above[1:]
     joined[breaks - 1] = False
     first = np.flatnonzero(above & ~np.append(False, joined))

@@ -1,10 +1,11 @@
 """Ranks the moments of one video or of many."""
 
+import sys
 from bisect import insort
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
-from typing import TypedDict
+from itertools import chain, islice, takewhile
+from typing import TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,7 +28,7 @@ class Ranked(TypedDict):
     min_confidence: float | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Answer:
     query: Query
     moments: list[Moment]  # of all the videos, best first
@@ -62,12 +63,7 @@ def ground(
 
 
 def search_features(
-    videos: Iterable[Features],
-    query: Query | ArrayLike,
-    *,
-    preset: PresetName | None = None,
-    top: int | None = None,
-    min_confidence: float | None = None,
+    videos: Iterable[Features], query: Query | ArrayLike, **rule: Unpack[Ranked]
 ) -> list[Moment]:
     """The moments of all the videos, best first. `videos` may be lazy: each is needed only once."""
     if isinstance(videos, Features):
@@ -79,7 +75,7 @@ def search_features(
         videos = chain([first], videos)
         query = Query(vector=np.asarray(query), fingerprint=checked(first).fingerprint)
     compared = (compare_pieces([features], [query]) for features in videos)
-    return answer(compared, [query], preset=preset, top=top, min_confidence=min_confidence)[0].moments
+    return answer(compared, [query], **rule)[0].moments
 
 
 def answer(
@@ -107,11 +103,7 @@ def answer(
         rule.warn_of_rates(rates)
     kept = {place: similarities for best_videos in plotted for _, place, similarities in best_videos}
     return [
-        Answer(
-            query=query,
-            moments=ranking.best(),
-            videos=[Grounded(kept[place][index], rule) for place in sorted(kept)],
-        )
+        Answer(query, ranking.best(), [Grounded(kept[place][index], rule) for place in sorted(kept)])
         for index, (query, ranking) in enumerate(zip(queries, rankings, strict=True))
     ]
 
@@ -120,24 +112,18 @@ class Ranking:
     """One query's best moments so far. Of equal ones, the earlier video's comes first."""
 
     def __init__(self, preset: Preset | None, top: int | None, min_confidence: float = 0) -> None:
-        self._preset, self._top, self._least = preset, top, min_confidence
+        self._preset, self._least = preset, min_confidence
+        self._top = top and min(top, sys.maxsize)  # the most that islice takes
         self._moments: list[Moment] = []
         self._to_beat = -np.inf
 
     def add(self, similarity: Similarity) -> Moment:
         """Returns the video's best moment, whether or not it ranks."""
-        moments, room = Grounded(similarity, self._preset).moments(), self._top or np.inf
+        moments = Grounded(similarity, self._preset).moments()
         best = next(moments)
-        for moment in chain([best], moments):
-            if merit(moment, self._preset) <= self._to_beat:
-                break
-            if (moment.confidence or 0) >= self._least:
-                self._moments.append(moment)
-                room -= 1
-            elif self._preset is None:  # they come in order of confidence
-                break
-            if not room:
-                break
+        better = takewhile(lambda each: merit(each, self._preset) > self._to_beat, chain([best], moments))
+        select = filter if self._preset else takewhile  # the default rule's come in order of confidence
+        self._moments += islice(select(lambda each: (each.confidence or 0) >= self._least, better), self._top)
         if self._top and len(self._moments) >= self._top:
             self._moments = self.best()
             self._to_beat = merit(self._moments[-1], self._preset)

@@ -7,10 +7,11 @@ fitted on.
 """
 
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
+from rvit_deploy.features import USUAL_DISTANCE
 from rvit_deploy.grounding.similarity import Scores, Similarity, moving_average
 from rvit_deploy.utils import Array, Indices
 
@@ -45,7 +46,8 @@ class Shots:
     def __init__(self, similarity: Similarity) -> None:
         self._similarity, self._fps, breaks = similarity, similarity.fps, similarity.breaks
         self._reaches = [int(seconds * self._fps / 2) for seconds in (_SHORT_SECONDS, _LONG_SECONDS)]
-        steps = np.clip(similarity.steps / similarity.unrelated_distance, 0, 1)
+        unrelated = similarity.calibration.unrelated_distance if similarity.calibration else USUAL_DISTANCE
+        steps = np.clip(similarity.steps / unrelated, 0, 1)
         usual = np.exp(moving_average(np.log(steps + _NOISE), self._reaches[1], breaks))
         self._still = moving_average(steps < _STILL, self._reaches[1], breaks) > 0.5
         # These three have an entry for the edge before each row, and one for the end.
@@ -64,13 +66,16 @@ class Shots:
             most = np.where(self._still, np.maximum(subject, 5 * subject), np.inf)
             self._matches = np.minimum(self._matches, most)
         # Without a calibration `score` ranks, so the evidence must be in its order.
-        self.evidence = self._smoothed(self._matches, _DOUBT * self._fps**0.5 * (matches is not None))
+        self.evidence = self.smooth(self._matches, _DOUBT * self._fps**0.5 * (matches is not None))
 
-    def smoothed_cosines(self) -> Scores:
-        return self._smoothed(self._similarity.cosines, 0)
+    def smooth(self, scores: Array, penalty: float = 0) -> Scores:
+        short, long = (moving_average(scores, reach, self._edges[1:-1], penalty) for reach in self._reaches)
+        short += long
+        short /= 2
+        return short
 
     def score(self, row: int) -> float:
-        """One row of `smoothed_cosines`."""
+        """One row of the smoothed cosines."""
         first, after = self._shot_of(row)
         windows = (slice(max(row - reach, first), min(row + reach + 1, after)) for reach in self._reaches)
         return sum(float(self._similarity.cosines[each].mean(dtype=np.float64)) for each in windows) / 2
@@ -95,47 +100,36 @@ class Shots:
         motion = np.sqrt(np.where(self._cuts, 0, self._changes)[:-1])
         motion -= np.repeat(np.add.reduceat(motion, firsts) / lengths, lengths)
         motion /= max(motion.std(), _LEAST_MOTION)
-        scores = self._matches + _MOTION_WEIGHT * self._similarity.wordiness * motion
+        wordiness = self._similarity.calibration.wordiness if self._similarity.calibration else 0
+        scores = self._matches + _MOTION_WEIGHT * wordiness * motion
         curve = np.where(self._still, scores, moving_average(scores, self._reaches[1], self._edges[1:-1]))
         curve -= curve.mean()
         return curve
 
     def _span(self, peak: int, walls: Array) -> tuple[int, int]:
         """The first row of the moment around a peak, and the row after its last."""
-        curve, changes, rows, still = self._curve, self._changes, len(self._curve), self._still[peak]
-        height = max(float(curve[peak]), 0)
-        level = max(min(_LEVEL * height, curve[peak]), curve[peak] - _MOST_DROP) - _TOLERANCE
+        height = max(float(self._curve[peak]), 0)
         cost = min(_LENGTH_WEIGHT, (1 - _LEVEL) * height)
-        ends = partial(self._ends, level=level, cost=cost, height=height, still=still)
-        ahead, ahead_gains = ends(peak + 1, curve, changes, walls)
-        back, back_gains = ends(rows - peak, curve[::-1], changes[::-1], walls[::-1])
-        firsts, (shot_first, shot_after) = rows - back[:, None], self._shot_of(peak)
+        ahead, ahead_gains = self._ends(peak, 1, walls, height, cost)
+        back, back_gains = self._ends(peak, -1, walls, height, cost)
+        firsts, (shot_first, shot_after) = len(self._curve) - back[:, None], self._shot_of(peak)
         in_shot = (np.minimum(ahead, shot_after) - np.maximum(firsts, shot_first)) / self._fps
-        gains = (
-            back_gains[:, None]
-            + ahead_gains
-            + _LENGTH_WEIGHT * np.minimum(in_shot, 0 if still else _LEAST_SECONDS)
-        )
+        gains = back_gains[:, None] + ahead_gains
+        gains += _LENGTH_WEIGHT * np.minimum(in_shot, 0 if self._still[peak] else _LEAST_SECONDS)
         gains -= cost * np.maximum((ahead - firsts) / self._fps - _MOST_SECONDS, 0)
         best_back, best_ahead = np.unravel_index(gains.argmax(), gains.shape)
         return int(firsts[best_back, 0]), int(ahead[best_ahead])
 
-    def _ends(
-        self,
-        start: int,
-        curve: Array,
-        changes: Array,
-        walls: Array,
-        level: float,
-        cost: float,
-        height: float,
-        still: bool,
-    ) -> tuple[Indices, Scores]:
-        """The edges from `start` on that could end a moment, and what each gains.
+    def _ends(self, peak: int, step: int, walls: Array, height: float, cost: float) -> tuple[Indices, Scores]:
+        """The edges past a peak that could end its moment, and what each gains. A `step` of -1 reverses time.
 
         Those are the near ones, and the best for a long moment. That one moves forward to where it gains
         most, and again from there, until it stays.
         """
+        curve, walls = self._curve[::step], walls[::step]
+        changes: Array = self._changes[::step]
+        start, still = peak + 1 if step > 0 else len(curve) - peak, bool(self._still[peak])
+        level = max(min(_LEVEL * height, self._curve[peak]), self._curve[peak] - _MOST_DROP) - _TOLERANCE
 
         def gains(edge: int, end: int, level: float) -> Scores:
             found = (0 if still else _EDGE_SECONDS) * height * changes[edge : end + 1].astype(np.float64)
@@ -154,12 +148,6 @@ class Shots:
         near[:: max(1, int(self._fps / _EDGES_A_SECOND))] = near[-1] = True
         places = np.append(np.flatnonzero(near), far - start)
         return start + places, gains(start, start + int(places.max()), level)[places]
-
-    def _smoothed(self, scores: Array, penalty: float) -> Scores:
-        short, long = (moving_average(scores, reach, self._edges[1:-1], penalty) for reach in self._reaches)
-        short += long
-        short /= 2
-        return short
 
     def _shot_of(self, row: int) -> tuple[int, int]:
         shot = int(np.searchsorted(self._edges, row, side="right"))

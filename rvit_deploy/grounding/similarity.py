@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rvit_deploy.errors import FeaturesError, OptionError
-from rvit_deploy.features import GAP_STEPS, USUAL_DISTANCE, Features, Query
+from rvit_deploy.features import GAP_STEPS, Calibration, Features, Query
 from rvit_deploy.utils import Array, Floats, Indices
 
 Scores: TypeAlias = NDArray[np.float64]
@@ -27,8 +27,6 @@ class Similarity:
         matches: The calibrated cosines, or None if the query has no calibration.
         subject_matches: The same for the word that a sentence is about, if it has one.
         steps: Each row's 1 - cosine to the row before it.
-        unrelated_distance: The step between unrelated pictures.
-        wordiness: 1 for a sentence, down to 0 for a word or a picture.
     """
 
     video: str
@@ -37,8 +35,7 @@ class Similarity:
     matches: Floats | None
     subject_matches: Floats | None
     steps: Floats
-    unrelated_distance: float
-    wordiness: float
+    calibration: Calibration | None
     fps: float
     end_seconds: float
     metadata: dict[str, Any]
@@ -60,55 +57,47 @@ def compare(features: Features, query: Query) -> Similarity:
 
 def compare_pieces(pieces: Iterable[Features], queries: Sequence[Query]) -> list[Similarity]:
     """One video's similarity to each query. The video comes in consecutive pieces, which may be lazy."""
-    calibrations = [query.calibration for query in queries]
-    banks = {each.bank for each in calibrations if each}
-    times, steps, vectors = bytearray(), bytearray(), list[Floats]()
-    cosines, matches, subjects = ([bytearray() for _ in queries] for _ in range(3))
+    banks = {query.calibration.bank for query in queries if query.calibration}
+    times, steps = bytearray(), bytearray()
+    columns = [(bytearray(), bytearray(), bytearray()) for _ in queries]
     for piece in pieces:
         rows = checked(piece).features
-        if not vectors:
-            vectors, last_row, end = (
-                [_unit_vector(query, piece) for query in queries],
-                rows[0],
-                piece.end_seconds,
-            )
+        if not times:
+            vectors = [_unit_vector(query, piece) for query in queries]
+            last_row, end = rows[0], piece.end_seconds
         if "duration_seconds" not in piece.metadata:  # a duration counts from the first row
             end = piece.end_seconds
         times += piece.times_seconds.tobytes()
         steps += (1 - np.append(np.vecdot(rows[0], last_row), np.vecdot(rows[1:], rows[:-1]))).tobytes()
         last_row = rows[-1].copy()
         measured = {bank: bank.measure(rows) if bank else None for bank in banks}
-        for at, calibration in enumerate(calibrations):
+        for query, vector, (cosines, matches, subject_matches) in zip(queries, vectors, columns, strict=True):
             # Not `@`, whose BLAS threads would spin between the pieces.
-            cosines[at] += np.vecdot(rows, vectors[at]).tobytes()
-            for each, found in ((calibration, matches), (calibration and calibration.subject, subjects)):
-                if each:
-                    found[at] += each.matches(rows, measured.get(each.bank)).tobytes()
+            cosines += np.vecdot(rows, vector).tobytes()
+            if calibration := query.calibration:
+                matches += calibration.matches(rows, measured.get(calibration.bank)).tobytes()
+                if subject := calibration.subject:
+                    subject_matches += subject.matches(rows, measured.get(subject.bank)).tobytes()
     return [
         Similarity(
             video=piece.source,
             times_seconds=np.frombuffer(times),
-            cosines=np.frombuffer(its_cosines, np.float32),
-            matches=np.frombuffer(its_matches, np.float32) if query.calibration else None,
-            subject_matches=np.frombuffer(its_subject, np.float32) if its_subject else None,
+            cosines=np.frombuffer(cosines, np.float32),
+            matches=np.frombuffer(matches, np.float32) if matches else None,
+            subject_matches=np.frombuffer(subject_matches, np.float32) if subject_matches else None,
             steps=np.frombuffer(steps, np.float32),
-            unrelated_distance=query.calibration.unrelated_distance if query.calibration else USUAL_DISTANCE,
-            wordiness=query.calibration.wordiness if query.calibration else 0,
+            calibration=query.calibration,
             fps=piece.fps,
             end_seconds=end,
             metadata=piece.metadata,
         )
-        for query, its_cosines, its_matches, its_subject in zip(
-            queries, cosines, matches, subjects, strict=True
-        )
+        for query, (cosines, matches, subject_matches) in zip(queries, columns, strict=True)
     ]
 
 
 def checked(features: Features) -> Features:
     if not isinstance(features, Features):
-        raise OptionError(
-            f"Grounding takes Features, not {type(features).__name__}. Use Features.load on a file."
-        )
+        raise OptionError(f"Grounding takes Features, not {type(features).__name__}. Use Features.load.")
     return features
 
 
@@ -141,7 +130,6 @@ def moving_average(scores: Array, reach: int, breaks: Indices, penalty: float = 
         first, after = np.maximum(rows - reach, edges[part]), np.minimum(rows + reach + 1, edges[part + 1])
         sums = np.concatenate([[0], np.cumsum(scores[first[0] : after[-1]], dtype=np.float64)])
         counts = after - first
-        averages[rows] = (sums[after - first[0]] - sums[first - first[0]]) / counts - penalty / np.sqrt(
-            counts
-        )
+        totals = sums[after - first[0]] - sums[first - first[0]]
+        averages[rows] = totals / counts - penalty / np.sqrt(counts)
     return averages

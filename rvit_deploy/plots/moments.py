@@ -7,7 +7,16 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from rvit_deploy.errors import RvitError, VideoError
-from rvit_deploy.grounding import PLOTTED_VIDEOS, WEAK, Answer, Grounded, Similarity, is_weak, merit
+from rvit_deploy.grounding import (
+    PLOTTED_VIDEOS,
+    WEAK,
+    Answer,
+    Grounded,
+    Similarity,
+    is_weak,
+    merit,
+    threshold,
+)
 from rvit_deploy.plots.figure import saved_figure
 from rvit_deploy.utils import Pixels, logger
 from rvit_deploy.video import VideoOptions, describe_source_file, open_video
@@ -24,14 +33,9 @@ _SIDE_INCHES, _TITLE_INCHES, _TICKS_INCHES = 0.55, 0.27, 0.25
 def plot_moments(answers: list[Answer], path: Path) -> None:
     """For each of the best videos, a strip of thumbnails and under it one curve for each query."""
     shown = _choose_curves(answers)
-    strips = {
-        video: _thumbnails(answers[0].videos[video].similarity) for video in islice(shown, PLOTTED_VIDEOS)
-    }
+    strips = {at: _thumbnails(answers[0].videos[at].similarity) for at in islice(shown, PLOTTED_VIDEOS)}
     curves = [answer.videos[video].similarity.cosines for video in shown for answer in shown[video]]
-    cosines = (
-        min(float(each.min()) for each in curves) - 0.01,
-        max(float(each.max()) for each in curves) + 0.01,
-    )
+    cosines = float(min(map(np.min, curves))) - 0.01, float(max(map(np.max, curves))) + 0.01
     height = _STRIP_INCHES * sum(map(bool, strips.values())) + _CURVE_INCHES * len(curves) + _LEGEND_INCHES
     with saved_figure(path, _WIDTH_INCHES, height) as figure:
         figure.set_layout_engine("none")  # its solver takes minutes over many rows
@@ -40,9 +44,8 @@ def plot_moments(answers: list[Answer], path: Path) -> None:
         def add_row(inches: float, above: float, below: float) -> Axes:
             nonlocal top
             top -= inches
-            return figure.add_axes(
-                (side, (top + below) / height, 1 - 1.4 * side, (inches - above - below) / height)
-            )
+            box = side, (top + below) / height, 1 - 1.4 * side, (inches - above - below) / height
+            return figure.add_axes(box)
 
         for video, its_answers in shown.items():
             if strip := strips.get(video):
@@ -91,25 +94,21 @@ def _draw_curve(axes: Axes, answer: Answer, video: Grounded, cosines: tuple[floa
     # Each row stands for the time up to the next, and no line crosses a gap.
     gaps, offset = similarity.breaks, similarity.offset_seconds
     times = np.insert(similarity.times_seconds + offset + 0.5 / similarity.fps, gaps, np.nan)
-    if confidences is not None and video.preset is None:
+    if confidences is not None:
         axes.plot(times, np.insert(confidences, gaps, np.nan), color="C0", label="confidence")
         axes.axhline(WEAK, color="C3", linestyle="--", linewidth=0.8, label="weak below this")
         axes.set_ylim(-0.03, 1.03)
     else:
-        axes.plot(
-            times, np.insert(similarity.cosines, gaps, np.nan), color="0.7", linewidth=0.8, label="cosine"
-        )
+        axes.plot(times, np.insert(similarity.cosines, gaps, np.nan), "0.7", linewidth=0.8, label="cosine")
         axes.plot(times, np.insert(video.smoothed, gaps, np.nan), color="C0", label="smoothed")
         if video.preset:
-            axes.axhline(
-                video.threshold(video.preset), color="C3", linestyle="--", linewidth=0.8, label="threshold"
-            )
+            level = threshold(video.smoothed, video.preset)
+            axes.axhline(level, color="C3", linestyle="--", linewidth=0.8, label="threshold")
         axes.set_ylim(*cosines)
     last = merit(answer.moments[-1], video.preset) if answer.moments else np.inf
     axes.fill_between([], [], color="C2", alpha=0.25, linewidth=0, label="moments, by rank")
-    its_own = set(
-        islice(takewhile(lambda each: merit(each, video.preset) >= last, video.moments()), _MOST_MOMENTS)
-    )
+    listed = takewhile(lambda each: merit(each, video.preset) >= last, video.moments())
+    its_own = set(islice(listed, _MOST_MOMENTS))
     for rank, moment in enumerate(answer.moments, 1):
         if moment in its_own:
             span, weak = (moment.start_seconds, moment.end_seconds), is_weak(moment)
@@ -125,10 +124,8 @@ def _draw_curve(axes: Axes, answer: Answer, video: Grounded, cosines: tuple[floa
 def _thumbnails(similarity: Similarity) -> list[Pixels]:
     """Evenly spaced frames, cropped as the model saw them. Empty if the video has moved or changed."""
     recorded, settings = similarity.metadata.get("source_file"), similarity.metadata["settings"]
-    first, step = (
-        similarity.times_seconds[0],
-        (similarity.end_seconds - similarity.times_seconds[0]) / _THUMBNAILS,
-    )
+    first = similarity.times_seconds[0]
+    step = (similarity.end_seconds - first) / _THUMBNAILS
     seen = {name: settings[name] for name in ("fit", "region", "video_stream") if name in settings}
     pictures = []
     try:

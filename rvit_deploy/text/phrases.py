@@ -1,4 +1,4 @@
-"""The phrases that confidence is calibrated on, and what a query's own words say about it.
+"""The phrases that confidence is calibrated on, and the counts and subjects of a query's own words.
 
 They were written for this project. None is from a data set.
 """
@@ -28,61 +28,16 @@ _BLANKS = (
     ("a title card with a few words", "plain text on a plain background"),
 )
 # What comes into a camera's view.
-_SUBJECTS = frozenset(
-    {"person", "people", "someone", "man", "men", "woman", "women", "child", "children", "worker", "courier"}
-    | {"animal", "dog", "dogs", "cat", "cats", "bird", "deer", "fox", "bear", "horse", "cow"}
-    | {"vehicle", "car", "cars", "truck", "van", "bus", "bicycle", "motorcycle", "forklift", "train", "boat"}
-    | {"package", "parcel", "smoke", "fire"}
-    | {
-        "somebody",
-        "guy",
-        "lady",
-        "boy",
-        "girl",
-        "kid",
-        "kids",
-        "stranger",
-        "intruder",
-        "visitor",
-        "pedestrian",
-    }
-    | {
-        "animals",
-        "birds",
-        "vehicles",
-        "trucks",
-        "lorry",
-        "tractor",
-        "bike",
-        "motorbike",
-        "scooter",
-        "cyclist",
-    }
-)
+_SUBJECTS = """
+    person people someone somebody man men guy woman women lady child children boy girl kid kids
+    worker courier stranger intruder visitor pedestrian cyclist
+    animal animals dog dogs cat cats bird birds deer fox bear horse cow
+    vehicle vehicles car cars truck trucks lorry van bus tractor forklift train boat
+    bicycle bike motorcycle motorbike scooter package parcel smoke fire
+"""
 _SUBJECT_WITHIN_WORDS = 4
-_PLACING = frozenset({"at", "by", "in", "on"})  # longer ones count as words, and make a sentence
-_ARTICLES = frozenset(
-    [
-        "the",
-        "and",
-        "ein",
-        "eine",
-        "einen",
-        "der",
-        "die",
-        "das",
-        "una",
-        "uno",
-        "une",
-        "les",
-        "los",
-        "las",
-        "uma",
-        "een",
-        "het",
-        "ett",
-    ]
-)
+_PLACING = ("at", "by", "in", "on")  # longer ones count as words, and make a sentence
+_ARTICLES = "the and ein eine einen der die das una uno une les los las uma een het ett"
 _NO_SPACES = re.compile("[\u0e00-\u0eff\u3040-\u9fff]")  # Thai, Lao, Japanese and Chinese
 _FURTHER_TOKEN = 0.4  # of a word
 _LONGEST_PHRASE = 60  # characters
@@ -108,18 +63,15 @@ def embed_phrases(embed: Callable[[list[str]], Floats]) -> dict[str, Floats]:
 
 
 def count_words(text: str, count_tokens: Callable[[str], int]) -> float:
-    """How much a text says, from 1 up to `SENTENCE_WORDS`. `count_tokens` takes a word.
+    """A text's length in words, from 1 up to `SENTENCE_WORDS`. `count_tokens` takes a word.
 
-    Articles say nothing. A word of several tokens says more, which also serves scripts that have no spaces.
+    Articles do not count. A word of several tokens counts more, which also serves scripts without spaces.
     """
     if len(text) > _LONGEST_PHRASE:
         return SENTENCE_WORDS
-    words = [
-        word for word in _words(text) if word not in _ARTICLES and not (word.isascii() and len(word) < 3)
-    ]
-    count = sum(
-        1 + _FURTHER_TOKEN * _further_tokens(word, count_tokens(word)) for word in words[:SENTENCE_WORDS]
-    )
+    words = [word for word in _words(text) if len(word) >= 3 or not word.isascii()]
+    counted = [word for word in words if word not in _ARTICLES.split()][:SENTENCE_WORDS]
+    count = sum(1 + _FURTHER_TOKEN * _further_tokens(word, count_tokens(word)) for word in counted)
     return min(max(count, 1), SENTENCE_WORDS)
 
 
@@ -131,7 +83,7 @@ def _further_tokens(word: str, tokens: int) -> int:
 
 def find_subject(text: str) -> str | None:
     """The thing that an English sentence is about, if it is one that comes into a camera's view."""
-    return next((word for word in _words(text)[:_SUBJECT_WITHIN_WORDS] if word in _SUBJECTS), None)
+    return next((word for word in _words(text)[:_SUBJECT_WITHIN_WORDS] if word in _SUBJECTS.split()), None)
 
 
 def find_placed(text: str) -> str | None:

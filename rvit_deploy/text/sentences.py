@@ -13,6 +13,7 @@ from rvit_deploy.utils import Array, Indices, logger, map_array
 
 _MAX_CHARACTERS = 50_000  # far more than any model's context holds
 _MAX_ESCAPES = 16
+_UNDECODED = re.compile("[\ud800-\udfff]")  # how Python keeps the bytes of an argument that are not UTF-8
 
 
 class SentenceTokenizer:
@@ -50,10 +51,8 @@ class SentenceTokenizer:
     def token_ids(self, text: str) -> Indices:
         """Token ids, padded to the context length or, with a warning, truncated to it."""
         ids, length = self._encode(text), self._config.context_length
-        if _is_undecoded(text):
-            logger.warning(
-                "The query %r holds bytes that are not UTF-8, which the model cannot read.", text[:80]
-            )
+        if _UNDECODED.search(text):
+            logger.warning("The query %r holds bytes that are not UTF-8, and may be misread.", text[:80])
         if len(text) > _MAX_CHARACTERS:
             logger.warning("The query %r... has %s characters, and was cut.", text[:40], f"{len(text):,}")
         elif len(ids) > length:
@@ -74,7 +73,7 @@ class SentenceTokenizer:
         rules, text = self._config.tokenizer, text[:_MAX_CHARACTERS]
         if rules.repair_text:
             words = _repaired(text).split()
-        elif _is_undecoded(text):
+        elif _UNDECODED.search(text):
             raise OptionError(f"The query {text[:80]!r} holds bytes that are not UTF-8. Give it as UTF-8.")
         else:  # other spaces, such as the ideographic one, have tokens of their own
             words = re.findall(r"\S+", text, re.ASCII)
@@ -88,11 +87,6 @@ class SentenceTokenizer:
         if found is None:
             raise BundleError(f"The model's {TOKENIZER} lacks the token {token!r}.")
         return found
-
-
-def _is_undecoded(text: str) -> bool:
-    """Python keeps bytes of an argument that are not UTF-8 as surrogates."""
-    return bool(re.search("[\ud800-\udfff]", text))
 
 
 def _repaired(text: str) -> str:

@@ -24,11 +24,9 @@ def _read_merges() -> tuple[dict[str, int], list[tuple[str, str]]]:
     lines = gzip.decompress(Path(package.origin).with_name("bpe_simple_vocab_16e6.txt.gz").read_bytes())
     letters = sorted(ByteLevel.alphabet())
     tokens = letters + [letter + _WORD_END for letter in letters]
-    merges = []
-    for line in lines.decode().split("\n")[1 : 1 + VOCABULARY_SIZE - len(tokens) - 2]:
-        left, right = line.split()
-        merges.append((left, right))
-        tokens.append(left + right)
+    pairs = map(str.split, lines.decode().split("\n")[1 : 1 + VOCABULARY_SIZE - len(tokens) - 2])
+    merges = [(left, right) for left, right in pairs]
+    tokens += map("".join, merges)
     return {token: index for index, token in enumerate(tokens)}, merges
 
 
@@ -52,10 +50,7 @@ def _word_pattern() -> str:
 
 def is_clip_vocabulary(vocabulary: Any) -> bool:
     """Whether every token has CLIP's id. The start and end tokens go by several names, and are left out."""
-    ours = _read_merges()[0]
-    return isinstance(vocabulary, dict) and all(
-        vocabulary.get(token) == index for token, index in ours.items()
-    )
+    return isinstance(vocabulary, dict) and _read_merges()[0].items() <= vocabulary.items()
 
 
 def tokenizer_json() -> str:
@@ -63,11 +58,8 @@ def tokenizer_json() -> str:
 
     vocabulary, merges = _read_merges()
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, end_of_word_suffix=_WORD_END))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_word_pattern()), "removed", invert=True),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    into_words = pre_tokenizers.Split(Regex(_word_pattern()), "removed", invert=True)
+    into_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([into_words, into_bytes])
     tokenizer.add_special_tokens([TokenizerConfig.start_token, TokenizerConfig.end_token])
     return str(tokenizer.to_str())

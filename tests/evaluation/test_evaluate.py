@@ -118,7 +118,7 @@ def test_parquet_is_read_and_unlike_settings_are_reported(scenes, evaluate, tmp_
     result = evaluate("CD2 20 40##a dog\nAB1 0 20##a cat\n")
     assert (result.code, json.loads(result.out)["R@1"]["0.7"]) == (0, 100)
     assert result.err.count("mix settings") == result.err.count("mix settings: interleave is 2 in") == 1
-    assert "AB1.mp4.npz was encoded with --start or --end" in result.err
+    assert "AB1.mp4.npz is only part of its video" in result.err
 
 
 @pytest.mark.parametrize(("flags", "preset"), [((), "activitynet"), (("--preset", "mad"), "mad")])

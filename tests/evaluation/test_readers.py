@@ -41,7 +41,7 @@ LABELS = ["café", "tabby, tabby cat"]
 
 
 def queries(path):
-    return [(each.video, each.sentence, each.windows) for each in read_annotations(path).queries]
+    return [(each.video, each.sentence, tuple(each.windows)) for each in read_annotations(path).queries]
 
 
 def labels(path):
@@ -68,6 +68,7 @@ FILES = [
         json_lines({"Video": "a", "captions": CAPTIONS["a"]}, {"video": 17, "caption": "rain"}),
         CAPTIONS,
     ),
+    (read_captions, json.dumps({"video": "a", "caption": "half of \ud83d"}), {"a": ["half of \ud83d"]}),
     (labels, "# two classes\ncafé\ntabby, tabby cat\n", LABELS),
     (labels, 'LABEL\ncafe\u0301 \n"tabby, tabby cat"\nCafé\n', LABELS),
     (labels, 'id,name\n0,café\n1,"tabby, tabby cat"\n', LABELS),
@@ -143,30 +144,30 @@ GOOD = json_lines(QVHIGHLIGHTS[0])
 BAD = [
     (queries, CHARADES + "\nEF3 1 2 no mark, so\n", 4, "VIDEO START END##SENTENCE"),
     (queries, CHARADES + "EF3 1##too few\n", 3, "VIDEO START END##SENTENCE"),
-    (queries, CHARADES + "EF3,1,5,2,5,x\n", 3, "as the first line is"),
-    (queries, CHARADES.replace("\n", " ", 1), 1, "## twice"),
-    (queries, CHARADES + "EF3 1 nan##x\n", 3, "'nan' is not a number"),
-    (queries, CHARADES + "EF3 1,5 2,5##x\n", 3, "is not a number"),
-    (queries, CHARADES + "EF3 1 2## \n", 3, "must be some text"),
+    (queries, CHARADES + "EF3,1,5,2,5,x\n", 3, "VIDEO START END##SENTENCE"),
+    (queries, CHARADES.replace("\n", " ", 1), 1, "is not one query"),
+    (queries, CHARADES + "EF3 1 nan##x\n", 3, "end cannot hold 'nan'"),
+    (queries, CHARADES + "EF3 1,5 2,5##x\n", 3, "should be a valid number"),
+    (queries, CHARADES + "EF3 1 2## \n", 3, "it is empty"),
     (queries, CHARADES.encode() + "EF3 1 2##thé\n".encode("latin-1"), 3, "0xe9 is not UTF-8"),
     (queries, GOOD + GOOD[:-9] + "\n" + GOOD, 2, "not valid JSON"),
     (queries, GOOD[:-2] + "\n" + GOOD, 1, "not valid JSON"),
     (queries, GOOD[:20] + "\n" + GOOD, 1, "not valid JSON"),
     (queries, GOOD + "\n" + GOOD, 3, "qid 7 is also on line 1"),
-    (queries, GOOD + "5\n", 2, "must be a JSON object"),
-    (queries, GOOD.replace("2.5", "true"), 1, "True is not a number"),
-    (queries, GOOD.replace("[[2.5, 7]]", "[2.5, 7]"), 1, "A window must be"),
+    (queries, GOOD + GOOD.replace("7", "8") + "5\n", 3, "must be a JSON object"),
+    (queries, GOOD.replace("2.5", "true"), 1, "cannot hold 'True'"),
+    (queries, GOOD.replace("[[2.5, 7]]", "[2.5, 7]"), 1, "relevant_windows cannot hold 2.5"),
     (queries, GOOD.replace("relevant_", ""), 1, "no relevant_windows"),
     (queries, "\n" + json.dumps(MAD, indent=1).replace('"movie": "CD2",', ""), "'8'", "The field 'movie'"),
     (queries, json.dumps(MAD, indent=1).replace('"CD2",', '"CD2"'), 16, "not valid JSON"),
     (queries, json.dumps(MAD).replace('"8"', '"7"'), 1, "'7' is there twice"),
     (queries, json.dumps(ACTIVITYNET).replace("[[0, 3]]", "[]"), "'CD2'", "1 sentences, but 0 timestamps"),
     (queries, '{"a": {"b": 1}}', "'a'", "neither"),
-    (queries, "[" * 100_000, 1, "cannot be read"),
+    (queries, "[" * 100_000, 1, "not valid JSON"),
     (read_captions, "a.mp4,a cat\n", 1, "video,caption"),
     (read_captions, 'video,caption\na,"two\nlines"\n\nb,a cat, asleep\n', 5, "this row has 3"),
     (read_captions, "video,caption\na\n", 2, "this row has 1"),
-    (read_captions, "video,caption\na,\n", 2, "must be some text"),
+    (read_captions, "video,caption\na,\n", 2, "caption cannot hold ''"),
     (read_captions, 'video,caption\na,x\nb,"open\nc,y\n', 3, "quotes"),
     (read_captions, "video,caption,Caption\n", 1, "twice"),
     (read_captions, '{"video": "a", "caption": "x"}\n{"video": "b"}\n', 2, "'caption' is missing"),
@@ -186,7 +187,7 @@ BAD = [
     (labels, "id\n0\n1\n", 2, "numbers"),
     (labels, 'label\n"two\nlines"\ncat\n', 2, "quote"),
     (labels, '// ours\n["cat", "dog"]\n', 2, "JSON"),
-    (queries, "video;start;end;sentence\na;1,234;9;x\n", 2, "'1,234' is not a number"),
+    (queries, "video;start;end;sentence\na;1,234;9;x\n", 2, "start cannot hold '1,234'"),
     (labels, "cat, dog, bird\n", 1, "only label"),
 ]
 
@@ -210,7 +211,7 @@ def test_a_file_with_nothing_to_read_is_an_error(write, tmp_path, read):
 
 def test_a_reversed_window_loads_with_a_warning(write, caplog):
     assert queries(write(CHARADES + "EF3 9 4##x\n"))[2] == ("EF3", "x", ((9, 4),))
-    assert "line 3: A window of EF3" in caplog.text
+    assert "line 3: A window does not end" in caplog.text
 
 
 def test_a_first_label_that_may_be_a_header_is_kept_with_a_warning(write, caplog):
@@ -224,9 +225,9 @@ def test_a_first_label_that_may_be_a_header_is_kept_with_a_warning(write, caplog
         ("a.txt", "Sport\narchery\nsurfing\n", "WARNING", "'Sport' is taken as a class"),
         ("a.csv", "sport\narchery\nsurfing\n", "WARNING", "'sport' is taken as a class"),
         ("a.txt", "sport\narchery\nsurfing\n", "INFO", "'sport' is taken as a class"),
-        ("a.txt", "c106 drinking\nc147 cooking\n", "WARNING", "'c106' is taken as part of"),
-        ("a.txt", "F1 racing\nF2 racing\nF3 racing\n", "WARNING", "'F1' is taken as part of"),
-        ("a.txt", "1 cat\n2 dog\ncow\n4 hen\n", "WARNING", "'1' is taken as part of"),
+        ("a.txt", "c106 drinking\nc147 cooking\n", "WARNING", "line 1: The number is taken as part of"),
+        ("a.txt", "F1 racing\nF2 racing\nF3 racing\n", "WARNING", "line 1: The number is taken as part of"),
+        ("a.txt", "1 cat\n2 dog\ncow\n4 hen\n", "WARNING", "line 1: The number is taken as part of"),
     ],
 )
 def test_what_may_be_a_header_or_an_id_is_kept_and_named(write, caplog, name, text, level, message):
@@ -298,7 +299,7 @@ def test_windows_keep_their_order_whatever_their_scores(pair, caplog):
 @pytest.mark.parametrize(
     ("annotations", "record", "cause"),
     [
-        (GOOD, {"qid": 7}, "Line 1 already answers"),
+        (GOOD, {"qid": 7}, "same query as line 1"),
         (json.dumps(MAD), {"qid": 8, "vid": "AB1"}, "CD2 in the annotations"),
         (CHARADES * 4, {"qid": 8}, "counted from 0"),
         (GOOD, {}, "which query"),
