@@ -9,7 +9,7 @@ import json
 import logging
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -35,12 +35,11 @@ from rvit_deploy.bundle import (
     state_ports,
     text_port,
 )
-from rvit_deploy.checks.timing import frames_per_round, plan_frames, split_into_calls, time_in_turns
+from rvit_deploy.checks.timing import Calls, Frames, batch_calls, frames_per_round, plan_frames, time_in_turns
 from rvit_deploy.errors import RvitError
 from rvit_deploy.model.backbone import Backbone, Blueprint, assemble, describe, seeded_weights
 from rvit_deploy.model.rebuild import rebuild_vision, to_precision
 from rvit_deploy.model.towers import StepModule, ViT
-from rvit_deploy.runtime import Batcher, Lane
 from rvit_deploy.utils import Array
 
 L14 = VisionConfig(
@@ -92,10 +91,9 @@ def open_module(
     gpu = find_gpu(device)
     check_torch(gpu)
     cuda, manifest = open_device(gpu, cuda_driver), describe(backbone, drop)
-    executor = TorchExecutor(
-        cuda, manifest, precision, lambda role: to_precision(_tower(backbone, role), precision)
-    )
+    executor = TorchExecutor(lambda role: to_precision(_tower(backbone, role), precision), manifest.p_encoder)
     return GpuBackend(
+        "torch",
         cuda,
         executor,
         manifest,
@@ -200,11 +198,10 @@ def measure(arguments: argparse.Namespace, place: torch.device) -> list[dict[str
         if not arguments.no_compile and (compiled := compile_rival(half, largest)):
             entries.append((compiled, {"full ViT, torch.compile": 0}))
         entries += [(b, {f"full ViT, {b.name}": 0, f"ResidualViT, {b.name}": INTERLEAVE}) for b in ours]
-        lanes: dict[str, tuple[Batcher, Lane, int]] = {}
+        contenders: dict[str, tuple[Callable[[Frames, int], Calls], int]] = {}
         for backend, names in entries:
-            batcher = cleanup.enter_context(closing(Batcher(backend, in_order=not vision.residual_widths)))
-            lane = cleanup.enter_context(batcher.lane())
-            lanes |= {name: (batcher, lane, interleave) for name, interleave in names.items()}
+            split = cleanup.enter_context(batch_calls(backend, vision))
+            contenders |= {name: (split, interleave) for name, interleave in names.items()}
 
         side = vision.image_size
         pictures = list(np.random.default_rng(0).integers(0, 256, (16, side, side, 3), np.uint8))
@@ -215,7 +212,7 @@ def measure(arguments: argparse.Namespace, place: torch.device) -> list[dict[str
             frames = {
                 n: plan_frames(pictures, count, vision, kept=kept, interleave=n) for n in (0, INTERLEAVE)
             }
-            calls = {name: split_into_calls(b, lane, frames[n], size) for name, (b, lane, n) in lanes.items()}
+            calls = {name: split(frames[n], size) for name, (split, n) in contenders.items()}
             timings = time_in_turns(calls, rounds=arguments.rounds, warm_up=2)
             for name, timing in timings.items():
                 row = {

@@ -61,8 +61,8 @@ def main(paths: tuple[str, ...], rival_sizes: tuple[int, ...], batch_size: int |
             frames = plan_frames(
                 pictures, counts[name], manifest.vision, kept=manifest.kept_patches, interleave=2
             )
-            ours = batch_calls(backend, frames, backend.batch_size, in_order=manifest.p_encoder == "cached")
-            contenders[name] = cleanup.enter_context(ours)
+            split = cleanup.enter_context(batch_calls(backend, manifest.vision))
+            contenders[name] = split(frames, backend.batch_size)
         square = torch.randn(_CEILING_SIDE, _CEILING_SIDE)
         timings = time_in_turns(
             contenders | {"ceiling": [partial(torch.mm, square, square)] * 3}, rounds=rounds

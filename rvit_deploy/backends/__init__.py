@@ -7,14 +7,10 @@ from rvit_deploy.backends.onnx_session import open_session
 from rvit_deploy.backends.protocol import MAX_LANES, Backend, Step
 from rvit_deploy.backends.self_check import MIN_COSINE, read_reference
 from rvit_deploy.backends.tensorrt.bindings import is_installed
-from rvit_deploy.backends.tensorrt.build import LARGEST_BATCH_SIZE, build_plans, choose_gpu
+from rvit_deploy.backends.tensorrt.build import build_plans, choose_gpu
 from rvit_deploy.backends.tensorrt.plans import (
     MAX_BATCH_SIZE,
-    EngineCache,
-    PlanState,
     build_command,
     default_precision,
-    gpu_precision,
     is_build_output,
-    plan_states,
 )

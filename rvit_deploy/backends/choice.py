@@ -3,40 +3,34 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
-from typing import Unpack, cast
+from typing import TypeAlias, Unpack, cast
 
 from rvit_deploy.backends.cpu import CpuBackend
 from rvit_deploy.backends.cuda.backend import DEFAULT_BATCH_SIZE, GpuBackend
 from rvit_deploy.backends.cuda.drivers import CUDA_DRIVERS, open_device
-from rvit_deploy.backends.cuda.onnx_executor import OnnxExecutor, check_provider
+from rvit_deploy.backends.cuda.onnx_executor import OnnxProgram, check_provider
 from rvit_deploy.backends.cuda.probe import Gpu, NoGpuError, check_driver, find_gpu
-from rvit_deploy.backends.cuda.protocols import Device, Executor
+from rvit_deploy.backends.cuda.protocols import Executor
 from rvit_deploy.backends.protocol import Backend
 from rvit_deploy.backends.self_check import read_reference
 from rvit_deploy.backends.tensorrt.bindings import load_tensorrt
-from rvit_deploy.backends.tensorrt.executor import TensorRtExecutor
+from rvit_deploy.backends.tensorrt.executor import TensorRtProgram
 from rvit_deploy.backends.tensorrt.plans import (
     MAX_BATCH_SIZE,
     EngineCache,
+    PlanError,
+    Plans,
     check_precision,
     gpu_precision,
-    plan_states,
 )
-from rvit_deploy.bundle import Bundle
+from rvit_deploy.bundle import Bundle, roles
 from rvit_deploy.errors import BackendError, OptionError, mention
 from rvit_deploy.options import BackendOptions
 from rvit_deploy.utils import check_choice, check_threads, logger, lowered
 
 _CPU_BATCH_SIZE, _MOST_ON_A_CPU = 24, 256  # a larger batch is no faster, and each row may hold a cache
 _GPU_OPTIONS = ("device", "cuda_driver", "engine_cache")
-
-
-@dataclass(frozen=True)
-class OnHost:
-    """One that needs no NVIDIA GPU. `open` takes the bundle, `precision`, `batch_size` and `threads`."""
-
-    open: Callable[..., Backend]
+Faults: TypeAlias = dict[str, BackendError]  # why each backend was passed over
 
 
 @dataclass(frozen=True)
@@ -44,43 +38,35 @@ class OnGpu:
     """A backend under the CUDA scheduler. `check` raises unless its library is installed and can start."""
 
     check: Callable[[Gpu], None]
-    executor: Callable[[Device, Bundle, str, EngineCache], Executor]
+    executor: Callable[[Bundle, str, Gpu, EngineCache], Executor]
     has_plans: bool = False
 
 
-def _check_onnx_runtime(gpu: Gpu) -> None:
-    check_driver(gpu, "onnxruntime-gpu")
-    check_provider(gpu)
-
-
 def _check_torch(gpu: Gpu) -> None:
-    if find_spec("torch") is None:
-        raise BackendError("torch is not installed.", "Run: pip install torch")
     try:
         from rvit_deploy.backends.torch.executor import check_torch
     except (ImportError, OSError) as error:
-        raise BackendError(f"torch is installed but does not load: {error}.", "Reinstall it.") from error
+        raise BackendError(f"torch does not load: {error}.", "Install it with: pip install torch") from error
     check_torch(gpu)
 
 
-def _torch_executor(cuda: Device, bundle: Bundle, precision: str, _: EngineCache) -> Executor:
+def _torch_executor(bundle: Bundle, precision: str, *_: object) -> Executor:
     from rvit_deploy.backends.torch.executor import TorchExecutor
     from rvit_deploy.model.rebuild import rebuild_tower
 
-    return TorchExecutor(
-        cuda, bundle.manifest, precision, partial(rebuild_tower, bundle, precision=precision)
-    )
+    return TorchExecutor(partial(rebuild_tower, bundle, precision=precision), bundle.manifest.p_encoder)
 
 
+# One that needs no NVIDIA GPU is a class that takes the bundle, `precision`, `batch_size` and `threads`.
 # On a GPU, `auto` prefers them in this order.
-BACKENDS: dict[str, OnHost | OnGpu] = {
-    "cpu": OnHost(CpuBackend),
+BACKENDS: dict[str, Callable[..., Backend] | OnGpu] = {
+    "cpu": CpuBackend,
     "tensorrt": OnGpu(
-        lambda gpu: check_driver(gpu, load_tensorrt().name.lower()), TensorRtExecutor, has_plans=True
+        lambda gpu: check_driver(gpu, load_tensorrt().name.lower()),
+        lambda *target: partial(TensorRtProgram, Plans(load_tensorrt(), *target)),
+        has_plans=True,
     ),
-    "cuda": OnGpu(
-        _check_onnx_runtime, lambda cuda, bundle, precision, _: OnnxExecutor(cuda, bundle, precision)
-    ),
+    "cuda": OnGpu(check_provider, lambda bundle, precision, *_: partial(OnnxProgram, bundle, precision)),
     "torch": OnGpu(_check_torch, _torch_executor),
 }
 BACKEND_NAMES = ("auto", *BACKENDS)
@@ -89,7 +75,7 @@ GPU_BACKENDS = {name: each for name, each in BACKENDS.items() if isinstance(each
 
 def uses_gpu(name: str) -> bool:
     """`auto` does, where there is one."""
-    return not isinstance(BACKENDS.get(name), OnHost)
+    return name == "auto" or name in GPU_BACKENDS
 
 
 def check_library(name: str, gpu: Gpu) -> None:
@@ -100,29 +86,15 @@ def without_gpu(cause: str, faults: str = "") -> BackendError:
     return BackendError(cause, f"To use the CPU, pass {mention('backend', 'cpu')}." + faults)
 
 
-@dataclass(frozen=True)
-class Choice:
-    name: str
-    reason: str
-    unusable_plan: str | None = None  # why a plan that someone built was passed over
-
-
-class _UnusablePlanError(BackendError):
-    """There is a plan, and it is stale or cut."""
-
-
 def open_backend(bundle: Bundle, **options: Unpack[BackendOptions]) -> Backend:
-    name, precision, engine_cache = (
-        options.get("backend", "auto"),
-        options.get("precision"),
-        options.get("engine_cache"),
-    )
+    name = options.get("backend", "auto")
+    precision, engine_cache = options.get("precision"), options.get("engine_cache")
     check_choice("backend", name, BACKEND_NAMES)
     for_gpu = _check_gpu_options(name, options)
     if precision is not None:
         check_precision(bundle, precision)
     if (gpu := _gpu_for(name, options.get("device") or 0, for_gpu)) is None:
-        return cast(OnHost, BACKENDS["cpu" if name == "auto" else name]).open(
+        return cast(Callable[..., Backend], BACKENDS["cpu" if name == "auto" else name])(
             bundle,
             precision=check_precision(bundle, precision or bundle.manifest.defaults.cpu_precision),
             batch_size=lowered("batch_size", options.get("batch_size") or _CPU_BATCH_SIZE, _MOST_ON_A_CPU),
@@ -135,16 +107,18 @@ def open_backend(bundle: Bundle, **options: Unpack[BackendOptions]) -> Backend:
     except BackendError as error:
         raise without_gpu(str(error)) from error
     if name == "auto":
-        choice = choose(gpu, bundle, precision, engine_cache)
-        name = choice.name
-        logger.info("Backend: %s in %s on %s, because %s", name, precision, gpu, choice.reason)
-        if choice.unusable_plan:
-            logger.warning("Using the %s backend, not TensorRT: %s", name, choice.unusable_plan)
+        name, faults = choose(gpu, bundle, precision, engine_cache)
+        reason = f"it is the first that can run:{_listed(faults)}" if faults else "TensorRT is ready."
+        logger.info("Backend: %s in %s on %s, because %s", name, precision, gpu, reason)
+        for fault in faults.values():
+            if isinstance(fault, PlanError) and fault.state != "missing":  # someone built it
+                logger.warning("Using the %s backend, not TensorRT: %s", name, fault)
     else:
         check_library(name, gpu)
     return GpuBackend(
+        name,
         cuda,
-        GPU_BACKENDS[name].executor(cuda, bundle, precision, engine_cache),
+        GPU_BACKENDS[name].executor(bundle, precision, gpu, engine_cache),
         bundle.manifest,
         partial(read_reference, bundle),
         precision=precision,
@@ -152,23 +126,23 @@ def open_backend(bundle: Bundle, **options: Unpack[BackendOptions]) -> Backend:
     )
 
 
-def choose(gpu: Gpu, bundle: Bundle | None, precision: str, engine_cache: EngineCache) -> Choice:
+def choose(gpu: Gpu, bundle: Bundle | None, precision: str, engine_cache: EngineCache) -> tuple[str, Faults]:
     """The first GPU backend that can start. With no bundle, TensorRT's plans are not checked."""
-    faults: list[str] = []
-    unusable_plan = None
+    faults: Faults = {}
     for name, backend in GPU_BACKENDS.items():
         try:
             check_library(name, gpu)
             if backend.has_plans and bundle:
-                _check_plans(bundle, precision, gpu, engine_cache)
+                for role in roles(bundle.manifest):
+                    Plans(load_tensorrt(), bundle, precision, gpu, engine_cache).find(role)
+            return name, faults
         except BackendError as error:
-            faults.append(f"\n  {name}: {' '.join(str(error).split())}")
-            if isinstance(error, _UnusablePlanError):
-                unusable_plan = str(error)
-        else:
-            passed_over = "it is the first that can run:" + "".join(faults)
-            return Choice(name, passed_over if faults else "TensorRT is ready.", unusable_plan)
-    raise without_gpu(f"No backend can use {gpu}.", "".join(faults))
+            faults[name] = error
+    raise without_gpu(f"No backend can use {gpu}.", _listed(faults))
+
+
+def _listed(faults: Faults) -> str:
+    return "".join(f"\n  {name}: {' '.join(str(error).split())}" for name, error in faults.items())
 
 
 def _check_gpu_options(name: str, options: BackendOptions) -> list[str]:
@@ -197,10 +171,3 @@ def _gpu_for(name: str, device: int, for_gpu: list[str]) -> Gpu | None:
         asked = f"The {name} backend" if name != "auto" else f"The option {for_gpu[0]}" if for_gpu else None
         need = f"{asked} needs an NVIDIA GPU." if asked else "There is an NVIDIA driver, but it is unusable."
         raise without_gpu(f"{need} {error}") from error
-
-
-def _check_plans(bundle: Bundle, precision: str, gpu: Gpu, engine_cache: EngineCache) -> None:
-    for plan in plan_states(bundle, precision, gpu, load_tensorrt(), engine_cache).values():
-        if plan.state != "ready":
-            kind = BackendError if plan.state == "missing" else _UnusablePlanError
-            raise kind(f"{plan.cause}.", f"Run: {plan.remedy}")

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from rvit_deploy.backends.onnx_session import open_session
-from rvit_deploy.backends.protocol import MAX_LANES, Step, role_of
+from rvit_deploy.backends.protocol import MAX_LANES, Inputs, Step, role_of
 from rvit_deploy.bundle import Bundle, Port, state_ports, token_rows
 from rvit_deploy.errors import BackendError
 from rvit_deploy.utils import Array, Floats
@@ -43,9 +43,7 @@ class CpuBackend:
             prefix_tokens=bundle.manifest.vision.prefix_tokens,
         )
 
-    def submit(
-        self, step: Step, inputs: Mapping[str, Sequence[Array]], slots: Sequence[int]
-    ) -> Future[Floats]:
+    def submit(self, step: Step, inputs: Inputs, slots: Sequence[int]) -> Future[Floats]:
         state = self._slots.read(slots) if step == "P" else {}
         count = len(next(iter(inputs.values())))
         parts = split_rows(count, self._tokens(step), threads=self._threads, at_once=self._at_once)

@@ -8,6 +8,7 @@ from rvit_deploy.bundle import PEncoder, Role
 from rvit_deploy.utils import Array, Floats
 
 Step: TypeAlias = Literal["I", "P", "text"]
+Inputs: TypeAlias = Mapping[str, Sequence[Array]]  # the rows of each input
 
 # How many videos may be open at once. Each holds one slot between batches.
 MAX_LANES = 64
@@ -31,10 +32,8 @@ class Backend(Protocol):
     precision: str
     batch_size: int  # the most rows in one call
 
-    def submit(
-        self, step: Step, inputs: Mapping[str, Sequence[Array]], slots: Sequence[int]
-    ) -> Future[Floats]:
-        """Start a batch, given the rows of each input and one slot a row.
+    def submit(self, step: Step, inputs: Inputs, slots: Sequence[int]) -> Future[Floats]:
+        """Start a batch, given one slot a row.
 
         An I step writes its slots; with no slots it is the plain ViT, and keeps nothing. A P step reads
         its slots. Under `cached` it also updates them, so they must differ. A text step has no slots.

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from rvit_deploy.backends.protocol import Inputs
 from rvit_deploy.bundle import REFERENCE, Bundle, Manifest, Role, input_ports
 from rvit_deploy.utils import Array, Floats, Indices, load_arrays
 
@@ -13,7 +14,7 @@ MIN_COSINE = 0.999
 
 # Each graph's inputs by name, and under `<role>_features` what the FP32 torch module gave for them.
 Reference: TypeAlias = Mapping[str, Array]
-Start: TypeAlias = Callable[[Role, Mapping[str, Sequence[Array]], Sequence[int]], Future[Floats]]
+Start: TypeAlias = Callable[[Role, Inputs, Sequence[int]], Future[Floats]]
 
 
 def read_reference(bundle: Bundle) -> Reference:

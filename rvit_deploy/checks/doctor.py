@@ -4,24 +4,14 @@ import os
 import re
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, Unpack
 
-from rvit_deploy.backends import (
-    CUDA_DRIVERS,
-    EngineCache,
-    Gpu,
-    NoGpuError,
-    PlanState,
-    check_driver,
-    choice,
-    find_gpu,
-    gpu_precision,
-    open_device,
-    plan_states,
-)
+from rvit_deploy.backends import CUDA_DRIVERS, Gpu, NoGpuError, check_driver, choice, find_gpu, open_device
 from rvit_deploy.backends.tensorrt import bindings
-from rvit_deploy.bundle import Bundle
+from rvit_deploy.backends.tensorrt.plans import PlanError, Plans, gpu_precision
+from rvit_deploy.bundle import Bundle, Role, roles
 from rvit_deploy.errors import BackendError, BundleError, OptionError, RvitError, as_flag, spelled
+from rvit_deploy.options import EncoderOptions
 
 # A note is something absent that is not needed to run.
 Status: TypeAlias = Literal["ok", "note", "fault"]
@@ -53,20 +43,16 @@ class Diagnosis:
         return all(finding.status != "fault" for finding in self.findings)
 
 
-def examine(
-    bundle: str | os.PathLike[str] | None = None,
-    *,
-    precision: str | None = None,
-    device: int | None = None,
-    cuda_driver: str | None = None,
-    engine_cache: EngineCache = None,
-) -> Diagnosis:
-    gpu, on_gpu = _find_gpu(device)
-    opened, on_bundle = _open_bundle(bundle)
-    findings = [*on_gpu, *map(_package, _PACKAGES), _onnx_runtime_wheels(), _tensorrt(), on_bundle]
-    precision = gpu_precision(opened, precision) if opened else "fp16"
-    if opened:
-        findings += _plans(opened, precision, gpu, engine_cache)
+def examine(**options: Unpack[EncoderOptions]) -> Diagnosis:
+    gpu, on_gpu = _find_gpu(options.get("device"))
+    opened, on_bundle = _open_bundle(options.get("bundle"))
+    engine_cache = options.get("engine_cache")
+    tensorrt = _tensorrt()
+    findings = [*on_gpu, *map(_package, _PACKAGES), _onnx_runtime_wheels(), tensorrt, on_bundle]
+    precision = gpu_precision(opened, options.get("precision")) if opened else "fp16"
+    if opened and tensorrt.status == "ok" and (gpu or bindings.load_tensorrt().is_rtx):
+        plans = Plans(bindings.load_tensorrt(), opened, precision, gpu, engine_cache)
+        findings += [_plan(plans, role) for role in roles(opened.manifest)]
     if gpu is None:
         if on_gpu[0].status == "fault":
             return Diagnosis(None, [*findings, Finding("auto", "fault", "Fails.", "Pass --backend cpu.")])
@@ -74,8 +60,8 @@ def examine(
 
     findings += [_backend(name, gpu) for name in choice.GPU_BACKENDS]
     try:
-        with open_device(gpu, cuda_driver).current():
-            name = choice.choose(gpu, opened, precision, engine_cache).name
+        with open_device(gpu, options.get("cuda_driver")).current():
+            name, _ = choice.choose(gpu, opened, precision, engine_cache)
     except BackendError as error:
         return Diagnosis(None, [*findings, _explain("auto", "fault", error)])
     return Diagnosis(name, [*findings, Finding("auto", "ok", f"{name}, the first backend that can run.")])
@@ -114,9 +100,8 @@ def _open_bundle(path: str | os.PathLike[str] | None) -> tuple[Bundle | None, Fi
         return None, _explain("bundle", "note" if isinstance(error, OptionError) else "fault", error)
     manifest = bundle.manifest
     detail = f"{bundle.path}: {manifest.source}, `{manifest.p_encoder}`, {', '.join(manifest.graphs)}."
-    return bundle, Finding(
-        "bundle", "note" if bundle.warnings else "ok", " ".join([detail, *bundle.warnings])
-    )
+    status: Status = "note" if bundle.warnings else "ok"
+    return bundle, Finding("bundle", status, " ".join([detail, *bundle.warnings]))
 
 
 def _package(name: str) -> Finding:
@@ -148,22 +133,15 @@ def _tensorrt() -> Finding:
         return _explain("tensorrt", "fault" if bindings.is_installed() else "note", error)
 
 
-def _plans(bundle: Bundle, precision: str, gpu: Gpu | None, engine_cache: EngineCache) -> list[Finding]:
-    if _tensorrt().status != "ok" or not (gpu or bindings.load_tensorrt().is_rtx):
-        return []
+def _plan(plans: Plans, role: Role) -> Finding:
+    subject = f"plan {role}"
     try:
-        plans = plan_states(bundle, precision, gpu, bindings.load_tensorrt(), engine_cache)
+        return Finding(subject, "ok", f"Ready, for batches of up to {plans.find(role).max_batch_size}.")
+    except PlanError as error:
+        status: Status = "fault" if plans.gpu or error.state == "cut" else "note"
+        return Finding(subject, status, f"{error.state.capitalize()}: {error.cause}", error.remedy)
     except BackendError as error:
-        return [_explain("plans", "fault", error)]
-    return [_plan(role, plan, gpu) for role, plan in plans.items()]
-
-
-def _plan(role: str, plan: PlanState, gpu: Gpu | None) -> Finding:
-    if plan.state == "ready":
-        return Finding(f"plan {role}", "ok", f"Ready, for batches of up to {plan.max_batch_size}.")
-    status: Status = "fault" if gpu or plan.state == "cut" else "note"
-    detail = f"{plan.state.capitalize()}: {plan.cause}."
-    return Finding(f"plan {role}", status, detail, f"Run: {plan.remedy}")
+        return _explain(subject, "fault", error)
 
 
 def _backend(name: str, gpu: Gpu) -> Finding:

@@ -1,27 +1,32 @@
 """{full ViT, ResidualViT} x {eager PyTorch, our backend}, on the same frames. It needs torch."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib import import_module
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-import numpy as np
 import torch
 
-from rvit_deploy.backends import Backend, Step, uses_gpu
+from rvit_deploy.backends import Backend, open_backend, uses_gpu
 from rvit_deploy.backends.torch.eager import EagerBackend
 from rvit_deploy.bundle import Bundle, VisionConfig
-from rvit_deploy.checks.timing import frames_per_round, plan_frames, split_into_calls, time_in_turns
+from rvit_deploy.checks.timing import Calls, batch_calls, frames_per_round, plan_frames, time_in_turns
+from rvit_deploy.errors import BackendError
 from rvit_deploy.model.rebuild import rebuild_vision
+from rvit_deploy.model.towers import ViT
+from rvit_deploy.options import BackendOptions, EncoderOptions, validated
 from rvit_deploy.plots.figure import saved_figure
-from rvit_deploy.runtime import Batcher
-from rvit_deploy.utils import Array, Floats, Pixels, require_extra
+from rvit_deploy.utils import check_threads, logger, require_extra
+from rvit_deploy.video import VideoOptions, open_video
 
 FULL, RESIDUAL = "full ViT", "ResidualViT"
+_CPU_BATCH_SIZES = (1, 3, 12)
+_GPU_BATCH_SIZES = (1, 3, 6, 12, 24, 48, 96, 192)
+_PICTURES = 48
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,68 +41,91 @@ class Speed:
     speed_up: float  # at this batch size, over the full ViT in its own library, or else in our eager module
 
 
+@dataclass(frozen=True)
+class ModelResult:
+    model: str
+    p_encoder: str
+    interleave: int
+    threads: int
+    rounds: int
+    results: list[Speed]
+
+    @property
+    def title(self) -> str:
+        return f"{self.model}; {self.p_encoder}, N={self.interleave}, {self.threads} threads"
+
+    def describe(self) -> str:
+        lines = [
+            self.title,
+            "batch  model        backend            frames/s     p50 ms     p99 ms  speed-up",
+        ]
+        lines += [
+            f"{row.batch_size:5}  {row.model:13}{row.backend + ' ' + row.precision:18}"
+            f"{row.frames_per_second:9.1f}{row.p50_ms:11.1f}{row.p99_ms:11.1f}{row.speed_up:9.2f}x"
+            for row in self.results
+        ]
+        return "\n".join(lines)
+
+
 def measure_model(
-    bundle: Bundle,
-    backend: Backend,
-    pictures: Sequence[Pixels],
-    *,
-    batch_sizes: Sequence[int],
+    video: str | Path,
+    sizes: Sequence[int],
     interleave: int,
-    rounds: int,
-    device: int = 0,
-    on_turn: Callable[[], object] = bool,
-) -> list[Speed]:
-    """Time `backend` against eager PyTorch on the same device (FP32 on a CPU, else FP16), and close it."""
-    manifest, speeds = bundle.manifest, []
-    in_order = manifest.p_encoder == "cached"
+    rounds: int | None,
+    on_turn: Callable[[], object],
+    **options: Unpack[EncoderOptions],
+) -> ModelResult:
+    """Time our backend against eager PyTorch on the same device: in FP32 on a CPU, and else in FP16."""
+    bundle, threads = Bundle(options.pop("bundle", None)), check_threads(options.get("threads"))
+    for warning in bundle.warnings:
+        logger.warning(warning)
+    manifest, vision, speeds = bundle.manifest, bundle.manifest.vision, []
+    with open_video(
+        video, VideoOptions(), size=vision.image_size, motion_grid=None, threads=threads
+    ) as reader:
+        pictures = [sample.pixels for sample in islice(reader, _PICTURES)]
+    torch.set_num_threads(threads)
+    options |= {"threads": threads, "batch_size": max(sizes or _GPU_BATCH_SIZES)}
+    ours = open_backend(bundle, **validated(BackendOptions, options))
+    on_gpu = uses_gpu(ours.name)
+    sizes = sizes or (_GPU_BATCH_SIZES if on_gpu else _CPU_BATCH_SIZES)
+    rounds = rounds or (30 if on_gpu else 5)
     with ExitStack() as cleanup:
-        ours = cleanup.enter_context(closing(Batcher(backend, in_order=in_order)))
-        vit, precision = rebuild_vision(bundle), "fp32"
-        if uses_gpu(backend.name):
-            vit, precision = vit.half().to(f"cuda:{device}"), "fp16"
-        eager = EagerBackend(vit, precision=precision, batch_size=max(batch_sizes))
-        runners: list[tuple[Backend, Batcher]] = [
-            (eager, cleanup.enter_context(closing(Batcher(eager, in_order=in_order)))),
-            (backend, ours),
-        ]
-        entries = [
-            (model, n, *runner) for model, n in ((FULL, 0), (RESIDUAL, interleave)) for runner in runners
-        ]
-        if open_rival := LIBRARY_RIVALS.get(manifest.vision.pooling):
-            rival = open_rival(
-                manifest.vision, like=vit.patch_positions, precision=precision, batch_size=max(batch_sizes)
-            )
-            entries.insert(
-                0, (FULL, 0, rival, cleanup.enter_context(closing(Batcher(rival, in_order=False))))
-            )
-        lanes = {
-            batcher: cleanup.enter_context(batcher.lane()) for batcher in {entry[3] for entry in entries}
-        }
-        for size in batch_sizes:
+        calls = {ours: cleanup.enter_context(batch_calls(ours, vision))}
+        rivals = _open_rivals(bundle, max(sizes), f"cuda:{options.get('device') or 0}" if on_gpu else None)
+        calls |= {rival: cleanup.enter_context(batch_calls(rival, vision)) for rival in rivals}
+        for size in sizes:
             count = frames_per_round(size, interleave)
-            contenders = {}
-            for model, n, each, batcher in entries:
-                frames = plan_frames(
-                    pictures, count, manifest.vision, kept=manifest.kept_patches, interleave=n
-                )
-                contenders[model, each.name, each.precision] = split_into_calls(
-                    batcher, lanes[batcher], frames, size
-                )
+            contenders: dict[tuple[str, Backend], Calls] = {}
+            for model, p_frames, backends in ((FULL, 0, rivals), (RESIDUAL, interleave, rivals[-1:])):
+                frames = plan_frames(pictures, count, vision, kept=manifest.kept_patches, interleave=p_frames)
+                contenders |= {
+                    (model, backend): calls[backend](frames, size) for backend in (*backends, ours)
+                }
             timings = time_in_turns(contenders, rounds=rounds, on_turn=on_turn)
             speeds += [
                 Speed(
                     model=model,
-                    backend=name,
-                    precision=used,
+                    backend=backend.name,
+                    precision=backend.precision,
                     batch_size=size,
                     frames_per_second=count / timing.round_seconds,
                     p50_ms=1000 * timing.call_seconds(50),
                     p99_ms=1000 * timing.call_seconds(99),
-                    speed_up=timing.speed_up_over(next(iter(timings.values()))),
+                    speed_up=timing.speed_up_over(timings[FULL, rivals[0]]),
                 )
-                for (model, name, used), timing in timings.items()
+                for (model, backend), timing in timings.items()
             ]
-    return speeds
+    return ModelResult(manifest.source, manifest.p_encoder, interleave, threads, rounds, speeds)
+
+
+def _open_rivals(bundle: Bundle, batch_size: int, gpu: str | None) -> list[Backend]:
+    """SigLIP's own library, for a SigLIP, and then our eager module."""
+    if gpu and not torch.cuda.is_available():
+        raise BackendError("This torch cannot use the GPU, so there is no rival.", "Install one with CUDA.")
+    vit = rebuild_vision(bundle).half().to(gpu) if gpu else rebuild_vision(bundle)
+    kinds = [TransformersBackend, EagerBackend] if vit.config.pooling == "attention" else [EagerBackend]
+    return [kind(vit, precision="fp16" if gpu else "fp32", batch_size=batch_size) for kind in kinds]
 
 
 def siglip_tower(vision: VisionConfig) -> Any:
@@ -115,39 +143,23 @@ def siglip_tower(vision: VisionConfig) -> Any:
     return library.SiglipVisionModel(config).eval()
 
 
-class TransformersBackend:
-    """A backend over transformers that runs only the full pass, with the device and dtype of `like`."""
+class TransformersBackend(EagerBackend):
+    """Runs only the full pass, with the shape, device and dtype of its ViT."""
 
     name = "transformers"
 
-    def __init__(self, vision: VisionConfig, *, like: torch.Tensor, precision: str, batch_size: int) -> None:
-        self.precision, self.batch_size = precision, batch_size
-        self._like, self._tower = like, siglip_tower(vision).to(like.device, like.dtype)
+    def __init__(self, vit: ViT, *, precision: str, batch_size: int) -> None:
+        super().__init__(vit, precision=precision, batch_size=batch_size)
+        self._tower = siglip_tower(vit.config).to(vit.device, vit.patch_positions.dtype)
 
-    def submit(
-        self, step: Step, inputs: Mapping[str, Sequence[Array]], slots: Sequence[int]
-    ) -> Future[Floats]:
-        with torch.inference_mode():
-            pixels = torch.from_numpy(np.stack(inputs["pixels"])).to(self._like.device).permute(0, 3, 1, 2)
-            features = self._tower(pixels.to(self._like.dtype) / 127.5 - 1).pooler_output
-            done: Future[Floats] = Future()
-            done.set_result(torch.nn.functional.normalize(features.float()).cpu().numpy())
-        return done
-
-    def release(self, slot: int) -> None:
-        """It keeps no state."""
-
-    def close(self) -> None:
-        """It holds nothing but its weights."""
+    def _full_pass(self, pixels: torch.Tensor) -> torch.Tensor:
+        scaled = pixels.permute(0, 3, 1, 2).to(self._vit.patch_positions.dtype) / 127.5 - 1
+        return torch.nn.functional.normalize(self._tower(scaled).pooler_output.float())
 
 
-# By pooling. A model that has none here is timed against our own module alone.
-LIBRARY_RIVALS = {"attention": TransformersBackend}
-
-
-def plot_speed(speeds: list[Speed], title: str, path: Path) -> None:
+def plot_speed(result: ModelResult, path: Path) -> None:
     curves: dict[tuple[str, str], list[Speed]] = defaultdict(list)
-    for speed in speeds:
+    for speed in result.results:
         curves[speed.model, speed.backend].append(speed)
     with saved_figure(path, 9, 3.6) as figure:
         latency, rate = figure.subplots(1, 2)
@@ -162,4 +174,4 @@ def plot_speed(speeds: list[Speed], title: str, path: Path) -> None:
             axes.set_xticks(sizes, [str(size) for size in sizes])
             axes.minorticks_off()
         latency.legend(frameon=False)
-        figure.suptitle(title)
+        figure.suptitle(result.title)

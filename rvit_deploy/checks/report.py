@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +23,7 @@ _EQUAL_TIME = 1.25
 _MOST_VIDEOS = 6
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Agreement:
     query: str
     best_iou: float  # of the best moment with the full ViT's best
@@ -90,12 +90,8 @@ def summarise(trials: Sequence[Trial], queries: Sequence[str]) -> Summary:
 
 def agreement(query: str, found: list[Moment], expected: list[Moment]) -> Agreement:
     """Compare two lists of top moments. Both must be non-empty and sorted best first."""
-    return Agreement(
-        query=query,
-        best_iou=_iou(found[0], expected[0]),
-        top_found=sum(any(_iou(one, other) >= SAME_MOMENT_IOU - 1e-9 for one in found) for other in expected),
-        top_total=len(expected),
-    )
+    matched = sum(any(_iou(one, other) >= SAME_MOMENT_IOU - 1e-9 for one in found) for other in expected)
+    return Agreement(query, _iou(found[0], expected[0]), top_found=matched, top_total=len(expected))
 
 
 def _top_moments(runs: list[Run], query: int) -> list[Moment]:
@@ -112,26 +108,25 @@ def _iou(a: Moment, b: Moment) -> float:
     return temporal_iou((a.start_seconds, a.end_seconds), (b.start_seconds, b.end_seconds))
 
 
+@dataclass
 class VerifyReport:
-    def __init__(
-        self,
-        trials: Sequence[Trial],
-        *,
-        queries: Sequence[str],
-        reference_precision: str,
-        unreadable: list[dict[str, str]],
-        min_cosine: float | None,
-    ) -> None:
-        self._reference_precision, self._unreadable = reference_precision, unreadable
-        self._min_cosine = min_cosine
-        self._videos = [(trial, summarise([trial], queries)) for trial in trials]
-        self._pooled = summarise(trials, queries) if trials else None
+    """What `verify` found. It has `passed` unless a video was unreadable, or below `min_cosine`."""
+
+    trials: Sequence[Trial] = field(repr=False)
+    queries: Sequence[str]
+    reference_precision: str
+    unreadable: list[dict[str, str]]
+    min_cosine: float | None
+
+    def __post_init__(self) -> None:
+        self._videos = [(trial, summarise([trial], self.queries)) for trial in self.trials]
+        self._pooled = summarise(self.trials, self.queries) if self.trials else None
         self.below = [
             (trial.video, summary.chosen.mean_cosine)
             for trial, summary in self._videos
-            if min_cosine is not None and summary.chosen.mean_cosine < min_cosine - TIE
+            if self.min_cosine is not None and summary.chosen.mean_cosine < self.min_cosine - TIE
         ]
-        self.passed = not self.below and not unreadable
+        self.passed = not self.below and not self.unreadable
 
     def as_json(self) -> str:
         videos = [
@@ -142,10 +137,10 @@ class VerifyReport:
         ]
         whole = {
             "passed": self.passed,
-            "min_cosine": self._min_cosine,
+            "min_cosine": self.min_cosine,
             "below_min_cosine": [video for video, _ in self.below],
-            "unreadable": self._unreadable,
-            "reference_precision": self._reference_precision,
+            "unreadable": self.unreadable,
+            "reference_precision": self.reference_precision,
             "pooled": asdict(self._pooled) if self._pooled else None,
             "videos": videos,
         }
@@ -155,7 +150,7 @@ class VerifyReport:
         if self._pooled is None:
             return "No video could be read."
         used = self._videos[0][0].metadata["settings"]
-        lines = [f"Cosine to the full ViT in {self._reference_precision}, on {used['backend']}", _HEADER]
+        lines = [f"Cosine to the full ViT in {self.reference_precision}, on {used['backend']}", _HEADER]
         for trial, summary in self._videos:
             lines += _rows(trial.video, summary)
         if len(self._videos) > 1:
@@ -168,10 +163,10 @@ class VerifyReport:
         if len(self._videos) > 1:
             wins = sum(summary.interpolation_wins for _, summary in self._videos)
             lines.append(f"Interpolation wins on {wins} of {len(self._videos)} videos.")
-        if used["precision"] != self._reference_precision:
+        if used["precision"] != self.reference_precision:
             lines.append(f"The chosen settings and interpolation both run in {used['precision']}.")
-        if self._unreadable:
-            lines.append(f"Videos that could not be read, and are in no figure: {len(self._unreadable)}.")
+        if self.unreadable:
+            lines.append(f"Videos that could not be read, and are in no figure: {len(self.unreadable)}.")
         return "\n".join(lines)
 
 
@@ -221,10 +216,8 @@ def plot_verification(trials: Sequence[Trial], path: Path) -> None:
             axes.plot(times, ours, "C0", linewidth=1.2, label="chosen settings")
             axes.plot(times[trial.kinds == "I"], ours[trial.kinds == "I"], "C0|", label="I-frame")
             axes.plot(times[ours.argmin()], ours.min(), "C3o", label="worst frame")
-            axes.set_title(
-                f"{Path(trial.video).name}: mean {ours.mean():.4f}, interpolation {rival.mean():.4f}",
-                loc="left",
-            )
+            title = f"{Path(trial.video).name}: mean {ours.mean():.4f}, interpolation {rival.mean():.4f}"
+            axes.set_title(title, loc="left")
             axes.set(xlabel="seconds", ylabel="cosine to the full ViT")
             axes.ticklabel_format(useOffset=False)
         figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)

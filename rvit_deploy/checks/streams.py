@@ -13,7 +13,7 @@ import numpy as np
 
 from rvit_deploy.backends import MAX_LANES
 from rvit_deploy.encoder import Encoder
-from rvit_deploy.errors import OptionError
+from rvit_deploy.errors import OptionError, mention
 from rvit_deploy.options import FrameOptions
 from rvit_deploy.utils import check_count, check_number
 from rvit_deploy.video import describe_source_file, source_name
@@ -45,19 +45,15 @@ class StreamsResult:
     each: tuple[Delays, ...]
 
     def describe(self) -> str:
-        rows = [*((str(number), each) for number, each in enumerate(self.each, 1)), ("all", self.total)]
-        return "\n".join(
-            [
-                f"{self.streams} streams for {self.seconds:g} s at {self.fps:g} frames a second, with a "
-                f"longest wait of {self.max_delay_seconds:g} s: {self.cores_per_stream:.3f} cores for each",
-                f"The {self.schedule} schedule, in {self.precision}",
-                "stream    frames   dropped    p50 ms    p99 ms",
-                *(
-                    f"{name:6}{d.frames:10}{d.dropped_frames:10}{d.p50_ms:10.0f}{d.p99_ms:10.0f}"
-                    for name, d in rows
-                ),
-            ]
-        )
+        lines = [
+            f"{self.streams} streams for {self.seconds:g} s at {self.fps:g} frames a second, with a "
+            f"longest wait of {self.max_delay_seconds:g} s: {self.cores_per_stream:.3f} cores for each",
+            f"The {self.schedule} schedule, in {self.precision}",
+            "stream    frames   dropped    p50 ms    p99 ms",
+        ]
+        for name, row in [*enumerate(self.each, 1), ("all", self.total)]:
+            lines += [f"{name:<6}{row.frames:10}{row.dropped_frames:10}{row.p50_ms:10.0f}{row.p99_ms:10.0f}"]
+        return "\n".join(lines)
 
 
 def measure_streams(
@@ -71,7 +67,7 @@ def measure_streams(
 ) -> StreamsResult:
     """Each camera plays `video` in real time, over again if it is shorter than `seconds`."""
     if check_count("streams", streams) > MAX_LANES:
-        raise OptionError(f"streams cannot be {streams}. One encoder takes at most {MAX_LANES}.")
+        raise OptionError(f"{mention('streams')} cannot be {streams}.", f"Give {MAX_LANES} at most.")
     seconds = check_number("seconds", seconds, least=0.1)
     if describe_source_file(video) is None:
         raise OptionError(f"{source_name(video)} is no file. The cameras need a video file to play.")

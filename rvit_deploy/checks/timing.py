@@ -12,7 +12,7 @@ import numpy as np
 
 from rvit_deploy.backends import Backend
 from rvit_deploy.bundle import PEncoder, VisionConfig
-from rvit_deploy.runtime import Batcher, Lane
+from rvit_deploy.runtime import Batcher
 from rvit_deploy.schedules import PlannedFrame, Planner
 from rvit_deploy.utils import Floats, Pixels
 
@@ -20,6 +20,7 @@ Name = TypeVar("Name", bound=Hashable)
 
 # One round's calls. Each returns once its result is on the host.
 Calls: TypeAlias = Sequence[Callable[[], object]]
+Frames: TypeAlias = Sequence[PlannedFrame]
 
 
 @dataclass
@@ -67,7 +68,7 @@ def frames_per_round(batch_size: int, interleave: int) -> int:
 
 def plan_frames(
     pictures: Sequence[Pixels], count: int, vision: VisionConfig, *, kept: int, interleave: int
-) -> list[PlannedFrame]:
+) -> Frames:
     """Plan frames ahead of the timing: in `encode`, planning runs concurrently in the decoder's thread."""
     p_encoder: PEncoder = "residual" if vision.residual_widths else "cached"
     planner = Planner(grid=vision.grid, kept=kept, p_encoder=p_encoder, keep="change")
@@ -75,21 +76,15 @@ def plan_frames(
 
 
 @contextmanager
-def batch_calls(
-    backend: Backend, frames: Sequence[PlannedFrame], batch_size: int, *, in_order: bool
-) -> Iterator[Calls]:
-    """One call for each `batch_size` output frames. Leaving the block closes the backend."""
-    with closing(Batcher(backend, in_order=in_order)) as batcher, batcher.lane() as lane:
-        yield split_into_calls(batcher, lane, frames, batch_size)
+def batch_calls(backend: Backend, vision: VisionConfig) -> Iterator[Callable[[Frames, int], Calls]]:
+    """Gives what turns frames and a batch size into calls. Leaving the block closes the backend."""
+    with closing(Batcher(backend, in_order=not vision.residual_widths)) as batcher, batcher.lane() as lane:
 
+        def run(frames: Frames) -> list[Floats]:
+            results = [lane.put(frame) for frame in frames]
+            batcher.flush()
+            return [result.result() for result in results]
 
-def split_into_calls(batcher: Batcher, lane: Lane, frames: Sequence[PlannedFrame], batch_size: int) -> Calls:
-    """As `batch_calls`, but on an open batcher, so that several contenders can share a backend."""
-    starts = range(0, len(frames), batch_size)
-    return [partial(_run, batcher, lane, frames[start : start + batch_size]) for start in starts]
-
-
-def _run(batcher: Batcher, lane: Lane, frames: Sequence[PlannedFrame]) -> list[Floats]:
-    results = [lane.put(frame) for frame in frames]
-    batcher.flush()
-    return [result.result() for result in results]
+        yield lambda frames, size: [
+            partial(run, frames[at : at + size]) for at in range(0, len(frames), size)
+        ]

@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +12,17 @@ import numpy as np
 
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import VideoError
-from rvit_deploy.features import Features, Query
+from rvit_deploy.features import Features
 from rvit_deploy.grounding import Similarity, compare_pieces
-from rvit_deploy.options import SCHEDULE_OPTIONS, EncoderOptions, SourceOptions, among
+from rvit_deploy.options import SCHEDULE_OPTIONS, EncoderOptions, RunOptions, SourceOptions, among
 from rvit_deploy.runtime import Progress, Settings
-from rvit_deploy.utils import SAMPLE_VIDEO, Array, Floats, check_count
+from rvit_deploy.utils import SAMPLE_VIDEO, Array, Floats
 
 # By precision: an I-feature with a lower cosine to the full ViT's means that the picture has changed.
 _SAME_PICTURE = {"fp32": 0.9999, "fp16": 0.99, "int8": 0.9}
-_ROWS_AT_ONCE = 1024
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Run:
     """The results of one way of encoding a video. Features are not kept, so a large folder fits in memory."""
 
@@ -45,23 +44,28 @@ class Trial:
 
 
 class Verifier:
-    """Runs trials. `reference` may be `encoder`. Each embeds the queries itself, in its own precision."""
+    """Runs trials, with every timed graph loaded and warmed up. `cleanup` closes its encoders."""
 
-    def __init__(
-        self,
-        encoder: Encoder,
-        reference: Encoder,
-        options: SourceOptions,
-        *,
-        reference_precision: str,
-        texts: Sequence[str],
-        images: Sequence[Path],
-    ) -> None:
-        self._encoder, self._reference, self._options = encoder, reference, options
-        self.reference_precision = reference_precision
-        self._queries: dict[Encoder, list[Query]] = {
+    def __init__(self, cleanup: ExitStack, options: RunOptions, texts: list[str], images: list[Path]) -> None:
+        arguments, self._options = among(EncoderOptions, options), among(SourceOptions, options)
+        self._reference = self._encoder = encoder = cleanup.enter_context(Encoder(**arguments))
+        settings = encoder.pipeline.settings(self._options)
+        used = _warm_up(encoder, settings, 0 if settings.options["interleave"] == 0 else 1)
+        _warm_up(encoder, settings, 0)
+        graphs = encoder.pipeline.manifest.graphs
+        self.reference_precision = next(
+            each for each in ("fp32", "fp16", used["precision"]) if each in graphs
+        )
+        if self.reference_precision != used["precision"]:
+            arguments |= {"backend": used["backend"], "precision": self.reference_precision}
+            if used["backend"] != "tensorrt":
+                arguments["engine_cache"] = None
+            self._reference = cleanup.enter_context(Encoder(**arguments))
+            _warm_up(self._reference, settings, 0)
+        # Each encoder embeds the queries itself, in its own precision.
+        self._queries = {
             each: each.encode_text(texts) + each.encode_image(images, fit=options.get("fit"))
-            for each in dict.fromkeys((encoder, reference))
+            for each in dict.fromkeys((encoder, self._reference))
         }
         self.queries = [query.text for query in self._queries[encoder]]
 
@@ -83,19 +87,13 @@ class Verifier:
             _check_unchanged(dense, full)
         passes = passes_for(chosen.metadata["cost"], len(full))
         if passes < len(full):  # only for its time: sampling at a lower rate would miss the last frame
-            sparse: SourceOptions = {
-                "fps": min(passes * (1 - 1e-9) / full.metadata["duration_seconds"], full.fps)
-            }
-            _, rival_seconds = _timed(self._encoder, source, every_frame | sparse, progress)
+            fps = min(passes * (1 - 1e-9) / full.metadata["duration_seconds"], full.fps)
+            _, rival_seconds = _timed(self._encoder, source, every_frame | {"fps": fps}, progress)
         rival = replace(dense, features=interpolate(dense.features, passes))
 
         def run(features: Features, encoder: Encoder, cost: float, seconds: float) -> Run:
-            return Run(
-                cosines=_cosines(features, full),
-                cost=cost,
-                seconds=seconds,
-                similarities=compare_pieces([features], self._queries[encoder]),
-            )
+            similarities = compare_pieces([features], self._queries[encoder])
+            return Run(_cosines(features, full), cost, seconds, similarities)
 
         return Trial(
             video=full.source,
@@ -106,29 +104,6 @@ class Verifier:
             full=run(full, self._reference, 1.0, full_seconds),
             rival=run(rival, self._encoder, passes / len(full), rival_seconds),
         )
-
-
-@contextmanager
-def open_verifier(
-    arguments: EncoderOptions, options: SourceOptions, *, texts: Sequence[str], images: Sequence[Path]
-) -> Iterator[Verifier]:
-    """A Verifier with every timed graph loaded and warmed up. `arguments` are those of Encoder."""
-    with ExitStack() as cleanup:
-        reference = encoder = cleanup.enter_context(Encoder(**arguments))
-        settings = encoder.pipeline.settings(options)
-        used = _warm_up(encoder, settings, 0 if settings.options["interleave"] == 0 else 1).metadata[
-            "settings"
-        ]
-        _warm_up(encoder, settings, 0)
-        graphs = encoder.pipeline.manifest.graphs
-        precision = next(each for each in ("fp32", "fp16", used["precision"]) if each in graphs)
-        if precision != used["precision"]:
-            same_backend: EncoderOptions = {"backend": used["backend"], "precision": precision}
-            if used["backend"] != "tensorrt":
-                same_backend["engine_cache"] = None
-            reference = cleanup.enter_context(Encoder(**arguments | same_backend))
-            _warm_up(reference, settings, 0)
-        yield Verifier(encoder, reference, options, reference_precision=precision, texts=texts, images=images)
 
 
 def _cosines(features: Features, full: Features) -> Array:
@@ -151,18 +126,13 @@ def _check_unchanged(features: Features, full: Features) -> None:
         )
 
 
-def _warm_up(encoder: Encoder, settings: Settings, interleave: int) -> Features:
-    """Encode two frames of the embedded clip, which warms up both the graphs and the decoder."""
+def _warm_up(encoder: Encoder, settings: Settings, interleave: int) -> Any:
+    """Encode two frames of the embedded clip, for the graphs and the decoder. Gives the settings used."""
+    keep = settings.options["keep"] if "keep" in settings.given else None
     video = settings.video
-    return encoder.encode(
-        SAMPLE_VIDEO,
-        fps=2,
-        end=1,
-        interleave=interleave,
-        keep=settings.options["keep"] if "keep" in settings.given else None,
-        decoder=video.decoder,
-        motion_reader=video.motion_reader,
-    )
+    alike: dict[str, Any] = {"keep": keep, "decoder": video.decoder, "motion_reader": video.motion_reader}
+    features = encoder.encode(SAMPLE_VIDEO, fps=2, end=1, interleave=interleave, **alike)
+    return features.metadata["settings"]
 
 
 def _timed(
@@ -180,15 +150,10 @@ def passes_for(cost: float, frames: int) -> int:
 
 def interpolate(full_features: Floats, passes: int) -> Floats:
     """`[T, D]` unit rows, made from only `passes` evenly spaced rows, the first and last among them."""
-    frames = len(full_features)
-    passes = min(check_count("passes", passes), frames)
-    known = np.rint(np.linspace(0, frames - 1, passes)).astype(np.intp)
-    place = np.interp(np.arange(frames), known, np.arange(passes))
-    before, after = known[np.floor(place).astype(np.intp)], known[np.ceil(place).astype(np.intp)]
-    share = (place % 1).astype(np.float32)[:, None]
-    unit: Floats = np.empty(full_features.shape, np.result_type(full_features, share))
-    for start in range(0, frames, _ROWS_AT_ONCE):  # so that a long video's features are copied only once
-        part = slice(start, start + _ROWS_AT_ONCE)
-        rows = (1 - share[part]) * full_features[before[part]] + share[part] * full_features[after[part]]
-        unit[part] = rows / np.linalg.norm(rows, axis=1, keepdims=True)
+    known = np.rint(np.linspace(0, len(full_features) - 1, passes)).astype(np.intp)
+    unit = np.repeat(full_features[:1], len(full_features), axis=0)
+    for before, after in pairwise(known):
+        weight = np.linspace(0, 1, after - before + 1, dtype=np.float32)[:, None]
+        rows = (1 - weight) * full_features[before] + weight * full_features[after]
+        unit[before : after + 1] = rows / np.linalg.norm(rows, axis=1, keepdims=True)
     return unit

@@ -2,16 +2,17 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Unpack
 
 from rvit_deploy.batch import Paths, find_files, reads_once
 from rvit_deploy.checks.report import VerifyReport, plot_verification
-from rvit_deploy.checks.trials import open_verifier
+from rvit_deploy.checks.trials import Verifier
 from rvit_deploy.errors import OptionError, VideoError
-from rvit_deploy.options import EncoderOptions, RunOptions, SourceOptions, among, validated
+from rvit_deploy.options import RunOptions, validated
 from rvit_deploy.plots.figure import check_plot_path
 from rvit_deploy.runtime import Progress
 from rvit_deploy.utils import check_number, logger
@@ -61,12 +62,9 @@ def verify(
     texts = [query] if isinstance(query, str) else list(query)
     images = list(map(Path, [image] if isinstance(image, str | os.PathLike) else image))
     trials, unreadable = [], []
-    with (
-        _without_repeated_warnings(),
-        open_verifier(
-            among(EncoderOptions, options), among(SourceOptions, options), texts=texts, images=images
-        ) as verifier,
-    ):
+    with ExitStack() as cleanup:
+        _log_each_message_once(cleanup)
+        verifier = Verifier(cleanup, options, texts, images)
         for source in sources:
             try:
                 with progress(Path(source_name(source)).name) as on_seconds:
@@ -74,13 +72,7 @@ def verify(
             except VideoError as error:
                 logger.error("%s", error)
                 unreadable.append({"video": source_name(source), "error": str(error)})
-    report = VerifyReport(
-        trials,
-        queries=verifier.queries,
-        reference_precision=verifier.reference_precision,
-        unreadable=unreadable,
-        min_cosine=min_cosine,
-    )
+    report = VerifyReport(trials, verifier.queries, verifier.reference_precision, unreadable, min_cosine)
     for video, mean in report.below:
         logger.error("%s has a mean cosine of %.6f, below the least, %s.", video, mean, min_cosine)
     if plot and trials:
@@ -88,18 +80,13 @@ def verify(
     return report
 
 
-@contextmanager
-def _without_repeated_warnings() -> Iterator[None]:
-    """Log each warning once, though a video is read several times and by up to two encoders."""
-    said: set[str] = set()
+def _log_each_message_once(cleanup: ExitStack) -> None:
+    """A video is read several times, and by up to two encoders, and each would repeat the warnings."""
+    counts = Counter[str]()
 
     def is_new(record: logging.LogRecord) -> bool:
-        new = record.getMessage() not in said
-        said.add(record.getMessage())
-        return new
+        counts[record.getMessage()] += 1
+        return counts[record.getMessage()] == 1
 
     logger.addFilter(is_new)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_new)
+    cleanup.callback(logger.removeFilter, is_new)

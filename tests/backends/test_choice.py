@@ -11,9 +11,9 @@ import pytest
 
 from rvit_deploy import BackendError, Encoder, OptionError
 from rvit_deploy.backends import NoGpuError, choice, open_backend
-from rvit_deploy.backends.cuda import onnx_executor
-from rvit_deploy.backends.cuda import probe as wheels
+from rvit_deploy.backends.cuda import onnx_executor, probe
 from rvit_deploy.backends.tensorrt import bindings, build
+from rvit_deploy.backends.tensorrt.plans import PlanError, Plans
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.checks import doctor
 from rvit_deploy.utils import SAMPLE_VIDEO
@@ -120,7 +120,7 @@ def test_auto_says_what_it_passed_over(cached_bundle, usable, caplog):
 def test_auto_prefers_tensorrt_when_its_plans_are_ready(cached_bundle, usable, monkeypatch):
     usable.update(choice.GPU_BACKENDS)
     assert auto(cached_bundle)[0] == "cuda"
-    monkeypatch.setattr(choice, "plan_states", lambda *_: {"i": SimpleNamespace(state="ready")})
+    monkeypatch.setattr(Plans, "find", Plans.name)
     assert auto(cached_bundle)[0] == "tensorrt"
 
 
@@ -129,8 +129,7 @@ def test_auto_warns_when_it_passes_over_plans_that_were_built(
     cached_bundle, usable, monkeypatch, caplog, state, warns
 ):
     usable.update(choice.GPU_BACKENDS)
-    plan = SimpleNamespace(state=state, cause="It is old", remedy="rvit-deploy build")
-    monkeypatch.setattr(choice, "plan_states", lambda *_: {"i": plan})
+    monkeypatch.setattr(Plans, "find", raising(PlanError("It is old.", "Run: rvit-deploy build", state)))
     with caplog.at_level(logging.WARNING):
         assert auto(cached_bundle)[0] == "cuda"
     assert ("not TensorRT: It is old. Run: rvit-deploy build" in caplog.text) == warns
@@ -250,7 +249,7 @@ def test_only_a_wheel_for_a_later_major_cuda_counts(cli, usable, monkeypatch, dr
         requires = ['nvidia-cuda-runtime~=13.0; extra == "cuda"']
         return SimpleNamespace(version=installed[name], requires=requires) if name in installed else None
 
-    monkeypatch.setattr(wheels, "_find", find)
+    monkeypatch.setattr(probe, "_find", find)
     monkeypatch.setattr(doctor, "find_gpu", lambda index: replace(GPU, driver_version=driver))
     assert examined(cli)[1]["driver"]["status"] == status
 

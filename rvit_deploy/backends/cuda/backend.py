@@ -1,7 +1,7 @@
 """The GPU backend, over any executor: self-checks, batch splitting and out-of-memory recovery."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import cache, partial
 
@@ -10,10 +10,10 @@ import numpy as np
 from rvit_deploy.backends import self_check
 from rvit_deploy.backends.cuda.protocols import Device, Executor
 from rvit_deploy.backends.cuda.scheduler import Scheduler
-from rvit_deploy.backends.protocol import MAX_LANES, Step, role_of
+from rvit_deploy.backends.protocol import MAX_LANES, Inputs, Step, role_of
 from rvit_deploy.bundle import Manifest, Role, roles
 from rvit_deploy.errors import BackendError, mention
-from rvit_deploy.utils import Array, Floats, logger
+from rvit_deploy.utils import Floats, logger
 
 DEFAULT_BATCH_SIZE = 64
 
@@ -21,6 +21,7 @@ DEFAULT_BATCH_SIZE = 64
 class GpuBackend:
     def __init__(
         self,
+        name: str,
         device: Device,
         executor: Executor,
         manifest: Manifest,
@@ -29,7 +30,7 @@ class GpuBackend:
         precision: str,
         batch_size: int,
     ) -> None:
-        self.name, self.precision, self.batch_size = executor.name, precision, batch_size
+        self.name, self.precision, self.batch_size = name, precision, batch_size
         self._device, self._manifest, self._reference = device, manifest, cache(reference)
         self._checks: dict[Role, tuple[float, int]] = {}  # the worst cosine, and its batch size
         self._closed = False
@@ -39,9 +40,7 @@ class GpuBackend:
         except MemoryError as error:
             raise self._out_of_memory() from error
 
-    def submit(
-        self, step: Step, inputs: Mapping[str, Sequence[Array]], slots: Sequence[int]
-    ) -> Future[Floats]:
+    def submit(self, step: Step, inputs: Inputs, slots: Sequence[int]) -> Future[Floats]:
         if self._closed:
             raise BackendError(f"This {self.name} backend is closed.")
         role = role_of(step, slots, self._manifest.p_encoder)
@@ -64,7 +63,7 @@ class GpuBackend:
             with self._device.current():
                 self._scheduler.close()
 
-    def _check_p_step(self, inputs: Mapping[str, Sequence[Array]], slots: Sequence[int]) -> None:
+    def _check_p_step(self, inputs: Inputs, slots: Sequence[int]) -> None:
         """Validate slots and positions on the host: a bad index would overwrite another group's state."""
         self._scheduler.pool.find(slots)
         positions, patches = np.array(inputs["positions"]), self._manifest.vision.patches
@@ -87,7 +86,7 @@ class GpuBackend:
         reference = self._reference()
         try:
             checks = {
-                each: self_check.worst_cosine(each, sizes[each], self._manifest, reference, self._run_check)
+                each: self_check.worst_cosine(each, sizes[each], self._manifest, reference, self._launch)
                 for each in together
             }
         finally:
@@ -109,9 +108,7 @@ class GpuBackend:
                 f"Try {remedy} {mention('backend')}.",
             )
 
-    def _start(
-        self, role: Role, inputs: Mapping[str, Sequence[Array]], slots: Sequence[int]
-    ) -> Future[Floats]:
+    def _start(self, role: Role, inputs: Inputs, slots: Sequence[int]) -> Future[Floats]:
         result = _Result(inputs, self._manifest.vision.feature_size)
         while True:
             try:
@@ -123,15 +120,11 @@ class GpuBackend:
                     raise self._out_of_memory() from error
             self._halve()  # out here, where the traceback no longer holds the executor's memory
 
-    def _run_check(
-        self, role: Role, inputs: Mapping[str, Sequence[Array]], slots: Sequence[int]
-    ) -> Future[Floats]:
-        return self._launch(role, inputs, slots, _Result(inputs, self._manifest.vision.feature_size))
-
     def _launch(
-        self, role: Role, inputs: Mapping[str, Sequence[Array]], slots: Sequence[int], result: "_Result"
+        self, role: Role, inputs: Inputs, slots: Sequence[int], result: "_Result | None" = None
     ) -> Future[Floats]:
         """Queue the rows that `result` does not yet wait for, in parts that the graph can take."""
+        result = result or _Result(inputs, self._manifest.vision.feature_size)
         stage = self._scheduler.load(role)
         while result.queued < result.rows:
             part = slice(result.queued, min(result.queued + stage.capacity, result.rows))
@@ -158,7 +151,7 @@ class GpuBackend:
 class _Result:
     """Collects the parts of one call, which arrive in order."""
 
-    def __init__(self, inputs: Mapping[str, Sequence[Array]], feature_size: int) -> None:
+    def __init__(self, inputs: Inputs, feature_size: int) -> None:
         self.rows, self.queued = len(next(iter(inputs.values()))), 0
         self._features = np.empty((self.rows, feature_size), np.float32)
         self.future: Future[Floats] = Future()

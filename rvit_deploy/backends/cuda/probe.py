@@ -161,7 +161,4 @@ def _cuda_major(wheel: str) -> int:
 
 
 def _find(wheel: str) -> metadata.Distribution | None:
-    try:
-        return metadata.distribution(wheel)
-    except metadata.PackageNotFoundError:
-        return None
+    return next(iter(metadata.distributions(name=wheel)), None)

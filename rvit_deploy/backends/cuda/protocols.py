@@ -1,14 +1,18 @@
 """What the scheduler needs of the CUDA driver, and of the library that runs a graph."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from rvit_deploy.backends.cuda.probe import Gpu
-from rvit_deploy.bundle import Manifest, Role
-from rvit_deploy.utils import Array
+from rvit_deploy.bundle import Port, Role
+from rvit_deploy.errors import BackendError, RvitError
+from rvit_deploy.utils import Array, logger
 
 BLOCK_THREADS = 256
+_NO_MEMORY = re.compile(r"out ?of ?memory|failed to allocate|ALLOC_FAILED|smaller than requested", re.I)
 
 Event: TypeAlias = Any
 # Queues work on a stream, and does not wait for it.
@@ -62,31 +66,50 @@ class Device(Protocol):
     def synchronize_stream(self, stream: int) -> None: ...
 
 
+@dataclass(kw_only=True)
+class GraphSetup:
+    """One graph to load, and the stream that will run it. All that it takes is freed when `owner` closes."""
+
+    device: Device
+    role: Role
+    precision: str  # its own: a graph of the fp16 set may have stayed in FP32
+    inputs: list[Port]
+    outputs: list[Port]
+    stream: int
+    owner: ExitStack
+    captures: bool  # whether to run it as CUDA graphs
+
+    def stop_capturing(self, error: Exception) -> None:
+        self.captures = False
+        logger.warning("Going on without CUDA graphs for %s, which slows small batches. %s", self.role, error)
+
+
 class Program(Protocol):
-    """One graph, loaded for one stream."""
+    """A loaded graph."""
 
     max_batch_size: int | None
 
     def bind(self, sizes: Sequence[int], addresses: Mapping[str, int]) -> dict[int, Launch]:
-        """Prepare to run each batch size at these addresses, as a CUDA graph if the device has them.
+        """Prepare to run each batch size at these addresses, as a CUDA graph if its setup `captures`.
 
         It is called once, with the largest size first. No other work is under way, and the inputs hold valid
         values, so it may run the graph. What it returns must neither allocate nor capture.
         """
 
 
-class Executor(Protocol):
-    """Loads graphs. Out of device memory is a MemoryError, here and in its programs' calls."""
-
-    name: str
-
-    def load(self, role: Role, stream: int, owner: ExitStack) -> Program:
-        """Load one graph for `stream`. It is freed when `owner` closes."""
+# Loads a graph. Out of device memory is a MemoryError, here and in the program's calls.
+Executor: TypeAlias = Callable[[GraphSetup], Program]
 
 
-def graph_precision(manifest: Manifest, role: Role, precision: str) -> str:
-    """The precision that one graph really has: a graph of the fp16 set may have stayed in FP32.
-
-    The manifest of an in-memory module lists no graphs, and gives `precision` itself.
-    """
-    return manifest.graphs[precision][role].precision if manifest.graphs else precision
+@contextmanager
+def translated_errors(library: str, kind: type[Exception]) -> Iterator[None]:
+    """Turn a library's errors of this kind into the MemoryError or BackendError that an executor owes."""
+    try:
+        yield
+    except (RvitError, MemoryError):
+        raise
+    except kind as error:
+        cause = " ".join(str(error).split())
+        if _NO_MEMORY.search(f"{type(error).__name__} {cause}"):
+            raise MemoryError(cause) from error
+        raise BackendError(f"{library} failed on the GPU: {cause[:400]}") from error

@@ -1,19 +1,20 @@
 """Chains upload, I, P and download on four streams. docs/development.md draws the order."""
 
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from queue import Queue
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
-from rvit_deploy.backends.cuda.protocols import Device, Executor, graph_precision
+from rvit_deploy.backends.cuda.protocols import Device, Executor, GraphSetup
 from rvit_deploy.backends.cuda.slots import SlotPool
 from rvit_deploy.backends.cuda.stage import SLOTS, RingEntry, Stage, batch_sizes
+from rvit_deploy.backends.protocol import Inputs
 from rvit_deploy.bundle import Manifest, Role, input_ports, output_ports, state_ports
 from rvit_deploy.errors import BackendError
-from rvit_deploy.utils import Array, Floats
+from rvit_deploy.utils import DaemonPool, Floats
 
 # Takes a batch's features, in a buffer that is reused once it returns, or the error in their place.
 Delivery: TypeAlias = Callable[[Floats | Exception], None]
@@ -31,11 +32,11 @@ class Scheduler:
         self.halved, self._batch_size = False, batch_size
         self._device, self._executor, self._manifest = device, executor, manifest
         self._precision = precision
-        self._state = state_ports(manifest, graph_precision(manifest, "p", precision))
+        self._state = state_ports(manifest, self._own_precision("p"))
         self._stages: dict[Role, Stage] = {}
         self._stage_owner = ExitStack()
-        self._in_flight: Queue[tuple[Stage, RingEntry, int, Delivery] | None] = Queue()
-        self._deliverer: threading.Thread | None = None
+        self._deliverer = DaemonPool(1, "rvit-delivery")
+        self._last_delivery: Future[None] | None = None
         with ExitStack() as owner:
             self._streams = [device.create_stream(owner) for _ in range(4)]
             self._upload, self._i, self._p, self._download = self._streams
@@ -59,9 +60,7 @@ class Scheduler:
                 raise
         return self._stages[role]
 
-    def launch(
-        self, stage: Stage, inputs: Mapping[str, Sequence[Array]], slots: Sequence[int], deliver: Delivery
-    ) -> None:
+    def launch(self, stage: Stage, inputs: Inputs, slots: Sequence[int], deliver: Delivery) -> None:
         """Queue one batch, waiting only while the ring is full. If it raises, the batch may be sent again."""
         rows = len(next(iter(inputs.values())))
         addresses = self.pool.find(slots) if stage.state_in.ports else self.pool.claim(slots)
@@ -75,10 +74,7 @@ class Scheduler:
             self._drain()  # what was queued may still read the entry
             stage.ring.put(entry)
             raise
-        if self._deliverer is None:
-            self._deliverer = threading.Thread(target=self._deliver, name="rvit-delivery", daemon=True)
-            self._deliverer.start()
-        self._in_flight.put((stage, entry, rows, deliver))
+        self._last_delivery = self._deliverer.submit(partial(self._deliver, stage, entry, rows, deliver))
 
     def halve(self) -> None:
         """Free every graph; each loads again with half its capacity. The slots keep their state."""
@@ -88,9 +84,7 @@ class Scheduler:
     def close(self) -> None:
         with self._owner:
             self._unload()
-            if self._deliverer:
-                self._in_flight.put(None)
-                self._deliverer.join()
+            self._deliverer.close()
 
     def _unload(self) -> None:
         """Freeing memory may wait for the whole device, so only closing and running out of memory do it."""
@@ -98,23 +92,28 @@ class Scheduler:
         self._stages.clear()
         self._stage_owner.close()
 
+    def _own_precision(self, role: Role) -> str:
+        graphs = self._manifest.graphs  # the manifest of an in-memory module lists none
+        return graphs[self._precision][role].precision if graphs else self._precision
+
     def _create_stage(self, role: Role, owner: ExitStack) -> Stage:
-        stream = self._i if role in ("i", "i_cached") else self._p
-        program = self._executor.load(role, stream, owner)
+        precision = self._own_precision(role)
+        setup = GraphSetup(
+            device=self._device,
+            role=role,
+            precision=precision,
+            inputs=input_ports(self._manifest, role, precision),
+            outputs=output_ports(self._manifest, role, precision),
+            stream=self._i if role in ("i", "i_cached") else self._p,
+            owner=owner,
+            captures=self._device.has_graphs,
+        )
+        program = self._executor(setup)
         capacity = min(self._batch_size, program.max_batch_size or self._batch_size)
         if role in ("i_cached", "p"):
             capacity = min(capacity, int(self._device.gpu.memory_bytes * _STATE_SHARE / self.pool.slot_bytes))
-        precision = graph_precision(self._manifest, role, self._precision)
-        return Stage(
-            self._device,
-            program,
-            stream,
-            inputs=input_ports(self._manifest, role, precision),
-            outputs=output_ports(self._manifest, role, precision),
-            state=self._state,
-            sizes=batch_sizes(role, max(1, capacity // 2 if self.halved else capacity)),
-            owner=owner,
-        )
+        sizes = batch_sizes(role, max(1, capacity // 2 if self.halved else capacity))
+        return Stage(setup, program, self._state, sizes)
 
     def _enqueue(self, stage: Stage, entry: RingEntry, rows: int, size: int, *, keeps_state: bool) -> None:
         device, stream = self._device, stage.stream
@@ -154,23 +153,21 @@ class Scheduler:
             self.pool.move(stage.state_out, rows, self._p, to_slots=True, **where)
         self._device.record(self._slots_used, self._p)
 
-    def _deliver(self) -> None:
-        while batch := self._in_flight.get():
-            stage, entry, rows, deliver = batch
-            try:
-                with self._device.current():
-                    self._device.synchronize_event(entry.downloaded)
-            except Exception as error:  # whatever went wrong, the caller must not wait for ever
-                deliver(error)
-            else:
-                deliver(entry.host_features[:rows])
-            finally:
-                stage.ring.put(entry)
-                self._in_flight.task_done()
+    def _deliver(self, stage: Stage, entry: RingEntry, rows: int, deliver: Delivery) -> None:
+        try:
+            with self._device.current():
+                self._device.synchronize_event(entry.downloaded)
+        except Exception as error:  # whatever went wrong, the caller must not wait for ever
+            deliver(error)
+        else:
+            deliver(entry.host_features[:rows])
+        finally:
+            stage.ring.put(entry)
 
     def _drain(self) -> None:
         """Synchronise our four streams, not the whole device. A fault is left for the next call to raise."""
-        self._in_flight.join()
+        if self._last_delivery:
+            self._last_delivery.result()
         for stream in self._streams:
             with suppress(BackendError):
                 self._device.synchronize_stream(stream)

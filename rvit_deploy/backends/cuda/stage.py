@@ -7,7 +7,7 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from rvit_deploy.backends.cuda.protocols import Device, Program
+from rvit_deploy.backends.cuda.protocols import Device, GraphSetup, Program
 from rvit_deploy.bundle import Port, Role
 from rvit_deploy.utils import Array
 
@@ -81,31 +81,20 @@ class Stage:
     affects another, and their results are never read.
     """
 
-    def __init__(
-        self,
-        device: Device,
-        program: Program,
-        stream: int,
-        *,
-        inputs: Sequence[Port],
-        outputs: Sequence[Port],
-        state: Sequence[Port],
-        sizes: Sequence[int],
-        owner: ExitStack,
-    ) -> None:
-        capacity = sizes[-1]
-        self.stream, self.sizes, self.capacity = stream, sizes, capacity
+    def __init__(self, setup: GraphSetup, program: Program, state: list[Port], sizes: list[int]) -> None:
+        device, owner, capacity = setup.device, setup.owner, sizes[-1]
+        self.stream, self.sizes, self.capacity = setup.stream, sizes, capacity
         # The largest input comes last, so that one copy takes all that a batch needs and little more.
-        from_host = sorted((port for port in inputs if port not in state), key=row_bytes)
+        from_host = sorted((port for port in setup.inputs if port not in state), key=row_bytes)
         self.inputs = Layout([SLOTS, *from_host], capacity)
-        self.state_in = Layout([port for port in inputs if port in state], capacity)
-        self.features = Layout(outputs[:1], capacity)
-        self.state_out = Layout(outputs[1:], capacity)
+        self.state_in = Layout([port for port in setup.inputs if port in state], capacity)
+        self.features = Layout(setup.outputs[:1], capacity)
+        self.state_out = Layout(setup.outputs[1:], capacity)
         self.addresses: dict[str, int] = {}
         for layout in (self.inputs, self.state_in, self.features, self.state_out):
             if layout.ports:
                 layout.address = device.allocate(layout.size_bytes, owner)
-                device.zero(layout.address, layout.size_bytes, stream)
+                device.zero(layout.address, layout.size_bytes, self.stream)
                 self.addresses |= {name: layout.address + offset for name, offset in layout.offsets.items()}
         self.slots_address = self.addresses.pop(SLOTS.name)
         self.ring: SimpleQueue[RingEntry] = SimpleQueue()

@@ -1,22 +1,26 @@
 """Builds a bundle's missing or stale plans, under a file lock on their folder."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from rvit_deploy.backends.cuda.probe import Gpu, NoGpuError, check_driver, find_gpu
-from rvit_deploy.backends.tensorrt import plans
 from rvit_deploy.backends.tensorrt.bindings import load_tensorrt
-from rvit_deploy.backends.tensorrt.compiler import Compiler, Progress
+from rvit_deploy.backends.tensorrt.compiler import Progress, compile_plan
+from rvit_deploy.backends.tensorrt.plans import (
+    LOCK,
+    MAX_BATCH_SIZE,
+    EngineCache,
+    PlanError,
+    Plans,
+    gpu_precision,
+)
 from rvit_deploy.bundle import Bundle, Role, roles
-from rvit_deploy.errors import BackendError, OptionError, OutputError
-from rvit_deploy.utils import check_count, check_threads, check_writable, logger, staged_file
-
-LARGEST_BATCH_SIZE = 4096
+from rvit_deploy.errors import BackendError, OutputError, mention
+from rvit_deploy.utils import check_threads, check_writable, logger
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Outcome:
     role: Role
     path: Path
@@ -52,84 +56,50 @@ def build_plans(
     *,
     gpu: Gpu | None,
     precision: str | None = None,
-    engine_cache: plans.EngineCache = None,
+    engine_cache: EngineCache = None,
     max_batch_size: int | None = None,
     force: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> list[Outcome]:
     """Build the plans that are not ready. Without `max_batch_size`, a ready plan of any size will do."""
-    library, folder = load_tensorrt(), plans.plan_folder(bundle, engine_cache)
-    precision = plans.gpu_precision(bundle, precision)
+    plans = Plans(load_tensorrt(), bundle, gpu_precision(bundle, precision), gpu, engine_cache)
     if gpu:
-        check_driver(gpu, library.name.lower())
-    size = plans.MAX_BATCH_SIZE if max_batch_size is None else check_count("max_batch_size", max_batch_size)
-    if size > LARGEST_BATCH_SIZE:
-        raise OptionError(f"max_batch_size cannot be {size}. Give at most {LARGEST_BATCH_SIZE}.")
+        check_driver(gpu, plans.library.name.lower())
 
     def up_to_date(role: Role) -> Outcome | None:
-        if force:
-            return None
-        found = plans.plan_state(bundle, role, precision, gpu, library, engine_cache)
-        if found.path and found.state == "ready" and max_batch_size in (None, found.max_batch_size):
-            return Outcome(role=role, path=found.path, built=False)
+        with suppress(PlanError):
+            if not force and (name := plans.find(role)) and max_batch_size in (None, name.max_batch_size):
+                return Outcome(role, plans.path(name), built=False)
         return None
 
     def build(role: Role) -> Outcome:
-        name = plans.plan_name(bundle, role, precision, gpu, library, size)
-        logger.info("Building %s with %s.", bundle.graph(role, precision).file, library)
-        compiler = Compiler(
-            library=library,
-            gpu=gpu,
-            max_batch_size=size,
-            timing_cache=folder / name.timing_cache,
-            threads=check_threads(threads),
-            progress=progress,
-        )
-        plan = compiler.build(bundle, role, precision)
-        path = _publish(plan.data, name, folder)
-        return Outcome(role=role, path=path, built=True, fused_attention=plan.fused_attention)
+        name = plans.name(role, max_batch_size or MAX_BATCH_SIZE)
+        logger.info("Building %s with %s.", bundle.graph(role, plans.precision).file, plans.library)
+        plan, fused = compile_plan(plans, role, name.max_batch_size, check_threads(threads), progress)
+        return Outcome(role, plans.publish(name, plan), built=True, fused_attention=fused)
 
     # Looked for before the lock too, so that a read-only folder whose plans are ready is no fault.
     ready = {role: up_to_date(role) for role in roles(bundle.manifest)}
-    with nullcontext() if all(ready.values()) else _locked(folder):
+    with nullcontext() if all(ready.values()) else _lock(plans.folder):
         return [outcome or up_to_date(role) or build(role) for role, outcome in ready.items()]
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _lock(folder: Path) -> AbstractContextManager[object]:
     """Lock the folder for a whole build. A second process waits, and then finds the plans ready.
 
     It guards the timing cache too, and two builders on one GPU would spoil each other's timings.
     """
     from filelock import FileLock, Timeout
 
-    remedy = "Give --engine-cache a folder that can be written."
-    lock = FileLock(folder / plans.LOCK)
+    lock, remedy = FileLock(folder / LOCK), f"Give {mention('engine_cache')} a folder that can be written."
     try:
         check_writable(folder)
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            logger.info("Waiting for another build in %s.", folder)
-            lock.acquire()
+        with suppress(Timeout):
+            return lock.acquire(timeout=0)
+        logger.info("Waiting for another build in %s.", folder)
+        return lock.acquire()
     except OutputError as error:
-        raise OutputError(f"{error} {remedy}") from error
+        raise OutputError(str(error), remedy) from error
     except OSError as error:
-        raise OutputError(f"Cannot lock {folder / plans.LOCK}: {error.strerror}. {remedy}") from error
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def _publish(plan: memoryview, name: plans.PlanName, folder: Path) -> Path:
-    """Write the plan, and remove those that it replaces. Others stay: other machines may share the folder."""
-    name = name.holding(plan)
-    with staged_file(folder / str(name)) as stream:
-        stream.write(plan)
-    for other in plans.list_plans(folder):
-        if other != name and other.serves_as(name):
-            with suppress(OSError):
-                (folder / str(other)).unlink()
-    return folder / str(name)
+        raise OutputError(f"Cannot lock {folder / LOCK}: {error.strerror}.", remedy) from error

@@ -5,129 +5,107 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from rvit_deploy.backends.cuda.probe import Gpu, use_gpu
 from rvit_deploy.backends.tensorrt.bindings import TensorRt
-from rvit_deploy.backends.tensorrt.plans import read_cache, write_cache
-from rvit_deploy.bundle import Bundle, GraphEntry, Role, input_ports
-from rvit_deploy.errors import BackendError
+from rvit_deploy.backends.tensorrt.plans import Plans, read_cache, write_cache
+from rvit_deploy.bundle import Role, input_ports
+from rvit_deploy.errors import BackendError, mention
 
 # Called with the name of the builder's present phase, its steps that are done, and all its steps.
 Progress: TypeAlias = Callable[[str, int, int], object]
 
 
-@dataclass(frozen=True)
-class BuiltPlan:
-    data: memoryview
-    fused_attention: int | None  # how many layers; None where the library's log does not tell
+def compile_plan(
+    plans: Plans, role: Role, max_batch_size: int, threads: int, progress: Progress | None
+) -> tuple[memoryview, int | None]:
+    """The plan, and how many attention layers it fuses, if the library's log tells. Hold the folder's lock.
+
+    It is built in a worker thread: in this one, Ctrl-C would be swallowed by a callback.
+    """
+    monitor = _monitor(plans.library.module, progress)
+
+    def work() -> tuple[memoryview, int | None]:
+        with use_gpu(plans.gpu) if plans.gpu else nullcontext():
+            return _compile(plans, role, max_batch_size, threads, monitor)
+
+    with ThreadPoolExecutor(1, thread_name_prefix="rvit-build") as pool:
+        try:
+            return pool.submit(work).result()
+        except BaseException as error:
+            monitor.stopped_by = error
+            raise
 
 
-@dataclass(frozen=True, kw_only=True)
-class Compiler:
-    """The settings of a build. The caller must hold the lock on the timing cache."""
-
-    library: TensorRt
-    gpu: Gpu | None
-    max_batch_size: int
-    timing_cache: Path
-    threads: int
-    progress: Progress | None
-
-    def build(self, bundle: Bundle, role: Role, precision: str) -> BuiltPlan:
-        """Build one plan, in a worker thread: in this one, Ctrl-C would be swallowed by a callback."""
-        monitor = _monitor(self.library.module, self.progress)
-
-        def work() -> BuiltPlan:
-            with use_gpu(self.gpu) if self.gpu else nullcontext():
-                return self._build(bundle, role, precision, monitor)
-
-        with ThreadPoolExecutor(1, thread_name_prefix="rvit-build") as pool:
-            try:
-                return pool.submit(work).result()
-            except BaseException as error:
-                monitor.stopped_by = error
-                raise
-
-    def _build(self, bundle: Bundle, role: Role, precision: str, monitor: Any) -> BuiltPlan:
-        trt, graph = self.library.module, bundle.graph(role, precision)
-        with self.library.listening() as transcript:
-            try:
-                builder = trt.Builder(self.library.log)
-            except TypeError as error:  # how the bindings report a null pointer
-                raise BackendError(f"{self.library} could not start: {transcript.cause}.") from error
-            builder.max_threads = self.threads
-            # Precision comes from the graph. TensorRT 10 needs to be told so, and 11 knows no other way.
-            network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-            parser = trt.OnnxParser(network, self.library.log)  # owns the weights until the build ends
-            self._parse(parser, bundle, graph)
-            sum_in_fp32(trt, network)
-
-            config = builder.create_builder_config()
-            # TF32 rounds as coarsely as FP16, and an FP16 graph's FP32 layers are those that cannot bear it.
-            config.clear_flag(trt.BuilderFlag.TF32)
-            if self.library.is_rtx:
-                self._configure_rtx(config)
-            self._add_profile(builder, config, bundle, role)
-            # TensorRT-RTX times nothing while it builds, and has deprecated the cache.
-            timings = None if self.library.is_rtx else self._load_timings(config)
-            config.progress_monitor = monitor
-
-            transcript.errors.clear()
-            plan = builder.build_serialized_network(network, config)
-            if monitor.stopped_by:
-                raise monitor.stopped_by
-            if plan is None:
-                remedy = " Try a smaller --max-batch-size." if transcript.out_of_memory else ""
-                raise BackendError(
-                    f"{self.library} could not build {graph.file}: {transcript.cause}.{remedy}"
-                )
-            self._save_timings(timings)
-        layers = transcript.layers
-        fused = len(re.findall(r"^Name: [^,]*mha", layers, re.M)) if layers and self.library.is_rtx else None
-        return BuiltPlan(memoryview(plan), fused)
-
-    def _parse(self, parser: Any, bundle: Bundle, graph: GraphEntry) -> None:
+def _compile(
+    plans: Plans, role: Role, max_batch_size: int, threads: int, monitor: Any
+) -> tuple[memoryview, int | None]:
+    library, bundle, trt = plans.library, plans.bundle, plans.library.module
+    graph, timing_cache = bundle.graph(role, plans.precision), plans.folder / plans.name(role).timing_cache
+    with library.listening() as transcript:
+        try:
+            builder = trt.Builder(library.log)
+        except TypeError as error:  # how the bindings report a null pointer
+            raise BackendError(f"{library} could not start: {transcript.cause}.") from error
+        builder.max_threads = threads
+        # Precision comes from the graph. TensorRT 10 needs to be told so, and 11 knows no other way.
+        network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        parser = trt.OnnxParser(network, library.log)  # owns the weights until the build ends
         bundle.verified(graph.weights)
         if not parser.parse_from_file(str(bundle.verified(graph.file))):
-            cause = (
-                " ".join(str(parser.get_error(0)).split())[:300] if parser.num_errors else "no cause given"
-            )
-            raise BackendError(f"{self.library} could not read {bundle.path / graph.file}: {cause}")
+            transcript.errors[:] = [str(parser.get_error(0))] if parser.num_errors else []
+            raise BackendError(f"{library} could not read {bundle.path / graph.file}: {transcript.cause}.")
+        sum_in_fp32(trt, network)
 
-    def _configure_rtx(self, config: Any) -> None:
-        trt = self.library.module
-        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or no CUDA graph can capture it
-        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # logs the layers, to count fused ones
-        if self.gpu:
-            target = self.library.rtx_target(self.gpu.compute_capability)
-            config.num_compute_capabilities = 1
-            if target is None or not config.set_compute_capability(target, 0):
-                raise BackendError(
-                    f'{self.library} does not support {self.gpu}. Install TensorRT: pip install ".[tensorrt]"'
-                )
-
-    def _add_profile(self, builder: Any, config: Any, bundle: Bundle, role: Role) -> None:
+        config = builder.create_builder_config()
+        # TF32 rounds as coarsely as FP16, and an FP16 graph's FP32 layers are those that cannot bear it.
+        config.clear_flag(trt.BuilderFlag.TF32)
+        if library.is_rtx:
+            _configure_rtx(library, config, plans.gpu)
         # Queries mostly come alone. A batch of frames is shared between the I graph and the P graph.
-        usual = 1 if role == "text" else (self.max_batch_size + 1) // 2
+        usual = 1 if role == "text" else (max_batch_size + 1) // 2
         profile = builder.create_optimization_profile()
         for port in input_ports(bundle.manifest, role):
-            profile.set_shape(port.name, *((rows, *port.shape) for rows in (1, usual, self.max_batch_size)))
+            profile.set_shape(port.name, *((rows, *port.shape) for rows in (1, usual, max_batch_size)))
         if config.add_optimization_profile(profile) < 0:
-            raise BackendError(f"{self.library} refused batches of 1 to {self.max_batch_size}.")
+            raise BackendError(f"{library} refused batches of 1 to {max_batch_size}.")
+        # TensorRT-RTX times nothing while it builds, and has deprecated the cache.
+        timings = None if library.is_rtx else _load_timings(config, timing_cache)
+        config.progress_monitor = monitor
 
-    def _load_timings(self, config: Any) -> Any:
-        for candidate in dict.fromkeys((read_cache(self.timing_cache), b"")):
-            timings = config.create_timing_cache(candidate)
-            if timings is not None and config.set_timing_cache(timings, False):
-                return timings
-        return None
-
-    def _save_timings(self, timings: Any) -> None:
+        transcript.errors.clear()
+        plan = builder.build_serialized_network(network, config)
+        if monitor.stopped_by:
+            raise monitor.stopped_by
+        if plan is None:
+            remedy = f"Try a smaller {mention('max_batch_size')}." if transcript.out_of_memory else ""
+            raise BackendError(f"{library} could not build {graph.file}: {transcript.cause}.", remedy)
         if timings is not None and (serialized := timings.serialize()) is not None:
-            write_cache(self.timing_cache, bytes(serialized))
+            write_cache(timing_cache, bytes(serialized))
+    layers = transcript.layers
+    fused = len(re.findall(r"^Name: [^,]*mha", layers, re.M)) if layers and library.is_rtx else None
+    return memoryview(plan), fused
+
+
+def _configure_rtx(library: TensorRt, config: Any, gpu: Gpu | None) -> None:
+    trt = library.module
+    config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or no CUDA graph can capture it
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # logs the layers, to count fused ones
+    if gpu:
+        target = library.rtx_target(gpu.compute_capability)
+        config.num_compute_capabilities = 1
+        if target is None or not config.set_compute_capability(target, 0):
+            raise BackendError(f'{library} does not support {gpu}. For TensorRT: pip install ".[tensorrt]"')
+
+
+def _load_timings(config: Any, path: Path) -> Any:
+    for candidate in dict.fromkeys((read_cache(path), b"")):
+        timings = config.create_timing_cache(candidate)
+        if timings is not None and config.set_timing_cache(timings, False):
+            return timings
+    return None
 
 
 def _monitor(trt: Any, progress: Progress | None) -> Any:

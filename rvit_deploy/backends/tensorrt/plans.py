@@ -8,25 +8,25 @@ import hashlib
 import os
 import re
 import shlex
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, Self, TypeAlias
+from typing import Self, TypeAlias
 
 from rvit_deploy.backends.cuda.probe import Gpu
 from rvit_deploy.backends.tensorrt.bindings import TensorRt
-from rvit_deploy.bundle import Bundle, Role, describe_file, roles
+from rvit_deploy.bundle import Bundle, Role, describe_file
 from rvit_deploy.errors import BackendError, OptionError, mention
 from rvit_deploy.utils import staged_file
 
 EngineCache: TypeAlias = str | os.PathLike[str] | None
-State: TypeAlias = Literal["ready", "missing", "stale", "cut"]
 
 MAX_BATCH_SIZE = 64
 # What TensorRT-RTX builds for when it is given no GPU: all that it supports from Ampere on.
 PORTABLE = "sm80up"
 LOCK = ".build.lock"
 _DIGITS = 12
-# Marks an FP16 plan whose matrix products sum in FP32, with TF32 off. Earlier releases' plans lack it.
+# Marks an FP16 plan whose matrix products sum in FP32, with TF32 off. One without it is stale.
 _FP32_SUMS = "_sum32"
 _NAME = re.compile(r"(\w+)\.(\w+)\.(sm\w+)\.(.+)\.b([1-9]\d*)\.([0-9a-f]{12})\.([0-9a-f]{12})\.plan")
 
@@ -42,8 +42,8 @@ class PlanName:
     content: str = ""
 
     def __str__(self) -> str:
-        target = f"{self.architecture}.{self.library}.b{self.max_batch_size}"
-        return f"{self.role}.{self.precision}.{target}.{self.graph}.{self.content}.plan"
+        profile = f"{self.architecture}.{self.library}.b{self.max_batch_size}"
+        return f"{self.role}.{self.precision}.{profile}.{self.graph}.{self.content}.plan"
 
     @classmethod
     def parse(cls, name: str) -> Self | None:
@@ -56,31 +56,108 @@ class PlanName:
     def timing_cache(self) -> str:
         return f"{self.architecture}.{self.library}.timing-cache"
 
+    @property
+    def target(self) -> str:
+        return f"{self.architecture}, {self.library}, {self.precision}"
+
     def runtime_cache(self, gpu: Gpu) -> str:
         """TensorRT-RTX's kernels for this plan. They fit one model of GPU, even if the plan is portable."""
         return f"{self.role}.{self.precision}.{_gpu_model(gpu)}.{self.library}.{self.graph}.runtime-cache"
-
-    def holding(self, plan: bytes | memoryview) -> Self:
-        """This name, with the checksum of `plan`."""
-        return replace(self, content=hashlib.sha256(plan).hexdigest()[:_DIGITS])
 
     def serves_as(self, other: "PlanName") -> bool:
         """Whether both are of one graph, architecture and library."""
         return replace(self, max_batch_size=other.max_batch_size, content=other.content) == other
 
 
-@dataclass(frozen=True, kw_only=True)
-class PlanState:
-    role: Role
-    state: State
-    path: Path | None = None  # of the plan, if it is ready or cut
-    max_batch_size: int | None = None  # likewise
-    cause: str | None = None  # None when ready
-    remedy: str | None = None  # the command that builds it; None when ready
+class PlanError(BackendError):
+    """A plan that is not ready. Its `state` is missing, stale or cut."""
+
+    def __init__(self, cause: str, remedy: str = "", state: str = "missing") -> None:
+        super().__init__(cause, remedy)
+        self.state = state
 
 
-def plan_folder(bundle: Bundle, engine_cache: EngineCache) -> Path:
-    return bundle.folder if engine_cache is None else Path(engine_cache)
+@dataclass(frozen=True)
+class Plans:
+    """A bundle's plans for one precision, GPU and library. With no GPU, TensorRT-RTX's portable ones."""
+
+    library: TensorRt
+    bundle: Bundle
+    precision: str
+    gpu: Gpu | None
+    engine_cache: EngineCache
+
+    @property
+    def folder(self) -> Path:
+        return self.bundle.folder if self.engine_cache is None else Path(self.engine_cache)
+
+    def name(self, role: Role, max_batch_size: int = MAX_BATCH_SIZE) -> PlanName:
+        graph, files = self.bundle.graph(role, self.precision), self.bundle.manifest.files
+        checksums = files[graph.file].sha256 + files[graph.weights].sha256
+        # TensorRT times its kernels on the GPU that builds. TensorRT-RTX chooses them when it loads the plan.
+        target = _architecture if self.library.is_rtx else _gpu_model
+        return PlanName(
+            role=role,
+            precision=graph.precision + _FP32_SUMS * (graph.precision == "fp16"),
+            architecture=target(self.gpu) if self.gpu else PORTABLE,
+            library=f"{self.library.name.lower()}-{self.library.version}",
+            max_batch_size=max_batch_size,
+            graph=hashlib.sha256(checksums.encode()).hexdigest()[:_DIGITS],
+        )
+
+    def path(self, name: PlanName) -> Path:
+        return self.folder / str(name)
+
+    def remedy(self, name: PlanName) -> str:
+        command = build_command(self.bundle, self.precision, self.gpu, self.engine_cache, name.max_batch_size)
+        return f"Run: {command}"
+
+    def find(self, role: Role) -> PlanName:
+        """The graph's plan, with its checksum verified. Raises a PlanError if none is ready."""
+        wanted = self.name(role)
+        accepted = [wanted]
+        capability = self.gpu.compute_capability if self.gpu else (0, 0)
+        if self.library.is_rtx and capability >= (8, 0) and self.library.rtx_target(capability) is not None:
+            accepted.append(replace(wanted, architecture=PORTABLE))
+        precisions = (wanted.precision, wanted.precision.removesuffix(_FP32_SUMS))
+        try:
+            present = [name for name in self._list() if name.role == role and name.precision in precisions]
+            fitting = [name for target in accepted for name in present if name.serves_as(target)]
+            if ready := next(filter(self._is_whole, fitting), None):
+                return ready
+        except OSError as error:
+            raise BackendError(f"Cannot read {error.filename or self.folder}: {error.strerror}.") from error
+
+        place = self.bundle.path if self.engine_cache is None else self.folder
+        closest = max(fitting or present, key=lambda name: name.graph == wanted.graph, default=wanted)
+        if fitting:
+            raise PlanError(f"{place / str(closest)} is cut short or altered.", self.remedy(closest), "cut")
+        cause = f"{place} has no {role} engine for this GPU ({wanted.target})"
+        if not present:
+            raise PlanError(f"{cause}.", self.remedy(wanted))
+        other = f"for {closest.target}" if closest.graph == wanted.graph else "of another model or export"
+        raise PlanError(f"{cause}, only one {other}.", self.remedy(closest), "stale")
+
+    def publish(self, name: PlanName, plan: bytes | memoryview) -> Path:
+        """Write a plan, and remove those that it replaces. Others stay: machines may share the folder."""
+        name = replace(name, content=hashlib.sha256(plan).hexdigest()[:_DIGITS])
+        with staged_file(self.path(name)) as stream:
+            stream.write(plan)
+        for other in self._list():
+            if other != name and other.serves_as(name):
+                with suppress(OSError):
+                    self.path(other).unlink()
+        return self.path(name)
+
+    def _list(self) -> list[PlanName]:
+        files = sorted(self.folder.iterdir()) if self.folder.is_dir() else []
+        return [name for file in files if (name := PlanName.parse(file.name))]
+
+    def _is_whole(self, name: PlanName) -> bool:
+        try:
+            return describe_file(self.path(name)).sha256.startswith(name.content)
+        except FileNotFoundError:  # a broken link, or a build has just replaced it
+            return False
 
 
 def _architecture(gpu: Gpu) -> str:
@@ -93,54 +170,12 @@ def _gpu_model(gpu: Gpu) -> str:
     return "_".join([_architecture(gpu), *words, f"{gpu.multiprocessors}sm"])
 
 
-def plan_name(
-    bundle: Bundle,
-    role: Role,
-    precision: str,
-    gpu: Gpu | None,
-    library: TensorRt,
-    max_batch_size: int = MAX_BATCH_SIZE,
-) -> PlanName:
-    graph = bundle.graph(role, precision)
-    checksums = "".join(bundle.manifest.files[name].sha256 for name in (graph.file, graph.weights))
-    # TensorRT times its kernels on the GPU that builds. TensorRT-RTX chooses them when it loads the plan.
-    target = _architecture if library.is_rtx else _gpu_model
-    return PlanName(
-        role=role,
-        precision=graph.precision + _FP32_SUMS * (graph.precision == "fp16"),
-        architecture=target(gpu) if gpu else PORTABLE,
-        library=f"{library.name.lower()}-{library.version}",
-        max_batch_size=max_batch_size,
-        graph=hashlib.sha256(checksums.encode()).hexdigest()[:_DIGITS],
-    )
-
-
 def is_build_output(name: str) -> bool:
     """Whether building or loading a plan made this file. A killed process may leave a partial one."""
     return name == LOCK or bool(
         _NAME.fullmatch(name)
         or re.fullmatch(r"sm.+\.timing-cache|\w+\.\w+\.sm.+\.runtime-cache|\.rvit-\w+\.partial", name)
     )
-
-
-def list_plans(folder: Path) -> list[PlanName]:
-    try:
-        return [name for path in sorted(folder.iterdir()) if (name := PlanName.parse(path.name))]
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    except OSError as error:
-        raise BackendError(f"Cannot read {folder}: {error.strerror}.") from error
-
-
-def is_whole(folder: Path, name: PlanName) -> bool:
-    """Whether the plan's bytes match the checksum in its name."""
-    path = folder / str(name)
-    try:
-        return describe_file(path).sha256.startswith(name.content)
-    except FileNotFoundError:  # a broken link, or a build has just replaced it
-        return False
-    except OSError as error:
-        raise BackendError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def build_command(
@@ -167,19 +202,15 @@ def default_precision(bundle: Bundle) -> str:
 
 
 def check_precision(bundle: Bundle, precision: str) -> str:
-    if precision not in bundle.manifest.graphs:
-        manifest = bundle.manifest
-        cause = f"{bundle.path} has no {precision} graphs, only {', '.join(manifest.graphs)}."
-        if precision not in ("fp32", "fp16", "int8"):
-            raise OptionError(cause)
-        flags = ["--backbone", manifest.source, "--p-encoder", manifest.p_encoder, "-o", str(bundle.path)]
-        command = shlex.join(
-            ["rvit-deploy", "export", *flags, "--precision", ",".join([*manifest.graphs, precision])]
-        )
-        raise OptionError(
-            f"{cause}\nTo add them, run this, with any other flags that made the bundle: {command}"
-        )
-    return precision
+    manifest = bundle.manifest
+    if precision in manifest.graphs:
+        return precision
+    cause = f"{bundle.path} has no {precision} graphs, only {', '.join(manifest.graphs)}."
+    if precision in ("fp32", "fp16", "int8"):
+        words = ["rvit-deploy", "export", "--backbone", manifest.source, "--p-encoder", manifest.p_encoder]
+        words += ["-o", str(bundle.path), "--precision", ",".join([*manifest.graphs, precision])]
+        cause += f"\nTo add them, run this, with any other flags that made the bundle: {shlex.join(words)}"
+    raise OptionError(cause)
 
 
 def gpu_precision(bundle: Bundle, precision: str | None) -> str:
@@ -187,56 +218,6 @@ def gpu_precision(bundle: Bundle, precision: str | None) -> str:
     if precision not in ("fp32", "fp16"):
         raise OptionError("A GPU runs fp32 or fp16.", f"For {precision}, use {mention('backend', 'cpu')}.")
     return precision
-
-
-def plan_state(
-    bundle: Bundle, role: Role, precision: str, gpu: Gpu | None, library: TensorRt, engine_cache: EngineCache
-) -> PlanState:
-    """Find one graph's plan and verify its checksum. With no GPU, look for TensorRT-RTX's portable plan."""
-    folder, wanted = plan_folder(bundle, engine_cache), plan_name(bundle, role, precision, gpu, library)
-    accepted = [wanted]
-    capability = gpu.compute_capability if gpu else (0, 0)
-    if library.is_rtx and capability >= (8, 0) and library.rtx_target(capability) is not None:
-        accepted.append(replace(wanted, architecture=PORTABLE))
-    precisions = (wanted.precision, wanted.precision.removesuffix(_FP32_SUMS))
-    present = [name for name in list_plans(folder) if name.role == role and name.precision in precisions]
-    fitting = [name for target in accepted for name in present if name.serves_as(target)]
-    if name := next((name for name in fitting if is_whole(folder, name)), None):
-        return PlanState(
-            role=role, state="ready", path=folder / str(name), max_batch_size=name.max_batch_size
-        )
-
-    place = bundle.path if engine_cache is None else folder
-    closest = max(fitting or present, key=lambda name: name.graph == wanted.graph, default=wanted)
-    remedy = build_command(bundle, precision, gpu, engine_cache, closest.max_batch_size)
-    if fitting:
-        return PlanState(
-            role=role,
-            state="cut",
-            path=folder / str(closest),
-            max_batch_size=closest.max_batch_size,
-            cause=f"{place / str(closest)} is cut short or altered",
-            remedy=remedy,
-        )
-    cause = f"{place} has no {role} engine for this GPU ({wanted.architecture}, {library})"
-    if closest.graph != wanted.graph:
-        cause += ", only one of another model or export"
-    elif closest.precision != wanted.precision:
-        cause += ", only one from an earlier release, which may sum in FP16"
-    elif gpu and present and (closest.architecture, closest.library) == (_architecture(gpu), wanted.library):
-        cause += f", only one from an earlier release, for an unknown {closest.architecture} GPU"
-    elif present:
-        cause += f", only one for {closest.architecture} and {closest.library}"
-    return PlanState(role=role, state="stale" if present else "missing", cause=cause, remedy=remedy)
-
-
-def plan_states(
-    bundle: Bundle, precision: str, gpu: Gpu | None, library: TensorRt, engine_cache: EngineCache
-) -> dict[Role, PlanState]:
-    return {
-        role: plan_state(bundle, role, precision, gpu, library, engine_cache)
-        for role in roles(bundle.manifest)
-    }
 
 
 def read_cache(path: Path) -> bytes:

@@ -1,15 +1,16 @@
 """The benchmark baseline: the ViT in plain eager PyTorch, as a user would run it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rvit_deploy.backends.protocol import MAX_LANES, Step
+from rvit_deploy.backends.protocol import MAX_LANES, Inputs, Step
 from rvit_deploy.model.towers import ViT
-from rvit_deploy.utils import Array, Floats
+from rvit_deploy.utils import Floats
 
 
 class EagerBackend:
@@ -23,13 +24,11 @@ class EagerBackend:
         self._cached = not vit.config.residual_widths
         self._pool: list[Tensor] = []
 
-    def submit(
-        self, step: Step, inputs: Mapping[str, Sequence[Array]], slots: Sequence[int]
-    ) -> Future[Floats]:
+    def submit(self, step: Step, inputs: Inputs, slots: Sequence[int]) -> Future[Floats]:
         with torch.inference_mode():
             batch = {name: torch.from_numpy(np.stack(rows)).to(self._device) for name, rows in inputs.items()}
             if not slots:
-                features = self._vit(batch["pixels"])
+                features = self._full_pass(batch["pixels"])
             elif step == "I":
                 features = self._i_step(batch["pixels"], torch.tensor(slots, device=self._device))
             else:
@@ -43,6 +42,9 @@ class EagerBackend:
 
     def close(self) -> None:
         self._pool.clear()
+
+    def _full_pass(self, pixels: Tensor) -> Tensor:
+        return cast(Tensor, self._vit(pixels))
 
     def _i_step(self, pixels: Tensor, slots: Tensor) -> Tensor:
         features, *state = self._vit.i_cached(pixels) if self._cached else 2 * [self._vit(pixels)]

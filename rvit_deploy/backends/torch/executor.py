@@ -1,8 +1,10 @@
 """The `torch` executor: runs the torch modules for the GPU scheduler. It needs a CUDA build of torch."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,16 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from rvit_deploy.backends.cuda.probe import Gpu
-from rvit_deploy.backends.cuda.protocols import Device, Launch, Program, graph_precision
+from rvit_deploy.backends.cuda.protocols import GraphSetup, Launch, translated_errors
 from rvit_deploy.backends.cuda.stage import row_bytes
-from rvit_deploy.bundle import Manifest, Port, Role, input_ports, output_ports
+from rvit_deploy.bundle import PEncoder, Port, Role
 from rvit_deploy.errors import BackendError
 from rvit_deploy.model.towers import StepModule
 from rvit_deploy.model.transformer import Block
-from rvit_deploy.utils import logger
 
 # torch allows one capture at a time in a process, and cannot empty its cache during one.
 _capturing = threading.RLock()
+_explained = partial(translated_errors, "torch", RuntimeError)
 
 
 def check_torch(gpu: Gpu) -> None:
@@ -45,76 +47,49 @@ def borrow_bytes(address: int, size_bytes: int, device: torch.device) -> Tensor:
     return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
 
 
+@dataclass
 class TorchExecutor:
-    """`build(role)` returns a module that the executor may modify. The image graphs share one."""
+    build: Callable[[Role], nn.Module]  # gives a module that this may modify; the image graphs share one
+    p_encoder: PEncoder
+    _towers: dict[tuple[bool, str], nn.Module] = field(default_factory=dict)
 
-    name = "torch"
-
-    def __init__(
-        self, device: Device, manifest: Manifest, precision: str, build: Callable[[Role], nn.Module]
-    ) -> None:
-        self._device, self._manifest, self._precision, self._build = device, manifest, precision, build
-        self._towers: dict[tuple[bool, str], nn.Module] = {}
-
-    def load(self, role: Role, stream: int, owner: ExitStack) -> Program:
-        manifest, place = self._manifest, torch_device(self._device.gpu)
-        precision = graph_precision(manifest, role, self._precision)
+    def __call__(self, setup: GraphSetup) -> "TorchProgram":
+        place = torch_device(setup.device.gpu)
         # cuBLAS keeps a workspace for each stream, which other code can make torch free. That of a stream
         # that only ever captures lies in the graphs' own pool, where it stays.
-        capture_stream = self._device.create_stream(owner)
+        capture_stream = setup.device.create_stream(setup.owner)
         # Before that stream goes: with expandable segments, torch waits for a stream to free its memory.
-        owner.callback(_return_memory)
-        if (key := (role == "text", precision)) not in self._towers:
+        setup.owner.callback(_return_memory)
+        if (key := (setup.role == "text", setup.precision)) not in self._towers:
             with _explained():
-                tower = self._build(role).to(place)
+                tower = self.build(setup.role).to(place)
                 for block in tower.modules():
                     if isinstance(block, Block):
                         block.fold_activation()
                 self._towers[key] = tower
-                owner.callback(self._towers.pop, key)
+                setup.owner.callback(self._towers.pop, key)
                 torch.cuda.current_stream(place).synchronize()  # our streams do not wait for that one
-        return _Program(
-            self._device,
-            role,
-            StepModule(self._towers[key], role, manifest.p_encoder),
-            input_ports(manifest, role, precision),
-            output_ports(manifest, role, precision),
-            stream,
-            capture_stream,
-            owner,
-        )
+        return TorchProgram(setup, StepModule(self._towers[key], setup.role, self.p_encoder), capture_stream)
 
 
-class _Program:
+class TorchProgram:
     max_batch_size: int | None = None
 
-    def __init__(
-        self,
-        device: Device,
-        role: Role,
-        module: nn.Module,
-        inputs: list[Port],
-        outputs: list[Port],
-        stream: int,
-        capture_stream: int,
-        owner: ExitStack,
-    ) -> None:
-        self._role, self._module, self._inputs, self._outputs = role, module, inputs, outputs
-        self._place, self._captures = torch_device(device.gpu), device.has_graphs
-        self._stream, self._capture_stream = self._borrow_stream(stream), self._borrow_stream(capture_stream)
+    def __init__(self, setup: GraphSetup, module: nn.Module, capture_stream: int) -> None:
+        self._setup, self._module, self._place = setup, module, torch_device(setup.device.gpu)
+        self._stream = self._borrow_stream(setup.stream)
+        self._capture_stream = self._borrow_stream(capture_stream)
         self._graphs: dict[int, Any] = {}
         self._pool: Any = None
-        owner.callback(self._close)
+        setup.owner.callback(self._close)
 
     def bind(self, sizes: Sequence[int], addresses: Mapping[str, int]) -> dict[int, Launch]:
         return {rows: self._bind(rows, addresses) for rows in sizes}
 
     def _bind(self, rows: int, addresses: Mapping[str, int]) -> Launch:
         with _explained():
-            inputs, outputs = (
-                [self._borrow(port, rows, addresses[port.name]) for port in ports]
-                for ports in (self._inputs, self._outputs)
-            )
+            inputs = [self._borrow(port, rows, addresses[port.name]) for port in self._setup.inputs]
+            outputs = [self._borrow(port, rows, addresses[port.name]) for port in self._setup.outputs]
 
         def compute() -> None:
             with torch.inference_mode():
@@ -126,16 +101,13 @@ class _Program:
                 (self._graphs[rows].replay if rows in self._graphs else compute)()
 
         launch()  # libraries load and choose their kernels, which a capture does not allow
-        if self._captures:
+        if self._setup.captures:
             try:
                 with _capturing, _explained():
                     self._stream.synchronize()
                     self._graphs[rows] = self._capture(compute)
             except BackendError as error:
-                self._captures = False
-                logger.warning(
-                    "Going on without CUDA graphs for %s, so small batches are slower. %s", self._role, error
-                )
+                self._setup.stop_capturing(error)
         return launch
 
     def _capture(self, compute: Launch) -> Any:
@@ -172,15 +144,3 @@ class _Program:
 def _return_memory() -> None:
     with _capturing, suppress(RuntimeError):  # after a fault, every CUDA call fails
         torch.cuda.empty_cache()
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    """Translate torch's RuntimeError into MemoryError or BackendError."""
-    try:
-        yield
-    except RuntimeError as error:
-        cause = str(error).strip().partition("\n")[0][:300]
-        if isinstance(error, torch.OutOfMemoryError) or "out of memory" in cause or "ALLOC_FAILED" in cause:
-            raise MemoryError(cause) from error
-        raise BackendError(f"torch failed on the GPU: {cause}") from error

@@ -6,11 +6,13 @@ from typing import Any
 import click
 from tqdm import tqdm
 
-from rvit_deploy.backends import LARGEST_BATCH_SIZE, MAX_BATCH_SIZE, build_plans, choose_gpu
+from rvit_deploy.backends import MAX_BATCH_SIZE, build_plans, choose_gpu
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.cli._options import option_flags
 from rvit_deploy.options import EncoderOptions
 from rvit_deploy.utils import logger
+
+_LARGEST_BATCH_SIZE = 4096
 
 
 @click.command("build")
@@ -18,7 +20,7 @@ from rvit_deploy.utils import logger
 @click.option("--precision", help="One that the bundle has.  [default: fp16 if it has that, else fp32]")
 @click.option(
     "--max-batch-size",
-    type=click.IntRange(1, LARGEST_BATCH_SIZE),
+    type=click.IntRange(1, _LARGEST_BATCH_SIZE),
     help=f"The most rows that a plan takes at once.  [default: {MAX_BATCH_SIZE}]",
 )
 @click.option("--force", is_flag=True, help="Build even the plans that are ready.")

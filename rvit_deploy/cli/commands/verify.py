@@ -6,12 +6,7 @@ from typing import Any
 import click
 
 from rvit_deploy.checks.verify import verify
-from rvit_deploy.cli._options import (
-    PATH,
-    json_flag,
-    option_flags,
-    query_flags,
-)
+from rvit_deploy.cli._options import PATH, json_flag, option_flags, query_flags
 from rvit_deploy.cli._progress import video_progress
 from rvit_deploy.options import RunOptions
 

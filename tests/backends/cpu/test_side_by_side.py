@@ -10,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy import Encoder
-from rvit_deploy.backends import cpu as side_by_side
-from rvit_deploy.backends import open_session
+from rvit_deploy.backends import cpu, open_session
 from rvit_deploy.backends.cpu import run_parts, split_rows
 from rvit_deploy.bundle import Bundle
 from tests import tiny
@@ -45,9 +44,9 @@ def test_each_part_gets_what_it_gets_alone(residual_bundle, threads):
 
 
 def test_the_sessions_own_threads_take_parts(residual_bundle, monkeypatch):
-    deliver, takers = side_by_side._Run._deliver, set()
+    deliver, takers = cpu._Run._deliver, set()
     monkeypatch.setattr(
-        side_by_side._Run, "_deliver", lambda *given: takers.add(threading.get_ident()) or deliver(*given)
+        cpu._Run, "_deliver", lambda *given: takers.add(threading.get_ident()) or deliver(*given)
     )
     run_parts(session_of(residual_bundle, 2), pixel_parts(4), 2)
     assert len(takers) == 1
@@ -80,7 +79,7 @@ def test_the_outputs_are_freed_without_the_garbage_collector(residual_bundle):
 def test_groups_that_are_split_keep_their_own_state(request, name, monkeypatch):
     frames, results = tiny.changing_frames(50), []
     for least_tokens in (10**6, 1):
-        monkeypatch.setattr(side_by_side, "_LEAST_TOKENS", least_tokens)
+        monkeypatch.setattr(cpu, "_LEAST_TOKENS", least_tokens)
         with Encoder(request.getfixturevalue(name), backend="cpu", threads=3) as encoder:
             results.append(encoder.encode_frames(frames, keep="change").features)
     np.testing.assert_allclose(*results, atol=1e-5)

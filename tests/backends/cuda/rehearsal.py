@@ -54,7 +54,7 @@ def every_call(cuda_driver, path):
     import pytest
 
     from rvit_deploy import BackendError
-    from rvit_deploy.backends import choice, open_backend
+    from rvit_deploy.backends import open_backend
     from rvit_deploy.backends.cuda import drivers as over_bindings
     from rvit_deploy.bundle import Bundle
     from tests.backends.cuda.stand_ins import tensorrt_on
@@ -70,7 +70,7 @@ def every_call(cuda_driver, path):
         ) as backend:
             return collect(submit_all(backend, calls))
 
-    with tensorrt_on(device), mock.patch.object(choice, "load_tensorrt"):
+    with tensorrt_on(device):
         np.testing.assert_allclose(run("tensorrt", cuda_driver=cuda_driver), run("cpu"), atol=2e-5)
         assert driver.capture_mode == 0
         device.check_clean()
@@ -84,7 +84,6 @@ def every_call(cuda_driver, path):
     device.free_bytes = float("inf")
     with (
         tensorrt_on(device, after_run=lambda *_: 1 / 0),
-        mock.patch.object(choice, "load_tensorrt"),
         pytest.raises(BackendError, match=r"GPU 0 \(Simulated.* failed"),
     ):
         run("tensorrt", cuda_driver=cuda_driver)

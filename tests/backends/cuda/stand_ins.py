@@ -2,7 +2,8 @@
 
 import inspect
 import threading
-from contextlib import ExitStack, contextmanager
+import weakref
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from types import SimpleNamespace
 from unittest import mock
@@ -13,6 +14,8 @@ from rvit_deploy.backends import choice, open_session
 from rvit_deploy.backends.cuda import onnx_executor
 from rvit_deploy.backends.cuda.stage import row_bytes
 from rvit_deploy.backends.tensorrt import executor as tensorrt_executor
+from rvit_deploy.backends.tensorrt.bindings import TensorRt
+from rvit_deploy.backends.tensorrt.plans import Plans
 from rvit_deploy.bundle import Bundle, input_ports, output_ports
 
 
@@ -22,13 +25,17 @@ def _cpu_session(path, role, precision):
     return open_session(bundle, bundle.graph(role, precision), 1)
 
 
+class Handle:
+    pass
+
+
 class Engine:
-    """Has the interface of rvit_deploy.backends.tensorrt.executor.Engine. `before_run(role)` may raise."""
+    """What lies behind one of TensorRT's engines. `before_run(role)` may raise."""
 
     scratch_bytes, contexts, contexts_when_saved = 512, 0, None
 
     def __init__(self, device, bundle, role, precision, max_batch_size, before_run, after_run):
-        self.max_batch_size, self.closed = max_batch_size, False
+        self.max_batch_size, self.handles = max_batch_size, weakref.WeakSet()
         self._device, self._session = device, _cpu_session(bundle.path, role, precision)
         self._before_run, self._after_run = partial(before_run, role), partial(after_run, role)
         own = bundle.graph(role, precision).precision
@@ -36,18 +43,48 @@ class Engine:
             ports(bundle.manifest, role, own) for ports in (input_ports, output_ports)
         )
 
-    def context(self, scratch_address):
-        self._device.view(scratch_address, self.scratch_bytes)
-        self.contexts, bound = self.contexts + 1, []
-        return SimpleNamespace(
-            bind=lambda *arguments: bound.extend(arguments), enqueue=lambda on: self._enqueue(*bound, on)
+    @property
+    def closed(self):
+        """TensorRT frees an engine or a context with its last reference."""
+        return not self.handles
+
+    def open(self):
+        return self._handle(
+            device_memory_size_v2=self.scratch_bytes,
+            create_execution_context=self._context,
+            create_runtime_config=self._config,
         )
 
-    def save_kernels(self):
-        self.contexts_when_saved = self.contexts
+    def _handle(self, **members):
+        handle = Handle()
+        vars(handle).update(members)
+        self.handles.add(handle)
+        return handle
 
-    def close(self):
-        self.closed = True
+    def _config(self):
+        def serialize():
+            self.contexts_when_saved = self.contexts
+
+        return SimpleNamespace(
+            set_execution_context_allocation_strategy=bool,
+            create_runtime_cache=lambda: SimpleNamespace(serialize=serialize),
+            set_runtime_cache=bool,
+        )
+
+    def _context(self, settings):
+        self.contexts, shapes, addresses = self.contexts + 1, {}, {}
+
+        def execute(stream):
+            (batch_size,) = {shapes[port.name][0] for port in self._inputs}
+            self._enqueue(batch_size, addresses, stream)
+            return True
+
+        return self._handle(
+            set_device_memory=self._device.view,
+            set_input_shape=shapes.setdefault,
+            set_tensor_address=addresses.setdefault,
+            execute_async_v3=execute,
+        )
 
     def _enqueue(self, batch_size, addresses, stream):
         assert not self.closed
@@ -71,13 +108,28 @@ class Engine:
 
 @contextmanager
 def tensorrt_on(device, max_batch_size=64, before_run=bool, after_run=lambda role, results: None):
-    engines = []
+    """TensorRT-RTX, with every plan ready. A plan's bytes are the arguments of its Engine."""
+    engines, module = [], mock.Mock()
 
-    def load(bundle, role, precision, gpu, engine_cache):
-        engines.append(Engine(device, bundle, role, precision, max_batch_size, before_run, after_run))
-        return engines[-1]
+    def deserialize(plan):
+        engines.append(Engine(device, *plan, max_batch_size, before_run, after_run))
+        return engines[-1].open()
 
-    with mock.patch.object(tensorrt_executor, "load_engine", load):
+    class ReadyPlans(Plans):
+        def find(self, role):
+            return self.name(role, max_batch_size)
+
+        def path(self, name):
+            plan = (self.bundle, name.role, self.precision)
+            return SimpleNamespace(read_bytes=lambda: plan, with_name=self.folder.joinpath)
+
+    module.Runtime = lambda log: SimpleNamespace(deserialize_cuda_engine=deserialize)
+    library = TensorRt(module, "TensorRT-RTX", "1.7")
+    vars(library)["log"] = None
+    with (
+        mock.patch.multiple(choice, Plans=ReadyPlans, load_tensorrt=lambda: library),
+        mock.patch.object(tensorrt_executor, "use_gpu", nullcontext),
+    ):
         yield engines
 
 

@@ -8,18 +8,21 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from rvit_deploy.backends import is_build_output
+from rvit_deploy.backends.cuda.protocols import GraphSetup
 from rvit_deploy.backends.tensorrt import build as building
 from rvit_deploy.backends.tensorrt import compiler
 from rvit_deploy.backends.tensorrt import executor as runtime
 from rvit_deploy.backends.tensorrt.bindings import TensorRt
-from rvit_deploy.bundle import Bundle
+from rvit_deploy.backends.tensorrt.plans import Plans
+from rvit_deploy.bundle import Bundle, input_ports, output_ports
 from rvit_deploy.errors import BackendError, OutputError
 from tests.backends.tensorrt.gpus import gpu
 from tests.backends.tensorrt.stand_in import StandIn
@@ -74,8 +77,7 @@ def trt(bindings, monkeypatch):
     name, description = bindings
     module = StandIn(description)
     module.library = TensorRt(module, name, module.__version__)
-    for user in (building, runtime):
-        monkeypatch.setattr(user, "load_tensorrt", lambda: module.library)
+    monkeypatch.setattr(building, "load_tensorrt", lambda: module.library)
     for user in (compiler, runtime):
         monkeypatch.setattr(user, "use_gpu", nullcontext)
     return module
@@ -89,8 +91,25 @@ def build(residual_bundle, tmp_path):
 
 
 @pytest.fixture
-def load(residual_bundle, tmp_path):
-    return lambda: runtime.load_engine(Bundle(residual_bundle), "p", "fp16", GPU, tmp_path)
+def load(trt, residual_bundle, tmp_path):
+    """Loads the P graph for stream 77, with its scratch memory at 2048."""
+    bundle = Bundle(residual_bundle)
+    device = SimpleNamespace(gpu=GPU, allocate=lambda size, owner: 2048, synchronize_stream=bool)
+
+    def program(owner=None):
+        setup = GraphSetup(
+            device=device,
+            role="p",
+            precision="fp16",
+            inputs=input_ports(bundle.manifest, "p", "fp16"),
+            outputs=output_ports(bundle.manifest, "p", "fp16"),
+            stream=77,
+            owner=owner or ExitStack(),
+            captures=False,
+        )
+        return runtime.TensorRtProgram(Plans(trt.library, bundle, "fp16", GPU, tmp_path), setup)
+
+    return program
 
 
 def test_the_stand_in_refuses_what_the_bindings_lack(trt):
@@ -107,22 +126,20 @@ def test_the_stand_in_refuses_what_the_bindings_lack(trt):
 def test_a_plan_is_built_loaded_and_run(trt, build, load):
     build(max_batch_size=8)
     assert ("patches", (1, 10, 192), (4, 10, 192), (8, 10, 192)) in trt.arguments("set_shape")
-    engine = load()
+    program = load(owner := ExitStack())
     assert trt.arguments("deserialize_cuda_engine") == [(b"made by build_serialized_network",)]
-    assert engine.max_batch_size == 8
-    context, _ = engine.context(2048), engine.context(2048)
-    assert trt.arguments("set_device_memory") == [(2048, engine.scratch_bytes)] * 2
-    context.bind(3, ADDRESSES)
-    context.enqueue(77)
-    context.enqueue(77)
+    assert program.max_batch_size == 8
+    launch = program.bind([8, 3], ADDRESSES)[3]
+    assert trt.arguments("set_device_memory") == [(2048, 4096)] * 2
+    launch()
+    launch()
     shapes = {"patches": (3, 10, 192), "positions": (3, 10), "i_features": (3, 24)}
     assert dict(trt.arguments("set_input_shape")) == shapes
     assert dict(trt.arguments("set_tensor_address")) == ADDRESSES
     assert trt.calls[-2:] == [("execute_async_v3", (77,))] * 2
-    engine.close()
-    for use in (lambda: context.enqueue(77), lambda: engine.context(2048)):
-        with pytest.raises(BackendError, match="closed"):
-            use()
+    owner.close()
+    with pytest.raises(KeyError):  # a freed context is never reached
+        launch()
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
@@ -139,9 +156,7 @@ def test_the_casts_around_matrix_products_fit_the_bindings(trt, build):
 
 def test_rtx_kernels_carry_over_unless_their_file_is_damaged_or_refused(trt, build, load, tmp_path):
     def start():
-        engine = load()
-        engine.context(2048)
-        engine.save_kernels()
+        load().bind([3], ADDRESSES)
         return trt.arguments("deserialize")
 
     build()
@@ -166,9 +181,7 @@ def test_rtx_kernels_that_cannot_be_saved_cost_only_a_warning(trt, build, load, 
 
     build()
     monkeypatch.setattr(runtime, "write_cache", refuse)
-    engine = load()
-    engine.context(2048)
-    engine.save_kernels()
+    load().bind([3], ADDRESSES)
     assert ("writable engine cache" in caplog.text) == trt.library.is_rtx
 
 
@@ -215,11 +228,6 @@ def test_a_failed_build_gives_its_cause_and_no_plan(trt, build, tmp_path, method
     ],
 )
 def test_no_failure_at_run_time_goes_unseen(trt, build, load, method):
-    def run():
-        context = load().context(2048)
-        context.bind(3, ADDRESSES)
-        context.enqueue(77)
-
     build()
     for logged, error, message in [
         ("Error Code 3: broken", BackendError, "Error Code 3: broken"),
@@ -227,7 +235,7 @@ def test_no_failure_at_run_time_goes_unseen(trt, build, load, method):
     ]:
         trt.failing[method] = logged
         with pytest.raises(error, match=message):
-            run()
+            load().bind([3], ADDRESSES)
 
 
 def test_a_missing_or_cut_plan_never_reaches_tensorrt(trt, build, load, residual_bundle, tmp_path):

@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rvit_deploy.backends import gpu_precision, plan_states
 from rvit_deploy.backends.tensorrt.bindings import TensorRt
-from rvit_deploy.backends.tensorrt.plans import PlanName, plan_name, plan_state
+from rvit_deploy.backends.tensorrt.plans import PlanError, PlanName, Plans, gpu_precision
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import OptionError
 from tests.backends.tensorrt.gpus import gpu
@@ -20,9 +19,17 @@ PLAN = bytes(range(200))
 
 
 def put(folder, bundle, target=ADA, library=TENSORRT, precision="fp16", size=64):
-    path = folder / str(plan_name(bundle, "i", precision, target, library, size).holding(PLAN))
-    path.write_bytes(PLAN)
-    return path
+    plans = Plans(library, bundle, precision, target, folder)
+    return plans.publish(plans.name("i", size), PLAN)
+
+
+def plan_state(bundle, role, precision, target, library, folder):
+    try:
+        return SimpleNamespace(
+            state="ready", name=Plans(library, bundle, precision, target, folder).find(role)
+        )
+    except PlanError as error:
+        return error
 
 
 @pytest.fixture(scope="module")
@@ -33,13 +40,13 @@ def opened(residual_bundle):
 def test_each_role_has_its_own_state(opened, tmp_path):
     path = put(tmp_path, opened, size=8)
     (tmp_path / "someone-elses.plan").touch()
-    states = plan_states(opened, "fp16", ADA, TENSORRT, tmp_path)
+    states = {role: plan_state(opened, role, "fp16", ADA, TENSORRT, tmp_path) for role in ("i", "p", "text")}
     assert {role: found.state for role, found in states.items()} == {
         "i": "ready",
         "p": "missing",
         "text": "missing",
     }
-    assert (states["i"].path, states["i"].max_batch_size, states["i"].remedy) == (path, 8, None)
+    assert (str(states["i"].name), states["i"].name.max_batch_size) == (path.name, 8)
     assert plan_state(opened, "i", "fp32", ADA, TENSORRT, tmp_path).state == "missing"
 
 
@@ -56,8 +63,8 @@ def test_each_role_has_its_own_state(opened, tmp_path):
 def test_a_plan_for_another_gpu_or_library_is_stale(opened, tmp_path, target, library):
     put(tmp_path, opened)
     found = plan_state(opened, "i", "fp16", target, library, tmp_path)
-    assert (found.state, found.path) == ("stale", None)
-    assert "only one for sm89_test_58sm and tensorrt-11.4.0.106" in found.cause
+    assert found.state == "stale"
+    assert "only one for sm89_test_58sm, tensorrt-11.4.0.106" in found.cause
 
 
 def test_an_rtx_plan_serves_its_whole_architecture_and_its_kernels_one_model(opened, tmp_path):
@@ -69,17 +76,18 @@ def test_an_rtx_plan_serves_its_whole_architecture_and_its_kernels_one_model(ope
 @pytest.mark.parametrize(
     ("precision", "library", "cause"),
     [
-        ("fp16", TENSORRT, "from an earlier release, which may sum in FP16"),
-        ("fp16", RTX, "from an earlier release, which may sum in FP16"),
-        ("fp32", TENSORRT, "from an earlier release, for an unknown sm89 GPU"),
+        ("fp16", TENSORRT, "fp16_sum32), only one for sm89, tensorrt-11.4.0.106, fp16."),
+        ("fp16", RTX, "fp16_sum32), only one for sm89, tensorrt-rtx-1.7, fp16."),
+        ("fp32", TENSORRT, "only one for sm89, tensorrt-11.4.0.106, fp32."),
         ("fp32", RTX, None),
     ],
 )
 def test_a_plan_of_release_dd5d820_is_used_only_if_it_is_the_same(
     opened, tmp_path, precision, library, cause
 ):
-    now = plan_name(opened, "i", precision, ADA, library).holding(PLAN)
-    (tmp_path / f"i.{precision}.sm89.{now.library}.b8.{now.graph}.{now.content}.plan").write_bytes(PLAN)
+    path = put(tmp_path, opened, ADA, library, precision)
+    now = PlanName.parse(path.name)
+    path.rename(tmp_path / f"i.{precision}.sm89.{now.library}.b8.{now.graph}.{now.content}.plan")
     found = plan_state(opened, "i", precision, ADA, library, tmp_path)
     assert found.state == ("stale" if cause else "ready")
     if cause:
@@ -117,6 +125,7 @@ def test_the_remedy_repeats_every_choice_and_can_be_pasted(opened, tmp_path):
     put(cache, opened, precision="fp32", size=8).write_bytes(b"")
     remedy = plan_state(opened, "i", "fp32", gpu(8, 9, index=1), TENSORRT, cache).remedy
     assert shlex.split(remedy) == [
+        "Run:",
         *("rvit-deploy", "build", "--bundle", str(opened.path), "--precision", "fp32", "--device", "1"),
         *("--max-batch-size", "8", "--engine-cache", str(cache)),
     ]
@@ -130,7 +139,7 @@ def test_the_remedy_repeats_every_choice_and_can_be_pasted(opened, tmp_path):
 )
 def test_names_read_back(opened, version, size, model, library):
     target, library = replace(ADA, name=model), replace(library, version=version)
-    name = plan_name(opened, "p", "fp16", target, library, size).holding(PLAN)
+    name = replace(Plans(library, opened, "fp16", target, None).name("p", size), content="0" * 12)
     assert PlanName.parse(str(name)) == name
 
 

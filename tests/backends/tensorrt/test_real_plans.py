@@ -13,10 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from rvit_deploy.backends import plan_states
 from rvit_deploy.backends.tensorrt import build, compiler
 from rvit_deploy.backends.tensorrt.bindings import load_tensorrt
-from rvit_deploy.backends.tensorrt.plans import LOCK
+from rvit_deploy.backends.tensorrt.plans import LOCK, Plans
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import BackendError
 from rvit_deploy.export import workflow
@@ -48,10 +47,8 @@ def test_a_read_only_bundle_of_links_builds_into_a_cache(cli, cached_bundle, tmp
         f"Warning: {warning}" for warning in Bundle(bundle).warnings
     ]
     assert {file.name for file in bundle.iterdir()} == {file.name for file in cached_bundle.iterdir()}
-    states = plan_states(Bundle(bundle), "fp16", build.choose_gpu(None), load_tensorrt(), cache)
-    assert {role: found.state for role, found in states.items()} == dict.fromkeys(
-        ["i", "i_cached", "p"], "ready"
-    )
+    plans = Plans(load_tensorrt(), Bundle(bundle), "fp16", build.choose_gpu(None), cache)
+    assert {plans.path(plans.find(role)) for role in ("i", "i_cached", "p")} == set(cache.glob("*.plan"))
     assert cli("build", "--bundle", bundle, "--engine-cache", cache).out.count("Up to date") == 3
 
 
@@ -73,15 +70,10 @@ def test_every_product_sums_in_fp32_and_the_casts_are_fused_away(siglip_bundle, 
             inputs.append({layer.get_input(index).dtype.name for layer in products for index in (0, 1)})
 
         monkeypatch.setattr(compiler, "sum_in_fp32", watch)
-        settings = {
-            "gpu": None,
-            "max_batch_size": 4,
-            "timing_cache": tmp_path,
-            "threads": 1,
-            "progress": None,
-        }
         with library.listening() as transcript:
-            compiler.Compiler(library=library, **settings).build(Bundle(siglip_bundle), role, "fp16")
+            compiler.compile_plan(
+                Plans(library, Bundle(siglip_bundle), "fp16", None, tmp_path), role, 4, 1, None
+            )
         return Counter(re.findall(r"LayerType: \w+|Datatype: \w+", transcript.layers))
 
     plain = compile_with(lambda trt, network: None)

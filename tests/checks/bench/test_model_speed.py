@@ -17,8 +17,8 @@ def test_the_eager_rival_does_the_same_work(bundle, interleave):
     pictures, manifest = changing_frames(12), Bundle(bundle).manifest
     frames = plan_frames(pictures, 12, manifest.vision, kept=manifest.kept_patches, interleave=interleave)
     eager = EagerBackend(rebuild_vision(Bundle(bundle)), precision="fp32", batch_size=4)
-    with batch_calls(eager, frames, 4, in_order=manifest.p_encoder == "cached") as calls:
-        batches = [call() for call in calls]
+    with batch_calls(eager, manifest.vision) as split:
+        batches = [call() for call in split(frames, 4)]
     assert [len(batch) for batch in batches] == [4, 4, 4]
     with Encoder(bundle, backend="cpu") as encoder:
         expected = encoder.encode_frames(pictures, interleave=interleave, keep="change").features

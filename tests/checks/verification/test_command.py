@@ -9,9 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 
-from rvit_deploy import Encoder, Features, VideoError
-from rvit_deploy.checks.report import VerifyReport, summarise
-from rvit_deploy.checks.trials import open_verifier
+import rvit_deploy
+from rvit_deploy import Encoder, Features
+from rvit_deploy.checks.report import summarise
 from rvit_deploy.utils import SAMPLE_VIDEO
 from tests import tiny
 from tests.checks.verification.damage import with_damaged_p_encoder
@@ -134,14 +134,11 @@ def narrow_bundle(export_once):
 
 def test_a_lower_precision_is_judged_against_fp32(cli, narrow_bundle, still):
     bundle = narrow_bundle
-    with open_verifier(
-        {"bundle": bundle, "backend": "cpu", "precision": "fp16", "threads": 1},
-        {"interleave": 0},
-        texts=[],
-        images=[],
-    ) as verifier:
-        trial = verifier.try_video(str(still))
-    assert (trial.metadata["settings"]["precision"], verifier.reference_precision) == ("fp16", "fp32")
+    report = rvit_deploy.verify(
+        still, bundle=bundle, backend="cpu", precision="fp16", threads=1, interleave=0
+    )
+    (trial,) = report.trials
+    assert (trial.metadata["settings"]["precision"], report.reference_precision) == ("fp16", "fp32")
     assert not np.array_equal(trial.chosen.cosines, trial.full.cosines)
     result = cli("verify", still, "--bundle", bundle, *CPU, "--precision", "fp16")
     assert "both run in fp16" in result.out
@@ -179,16 +176,14 @@ def test_the_verdict_says_when_the_costs_are_not_equal_and_what_is_left_out(cli,
 
 
 def test_the_verdict_says_when_equal_cost_was_not_equal_time(cached_bundle, still):
-    with open_verifier({"bundle": cached_bundle, "backend": "cpu"}, {}, texts=[], images=[]) as verifier:
-        trial = verifier.try_video(str(still))
+    report = rvit_deploy.verify(still, bundle=cached_bundle, backend="cpu")
+    (trial,) = report.trials
 
     def text(seconds):
         timed = replace(
             trial, chosen=replace(trial.chosen, seconds=seconds), rival=replace(trial.rival, seconds=2)
         )
-        return VerifyReport(
-            [timed], queries=[], reference_precision="fp32", unreadable=[], min_cosine=None
-        ).as_text()
+        return replace(report, trials=[timed]).as_text()
 
     assert "took 1.5 times as long as interpolation" in text(3)
     assert "as long as" not in text(2.2)
@@ -236,8 +231,7 @@ def test_a_url_that_shows_other_pictures_at_each_reading_is_refused(
 
 
 def test_moments_in_two_videos_of_one_name_do_not_agree(residual_bundle, still):
-    with open_verifier({"bundle": residual_bundle, "backend": "cpu"}, {}, texts=["a"], images=[]) as verifier:
-        trial = verifier.try_video(str(still))
+    (trial,) = rvit_deploy.verify(still, query="a", bundle=residual_bundle, backend="cpu").trials
 
     def scoring(run, score):
         (similarity,) = run.similarities
@@ -272,13 +266,13 @@ def test_a_video_that_changes_is_refused(cached_bundle, videos, tmp_path, monkey
 
     def encode_and_replace(*arguments, **options):
         features = encode(*arguments, **options)
-        shutil.copy(videos / "b.mp4", path)
+        if arguments[1] == path:
+            shutil.copy(videos / "b.mp4", path)
         return features
 
-    with open_verifier({"bundle": cached_bundle, "backend": "cpu"}, {}, texts=[], images=[]) as verifier:
-        monkeypatch.setattr(Encoder, "encode", encode_and_replace)
-        with pytest.raises(VideoError, match="changed"):
-            verifier.try_video(path)
+    monkeypatch.setattr(Encoder, "encode", encode_and_replace)
+    (fault,) = rvit_deploy.verify(path, bundle=cached_bundle, backend="cpu").unreadable
+    assert "changed between two readings" in fault["error"]
 
 
 def test_wrong_calls(cli, cached_bundle, still, tmp_path):
