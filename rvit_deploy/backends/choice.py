@@ -75,7 +75,7 @@ GPU_BACKENDS = {name: each for name, each in BACKENDS.items() if isinstance(each
 
 def uses_gpu(name: str) -> bool:
     """`auto` does, where there is one."""
-    return name == "auto" or name in GPU_BACKENDS
+    return name in GPU_BACKENDS or name not in BACKENDS
 
 
 def check_library(name: str, gpu: Gpu) -> None:

@@ -27,6 +27,7 @@ FULL, RESIDUAL = "full ViT", "ResidualViT"
 _CPU_BATCH_SIZES = (1, 3, 12)
 _GPU_BATCH_SIZES = (1, 3, 6, 12, 24, 48, 96, 192)
 _PICTURES = 48
+_HEADER = "batch  model        backend            frames/s     p50 ms     p99 ms  speed-up"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,16 +56,12 @@ class ModelResult:
         return f"{self.model}; {self.p_encoder}, N={self.interleave}, {self.threads} threads"
 
     def describe(self) -> str:
-        lines = [
-            self.title,
-            "batch  model        backend            frames/s     p50 ms     p99 ms  speed-up",
-        ]
-        lines += [
+        rows = [
             f"{row.batch_size:5}  {row.model:13}{row.backend + ' ' + row.precision:18}"
             f"{row.frames_per_second:9.1f}{row.p50_ms:11.1f}{row.p99_ms:11.1f}{row.speed_up:9.2f}x"
             for row in self.results
         ]
-        return "\n".join(lines)
+        return "\n".join([self.title, _HEADER, *rows])
 
 
 def measure_model(
@@ -79,7 +76,7 @@ def measure_model(
     bundle, threads = Bundle(options.pop("bundle", None)), check_threads(options.get("threads"))
     for warning in bundle.warnings:
         logger.warning(warning)
-    manifest, vision, speeds = bundle.manifest, bundle.manifest.vision, []
+    manifest, vision = bundle.manifest, bundle.manifest.vision
     with open_video(
         video, VideoOptions(), size=vision.image_size, motion_grid=None, threads=threads
     ) as reader:
@@ -90,6 +87,7 @@ def measure_model(
     on_gpu = uses_gpu(ours.name)
     sizes = sizes or (_GPU_BATCH_SIZES if on_gpu else _CPU_BATCH_SIZES)
     rounds = rounds or (30 if on_gpu else 5)
+    speeds = []
     with ExitStack() as cleanup:
         calls = {ours: cleanup.enter_context(batch_calls(ours, vision))}
         rivals = _open_rivals(bundle, max(sizes), f"cuda:{options.get('device') or 0}" if on_gpu else None)
@@ -99,9 +97,8 @@ def measure_model(
             contenders: dict[tuple[str, Backend], Calls] = {}
             for model, p_frames, backends in ((FULL, 0, rivals), (RESIDUAL, interleave, rivals[-1:])):
                 frames = plan_frames(pictures, count, vision, kept=manifest.kept_patches, interleave=p_frames)
-                contenders |= {
-                    (model, backend): calls[backend](frames, size) for backend in (*backends, ours)
-                }
+                for backend in (*backends, ours):
+                    contenders[model, backend] = calls[backend](frames, size)
             timings = time_in_turns(contenders, rounds=rounds, on_turn=on_turn)
             speeds += [
                 Speed(

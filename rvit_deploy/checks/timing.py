@@ -77,7 +77,7 @@ def plan_frames(
 
 @contextmanager
 def batch_calls(backend: Backend, vision: VisionConfig) -> Iterator[Callable[[Frames, int], Calls]]:
-    """Gives what turns frames and a batch size into calls. Leaving the block closes the backend."""
+    """Yields a function that splits frames into one call a batch. Leaving the block closes the backend."""
     with closing(Batcher(backend, in_order=not vision.residual_widths)) as batcher, batcher.lane() as lane:
 
         def run(frames: Frames) -> list[Floats]:
@@ -85,6 +85,7 @@ def batch_calls(backend: Backend, vision: VisionConfig) -> Iterator[Callable[[Fr
             batcher.flush()
             return [result.result() for result in results]
 
-        yield lambda frames, size: [
-            partial(run, frames[at : at + size]) for at in range(0, len(frames), size)
-        ]
+        def split(frames: Frames, size: int) -> Calls:
+            return [partial(run, frames[first : first + size]) for first in range(0, len(frames), size)]
+
+        yield split

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from functools import cache, partial
+from functools import cache
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from rvit_deploy.errors import BackendError, mention
 from rvit_deploy.utils import Floats, logger
 
 DEFAULT_BATCH_SIZE = 64
+_Parts: TypeAlias = dict[int, Future[Floats]]  # the launches of one call, by the row after each one's last
 
 
 class GpuBackend:
@@ -109,29 +111,28 @@ class GpuBackend:
             )
 
     def _start(self, role: Role, inputs: Inputs, slots: Sequence[int]) -> Future[Floats]:
-        result = _Result(inputs, self._manifest.vision.feature_size)
+        parts: _Parts = {}
         while True:
             try:
                 self._prepare(role)
                 self._refuse_if_wrong(role)
-                return self._launch(role, inputs, slots, result)
+                return self._launch(role, inputs, slots, parts)
             except MemoryError as error:
                 if self._scheduler.halved or self.batch_size == 1:
                     raise self._out_of_memory() from error
             self._halve()  # out here, where the traceback no longer holds the executor's memory
 
     def _launch(
-        self, role: Role, inputs: Inputs, slots: Sequence[int], result: "_Result | None" = None
+        self, role: Role, inputs: Inputs, slots: Sequence[int], parts: _Parts | None = None
     ) -> Future[Floats]:
-        """Queue the rows that `result` does not yet wait for, in parts that the graph can take."""
-        result = result or _Result(inputs, self._manifest.vision.feature_size)
+        """Queue the rows that `parts` does not yet have, in parts that the graph can take."""
+        parts = {} if parts is None else parts
         stage = self._scheduler.load(role)
-        while result.queued < result.rows:
-            part = slice(result.queued, min(result.queued + stage.capacity, result.rows))
+        for first in range(max(parts, default=0), len(next(iter(inputs.values()))), stage.capacity):
+            part = slice(first, first + stage.capacity)
             rows = {name: values[part] for name, values in inputs.items()}
-            self._scheduler.launch(stage, rows, slots[part], partial(result.deliver, part))
-            result.queued = part.stop
-        return result.future
+            parts[part.stop] = self._scheduler.launch(stage, rows, slots[part])
+        return self._scheduler.join(list(parts.values()))
 
     def _halve(self) -> None:
         self.batch_size //= 2
@@ -146,23 +147,3 @@ class GpuBackend:
             f"{self._device.gpu} is out of memory at batch size {self.batch_size}.",
             f"Free some (see nvidia-smi), or use a smaller {mention('batch_size')} or backbone.",
         )
-
-
-class _Result:
-    """Collects the parts of one call, which arrive in order."""
-
-    def __init__(self, inputs: Inputs, feature_size: int) -> None:
-        self.rows, self.queued = len(next(iter(inputs.values()))), 0
-        self._features = np.empty((self.rows, feature_size), np.float32)
-        self.future: Future[Floats] = Future()
-        self.future.set_running_or_notify_cancel()  # queued work cannot be cancelled
-
-    def deliver(self, part: slice, outcome: Floats | Exception) -> None:
-        if self.future.done():
-            return
-        if isinstance(outcome, Exception):
-            self.future.set_exception(outcome)
-            return
-        self._features[part] = outcome
-        if part.stop == self.rows:
-            self.future.set_result(self._features)

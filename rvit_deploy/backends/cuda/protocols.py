@@ -1,4 +1,4 @@
-"""What the scheduler needs of the CUDA driver, and of the library that runs a graph."""
+"""The scheduler's interface to the CUDA driver, and to the library that runs a graph."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -103,7 +103,7 @@ Executor: TypeAlias = Callable[[GraphSetup], Program]
 
 @contextmanager
 def translated_errors(library: str, kind: type[Exception]) -> Iterator[None]:
-    """Turn a library's errors of this kind into the MemoryError or BackendError that an executor owes."""
+    """Turn a library's errors of this kind into a MemoryError or a BackendError."""
     try:
         yield
     except (RvitError, MemoryError):

@@ -1,10 +1,9 @@
 """Chains upload, I, P and download on four streams. docs/development.md draws the order."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 
@@ -15,9 +14,6 @@ from rvit_deploy.backends.protocol import Inputs
 from rvit_deploy.bundle import Manifest, Role, input_ports, output_ports, state_ports
 from rvit_deploy.errors import BackendError
 from rvit_deploy.utils import DaemonPool, Floats
-
-# Takes a batch's features, in a buffer that is reused once it returns, or the error in their place.
-Delivery: TypeAlias = Callable[[Floats | Exception], None]
 
 # A batch's keys and values may fill this share of the GPU. An executor may hold several copies of them.
 _STATE_SHARE = 1 / 32
@@ -36,7 +32,7 @@ class Scheduler:
         self._stages: dict[Role, Stage] = {}
         self._stage_owner = ExitStack()
         self._deliverer = DaemonPool(1, "rvit-delivery")
-        self._last_delivery: Future[None] | None = None
+        self._last_delivery: Future[Floats] | None = None
         with ExitStack() as owner:
             self._streams = [device.create_stream(owner) for _ in range(4)]
             self._upload, self._i, self._p, self._download = self._streams
@@ -60,7 +56,7 @@ class Scheduler:
                 raise
         return self._stages[role]
 
-    def launch(self, stage: Stage, inputs: Inputs, slots: Sequence[int], deliver: Delivery) -> None:
+    def launch(self, stage: Stage, inputs: Inputs, slots: Sequence[int]) -> Future[Floats]:
         """Queue one batch, waiting only while the ring is full. If it raises, the batch may be sent again."""
         rows = len(next(iter(inputs.values())))
         addresses = self.pool.find(slots) if stage.state_in.ports else self.pool.claim(slots)
@@ -74,7 +70,11 @@ class Scheduler:
             self._drain()  # what was queued may still read the entry
             stage.ring.put(entry)
             raise
-        self._last_delivery = self._deliverer.submit(partial(self._deliver, stage, entry, rows, deliver))
+        return self._later(partial(self._deliver, stage, entry, rows))
+
+    def join(self, parts: Sequence[Future[Floats]]) -> Future[Floats]:
+        """The features of several launches, one after another."""
+        return self._later(lambda: np.concatenate([part.result() for part in parts]))
 
     def halve(self) -> None:
         """Free every graph; each loads again with half its capacity. The slots keep their state."""
@@ -153,21 +153,23 @@ class Scheduler:
             self.pool.move(stage.state_out, rows, self._p, to_slots=True, **where)
         self._device.record(self._slots_used, self._p)
 
-    def _deliver(self, stage: Stage, entry: RingEntry, rows: int, deliver: Delivery) -> None:
+    def _later(self, call: Callable[[], Floats]) -> Future[Floats]:
+        """Run `call` in the background, after all earlier ones."""
+        self._last_delivery = self._deliverer.submit(call)
+        return self._last_delivery
+
+    def _deliver(self, stage: Stage, entry: RingEntry, rows: int) -> Floats:
         try:
             with self._device.current():
                 self._device.synchronize_event(entry.downloaded)
-        except Exception as error:  # whatever went wrong, the caller must not wait for ever
-            deliver(error)
-        else:
-            deliver(entry.host_features[:rows])
+            return entry.host_features[:rows].astype(np.float32)  # a copy, since the entry is used again
         finally:
             stage.ring.put(entry)
 
     def _drain(self) -> None:
         """Synchronise our four streams, not the whole device. A fault is left for the next call to raise."""
         if self._last_delivery:
-            self._last_delivery.result()
+            wait([self._last_delivery])
         for stream in self._streams:
             with suppress(BackendError):
                 self._device.synchronize_stream(stream)

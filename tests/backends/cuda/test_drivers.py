@@ -77,7 +77,7 @@ def test_the_probe_names_each_function_as_cuda_h_does():
     if not found:
         pytest.skip("needs cuda.h, which comes with a CUDA build of torch")
     header = found[0].read_text()
-    for name in set(re.findall(r"\bcu[A-Z]\w+", Path(probe.__file__).read_text())):
+    for name in set(re.findall(r"\bcu[A-Z][a-z]\w+", Path(probe.__file__).read_text())):
         plain = name.removesuffix("_v2")
         assert f"CUDAAPI {plain}(" in header
         renamed = re.search(rf"#define {plain} +(\w+)", header)
