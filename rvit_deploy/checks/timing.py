@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +16,7 @@ from rvit_deploy.runtime import Batcher
 from rvit_deploy.schedules import PlannedFrame, Planner
 from rvit_deploy.utils import Floats, Pixels
 
-Name = TypeVar("Name", bound=Hashable)
+Name = TypeVar("Name")
 
 # One round's calls. Each returns once its result is on the host.
 Calls: TypeAlias = Sequence[Callable[[], object]]
