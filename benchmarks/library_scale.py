@@ -119,7 +119,7 @@ def build(
     click.echo(statistics("Generated", [generator.rows(count, seed) for seed in range(4)]))
     (folder / layout.FEATURES).mkdir(parents=True, exist_ok=True)
     for seed in range(round(hours * 60 / video_minutes)):
-        if not (path := layout.features_path(folder, f"{seed:032x}")).exists():
+        if not (path := LibraryReader(folder).features_path(f"{seed:032x}")).exists():
             metadata = {"format_version": 1, "fingerprint": real[0].fingerprint, "settings": {"fps": fps}}
             with staged_file(path) as file:
                 np.savez(

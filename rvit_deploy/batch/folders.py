@@ -1,6 +1,7 @@
-"""Finds the videos and feature files that a command's arguments name, and says where features go."""
+"""Finds the videos and feature files that a command's arguments name, and names their outputs."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
@@ -36,10 +37,7 @@ class Found:
 
 
 def find_files(
-    arguments: Paths,
-    suffixes: Collection[str] = VIDEO_SUFFIXES,
-    *,
-    unlisted: _OnError | None = None,
+    arguments: Paths, suffixes: Collection[str] = VIDEO_SUFFIXES, *, unlisted: _OnError | None = None
 ) -> list[Found]:
     """Each argument, with a folder replaced by its files that have one of `suffixes`.
 
@@ -57,6 +55,24 @@ def find_files(
         else:
             found.append(Found(argument, PurePosixPath(Path(argument).name)))
     return found
+
+
+def name_urls_apart(sources: list[Found]) -> list[Found]:
+    """Cameras of one make have URLs that end alike. Name those by host and path, and then by number."""
+    alike: dict[PurePosixPath, list[str]] = {}
+    for each in dict.fromkeys(sources):
+        alike.setdefault(each.name, []).append(each.source)
+
+    def renamed(each: Found) -> Found:
+        if len(alike[each.name]) == 1 or not is_url(each.source):
+            return each
+        address = source_name(each.source)
+        words = re.findall(r"\w[\w.]*", address.partition("://")[2]) or ["video"]
+        channels = [other for other in alike[each.name] if source_name(other) == address]
+        number = f"#{channels.index(each.source) + 1}" if len(channels) > 1 else ""
+        return Found(each.source, PurePosixPath("-".join(words) + number))
+
+    return [renamed(each) for each in sources]
 
 
 def reads_once(source: str) -> bool:
@@ -109,17 +125,15 @@ def _in_folder(folder: Path, suffixes: Collection[str], unlisted: _OnError | Non
     if others:
         counts = Counter(Path(path).suffix.lower() or "with none" for path in others).most_common()
         listed = [f"{count} {suffix}" for suffix, count in counts[:_SUFFIXES_NAMED]]
-        logger.warning(
-            "Passed over %d of the files in %s with no video suffix (%s). To read one, name it itself.",
-            len(others),
-            folder,
-            ", ".join(listed + ["..."] * (len(counts) > _SUFFIXES_NAMED)),
-        )
+        kinds = ", ".join(listed + ["..."] * (len(counts) > _SUFFIXES_NAMED))
+        _pass_over(f"{len(others)} of the files in {folder} with no video suffix ({kinds})")
     if hidden:
-        logger.warning(
-            "Passed over %d hidden files, such as %s. To read one, name it itself.", len(hidden), hidden[0]
-        )
+        _pass_over(f"{len(hidden)} hidden files, such as {hidden[0]}")
     return found
+
+
+def _pass_over(files: str) -> None:
+    logger.warning("Passed over %s. To read one, name it itself.", files)
 
 
 def _is_animated(path: Path) -> bool:
@@ -127,9 +141,9 @@ def _is_animated(path: Path) -> bool:
     if path.suffix.lower() in (".webp", ".avif"):
         with suppress(OSError), path.open("rb") as file:
             head = file.read(64).ljust(64, b"\0")
-            return (
-                bool(head[20] & 2) if head[8:16] == b"WEBPVP8X" else head[4:8] == b"ftyp" and b"avis" in head
-            )
+            if head[8:16] == b"WEBPVP8X":
+                return bool(head[20] & 2)
+            return head[4:8] == b"ftyp" and b"avis" in head
     return False
 
 
@@ -155,7 +169,7 @@ def _walk(folder: Path, above: set[Path], unlisted: _OnError | None) -> Iterator
         elif kind == "folder":
             yield from _walk(folder / name, above | {real}, unlisted)
         else:
-            logger.warning("Passed over %s, a pipe or a device. To read it, name it itself.", folder / name)
+            _pass_over(f"{folder / name}, a pipe or a device")
 
 
 def _kind(entry: os.DirEntry[str]) -> str:

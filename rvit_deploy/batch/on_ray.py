@@ -6,34 +6,33 @@ import pickle
 import platform
 import re
 import signal
-import sys
 import threading
 import warnings
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from logging.handlers import QueueHandler
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, TextIO, TypeAlias
+from typing import Any, TypeAlias
 
 from rvit_deploy.backends import GPU_BACKENDS, uses_gpu, without_gpu
-from rvit_deploy.batch.worker import Job, Outcome, Worker
+from rvit_deploy.batch.run import Run
+from rvit_deploy.batch.worker import FolderStore, Job, OnSeconds, Outcome, Worker
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import BackendError, OptionError, OutputError, RvitError, mention
-from rvit_deploy.options import EncoderOptions, SourceOptions
+from rvit_deploy.options import EncoderOptions, SourceOptions, among
 from rvit_deploy.runtime import Settings
-from rvit_deploy.utils import held_file, logger, usable_cores
+from rvit_deploy.utils import held_file, logger, require_extra, usable_cores
 from rvit_deploy.video import is_url, source_name
 
 _MOST_FILES_A_TASK = 32
 _MOST_DEFAULT_THREADS = 4
 _RETRIES = 3  # not for ever, since a file may crash every worker that opens it
 _Reply: TypeAlias = Outcome | RvitError | logging.LogRecord
-LOCAL = "local"
+_LOCAL = "local"
 _ADDRESS = re.compile(r"auto|(\[[0-9a-fA-F:]+\]|[\w.-]+):\d{1,5}")
-_NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
 _QUIET = {"RAY_DATA_LOG_LEVEL": "CRITICAL", "RAY_BACKEND_LOG_LEVEL": "fatal"}  # unless the user sets them
 # Despite its name, this is what keeps Ray on loopback on Linux too. Ray reads it when it is imported.
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -50,10 +49,10 @@ def plan_pool(
     nodes: list[dict[str, float]], *, backend: str, workers: int | None, threads: int | None, grows: bool
 ) -> Pool:
     """One worker for each GPU, or else as many as the cores allow. `nodes` are Ray's resources."""
-    gpus = int(uses_gpu(backend) and any(node.get("GPU") for node in nodes))
-    if backend in GPU_BACKENDS and not gpus and not (grows and workers):
+    has_gpu = any(node.get("GPU") for node in nodes)
+    if backend in GPU_BACKENDS and not has_gpu and not (grows and workers):
         raise without_gpu(f"The {backend} backend needs an NVIDIA GPU, and Ray has none.")
-    gpus = gpus or int(backend in GPU_BACKENDS)
+    gpus = int(backend in GPU_BACKENDS or (uses_gpu(backend) and has_gpu))
     sizes = [(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in nodes]
     sizes = [(cpus, cards) for cpus, cards in sizes if cpus and (cards or not gpus)]
 
@@ -65,63 +64,46 @@ def plan_pool(
         threads = max(min(shares, default=1), 1)
         while workers and threads > 1 and room(threads) < workers:
             threads -= 1
-    if not (workers or room(threads)):
+    most = room(threads)
+    if not (workers or most):
         raise OptionError(
             f"No node of Ray has room for a worker of {threads} threads.",
             f"Ask for fewer, or give {mention('ray_workers')} if the cluster grows on demand.",
         )
-    if workers and workers > room(threads):
+    if workers and workers > most:
         if not grows:
-            raise OptionError(
-                f"{mention('ray_workers')} cannot be {workers}.",
-                f"This machine has room for {room(threads)}.",
-            )
-        logger.warning(
-            "Ray has room for %d of %d workers. The rest wait for it to grow.", room(threads), workers
-        )
-    return Pool(workers or room(threads), threads, gpus)
+            remedy = f"This machine has room for {most}."
+            raise OptionError(f"{mention('ray_workers')} cannot be {workers}.", remedy)
+        logger.warning("Ray has room for %d of %d workers. The rest wait for it to grow.", most, workers)
+    return Pool(workers or most, threads, gpus)
 
 
 def run_on_ray(
-    jobs: Sequence[Job],
-    encoder: EncoderOptions,
-    options: SourceOptions,
-    *,
-    folder: Path,
-    overwrite: bool,
-    address: str,
-    workers: int | None,
-) -> Generator[Outcome, None, None]:
-    """As `Worker.run`. The bundle, the videos and `folder` must be at the same paths on every node."""
-    bundle = Bundle(encoder.get("bundle"))
-    Settings.resolve(options, SourceOptions, bundle.manifest)  # fail before Ray has started
-    cache = encoder.get("engine_cache")
-    encoder = encoder | {"bundle": bundle.folder, "engine_cache": cache and Path(cache).absolute()}
-    cpus = max(usable_cores(), (workers or 1) * (encoder.get("threads") or 1))
-    with ray_session(address, local_cpus=cpus), held_file(folder.absolute() / "marker") as (marker, _):
-        import ray
-
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-        pool = plan_pool(
-            nodes,
-            backend=encoder.get("backend", "auto"),
-            workers=workers,
-            threads=encoder.get("threads"),
-            grows=address != LOCAL,
-        )
+    run: Run, jobs: Sequence[Job], cluster: str | bool, workers: int | None, on_seconds: OnSeconds
+) -> Iterator[Outcome]:
+    """As `Worker.run`. The bundle, the videos and the output must be at the same paths on every node."""
+    options, address = run.options, cluster if isinstance(cluster, str) else _LOCAL
+    bundle, cache = Bundle(options.get("bundle")), options.get("engine_cache")
+    Settings.resolve(among(SourceOptions, options), SourceOptions, bundle.manifest)  # fail before Ray starts
+    paths = {"bundle": bundle.folder, "engine_cache": cache and Path(cache).absolute()}
+    backend, threads = options.get("backend", "auto"), options.get("threads")
+    cpus = max(usable_cores(), (workers or 1) * (threads or 1))
+    with ray_session(address, cpus) as nodes, held_file(run.output.absolute() / "marker") as (marker, _):
+        pool = plan_pool(nodes, backend=backend, workers=workers, threads=threads, grows=address != _LOCAL)
         pool = replace(pool, workers=min(pool.workers, len(jobs)))
         logger.info("Ray: %d workers of %d threads and %d GPUs each.", pool.workers, pool.threads, pool.gpus)
-        setup = marker, encoder | {"threads": pool.threads}, options, overwrite
-        waiting, said = {job.output.absolute(): job for job in jobs}, set[str]()
+        setup = marker, {**options, **paths, "threads": pool.threads}, run.overwrite
+        waiting, logged = {job.output.absolute(): job for job in jobs}, set[str]()
         for reply in _in_rounds(waiting.values(), pool, setup):
             if isinstance(reply, RvitError):
                 raise reply
             if isinstance(reply, Outcome):
                 if job := waiting.pop(reply.output, None):
+                    on_seconds(reply.video_seconds)
                     reason = reply.reason.replace(source_name(_anywhere(job).source), job.name, 1)
                     yield replace(reply, output=job.output, reason=reason)
-            elif (message := reply.getMessage()) not in said:  # every worker warns of the same bundle
-                said.add(message)
+            elif (message := reply.getMessage()) not in logged:  # every worker warns of the same bundle
+                logged.add(message)
                 logger.log(reply.levelno, "%s", message)
     for job in waiting.values():
         reason = f"{job.name}: Its Ray worker failed or kept dying. Try it without Ray."
@@ -183,9 +165,7 @@ def _anywhere(job: Job) -> Job:
 class _RayWorker:
     """The Ray actor. It returns errors and log records as replies, so the output is as without Ray."""
 
-    def __init__(
-        self, marker: Path, encoder: EncoderOptions, options: SourceOptions, overwrite: bool
-    ) -> None:
+    def __init__(self, marker: Path, options: Mapping[str, Any], overwrite: bool) -> None:
         self._log: SimpleQueue[logging.LogRecord] = SimpleQueue()
         logger.addHandler(QueueHandler(self._log))
         logger.setLevel(logging.INFO)
@@ -196,7 +176,8 @@ class _RayWorker:
                     f"The Ray node {platform.node()} does not see the same {marker.parent}. "
                     "Write to a file system that every node shares."
                 )
-            self._worker = Worker(Encoder(**encoder), options, streaming={}, overwrite=overwrite)
+            encoder = Encoder(**among(EncoderOptions, options))
+            self._worker = Worker(encoder, options, FolderStore(), overwrite)
         except RvitError as error:
             self._worker = error
 
@@ -215,34 +196,44 @@ class _RayWorker:
         return pa.table({"reply": [pickle.dumps(reply) for reply in [*records, *results]]})
 
 
+def check_fit_for_ray(jobs: Sequence[Job], options: Mapping[str, Any], cluster: str | bool) -> None:
+    if isinstance(cluster, str):
+        check_address(cluster)
+    if "device" in options:
+        remedy = f"Leave out {mention('device')}, or set CUDA_VISIBLE_DEVICES."
+        raise OptionError("Ray gives each worker its GPU.", remedy)
+    if stream := next((job.name for job in jobs if job.is_stream), None):
+        remedy = f"Leave out {mention('ray')}."
+        raise OptionError(f"{stream} is a pipe or is live, and Ray takes files.", remedy)
+    require_extra("ray", "ray", "pyarrow", "pandas")
+
+
 def check_address(address: str) -> None:
     if address.startswith("ray://"):
         cause = "Ray Data does not run over ray://."
         raise OptionError(cause, f"Run on a node of the cluster, with {mention('ray', 'auto')}.")
-    cause, remedy = (
-        f"{mention('ray')} took {source_name(address)} for its address",
-        "If it is a video, put it before that option.",
-    )
+    cause = f"{mention('ray')} took {source_name(address)} for its address"
+    remedy = "If it is a video, put it before that option."
     if not _ADDRESS.fullmatch(address):
         raise OptionError(f"{cause}, which must be HOST:PORT or auto.", remedy)
     if os.path.exists(address):  # noqa: PTH110 (never raises)
-        raise OptionError(
-            f"{cause}, but there is also such a file or folder.", f"{remedy} If not, run from another folder."
-        )
+        remedy += " If not, run from another folder."
+        raise OptionError(f"{cause}, but there is also such a file or folder.", remedy)
 
 
 @contextmanager
-def ray_session(address: str, *, local_cpus: int) -> Iterator[None]:
+def ray_session(address: str, local_cpus: int) -> Iterator[list[dict[str, float]]]:
+    """Join a cluster or start a local one. Yields each node's resources."""
     from unittest.mock import patch
 
-    forced = _NO_REPORTS | (_LOOPBACK if address == LOCAL else {})
+    forced = {"RAY_USAGE_STATS_ENABLED": "0"} | (_LOOPBACK if address == _LOCAL else {})
     with patch.dict(os.environ, _QUIET | dict(os.environ) | forced), ExitStack() as stack:
         import ray
 
         stack.callback(ray.shutdown)
         before = signal.getsignal(signal.SIGTERM)
         try:
-            if address == LOCAL:
+            if address == _LOCAL:
                 _start_local(local_cpus)
             else:
                 ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
@@ -251,20 +242,7 @@ def ray_session(address: str, *, local_cpus: int) -> Iterator[None]:
             raise BackendError(f"Cannot use Ray at {address}: {cause}.") from error
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, before)  # Ray has put its own in place
-        yield
-
-
-@contextmanager
-def results_apart() -> Iterator[TextIO]:
-    """Redirect standard output, where Ray prints even from C++, to standard error. Yields the original."""
-    sys.stdout.flush()
-    with os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace") as results:
-        os.dup2(2, 1)
-        try:
-            yield results
-        finally:
-            sys.stdout.flush()
-            os.dup2(results.fileno(), 1)
+        yield [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
 
 
 def _start_local(cpus: int) -> None:
@@ -279,7 +257,7 @@ def _start_local(cpus: int) -> None:
     # addresses of three clouds where it is running. No option stops that, and Ray Data needs no such server.
     with patch.object(node.Node, "start_api_server", lambda *_, **__: None):
         ray.init(
-            LOCAL,
+            _LOCAL,
             num_cpus=cpus,
             resources={"TPU": 0},  # finding one would also ask a metadata address
             object_store_memory=256 << 20,  # it holds only the names of files

@@ -1,19 +1,18 @@
-"""Brings feature files up to date with their videos. A run has one worker, or one in each Ray process."""
+"""Brings stored features up to date with their videos. A run has one worker, or one in each Ray process."""
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, TypeAlias
 
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import FeaturesError, OutputError, RvitError, VideoError
 from rvit_deploy.features import Features, plain_array, read_pieces, write_features
-from rvit_deploy.live import is_live
-from rvit_deploy.options import LiveOptions, SourceOptions, as_recorded
+from rvit_deploy.options import SourceOptions, StreamOptions, among, as_recorded
 from rvit_deploy.runtime import Progress, as_they_finish
 from rvit_deploy.utils import ARRAY_SUFFIX, is_disk_fault
 from rvit_deploy.video import (
@@ -26,12 +25,22 @@ from rvit_deploy.video import (
     source_name,
 )
 
+OnSeconds: TypeAlias = Callable[[float], object]  # any thread calls it, with the seconds just encoded
+
 
 @dataclass(frozen=True, slots=True)
 class Job:
     name: str  # the source as the user gave it, without secrets
     source: Source
     output: Path
+    live: bool = False
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether a read may block indefinitely: a camera, a pipe or a device."""
+        if self.live or not isinstance(self.source, str | os.PathLike):
+            return True
+        return not is_url(self.source) and os.path.exists(self.source) and not os.path.isfile(self.source)  # noqa: PTH110, PTH113
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,46 +55,40 @@ class Outcome:
     video_seconds: float = 0
 
 
-def is_stream(source: Source, live: bool | None) -> bool:
-    """Whether a read may block indefinitely: a camera, a pipe or a device."""
-    if is_live(source, live) or not isinstance(source, str | os.PathLike):
-        return True
-    return not is_url(source) and os.path.exists(source) and not os.path.isfile(source)  # noqa: PTH110, PTH113
+@dataclass(frozen=True)
+class Stored:
+    """The features that a store has for a job."""
+
+    recipe: object = None
+    fault: str = ""  # why they may not be those of the video as it is now
+
+
+class Store(Protocol):
+    """A folder or a library. Any thread may call it."""
+
+    def find(self, job: Job) -> Stored | None: ...
+    def save(self, job: Job, features: Features) -> None: ...
 
 
 class Worker:
-    """Encodes videos whose outputs are missing or stale."""
+    """Encodes the videos whose features are missing or stale. It takes what concerns it of `options`."""
 
-    def __init__(
-        self, encoder: Encoder, options: SourceOptions, *, streaming: LiveOptions, overwrite: bool
-    ) -> None:
-        self._encoder, self._pipeline = encoder, encoder.pipeline
-        self._options, self._streaming, self._overwrite = options, streaming, overwrite
-        self._recipe = self._pipeline.recipe(self._pipeline.settings(options))
+    def __init__(self, encoder: Encoder, options: Mapping[str, Any], store: Store, overwrite: bool) -> None:
+        self._encoder, self._store, self._overwrite = encoder, store, overwrite
+        self._options, self._live_options = among(SourceOptions, options), among(StreamOptions, options)
+        self._recipe = encoder.pipeline.recipe(encoder.pipeline.settings(self._options))
 
-    def run(
-        self, jobs: Sequence[Job], on_seconds: Callable[[float], object] = float
-    ) -> Generator[Outcome, None, None]:
-        """Yield each job's outcome. Raises only an error that would fail every job, such as a full disk.
-
-        Any thread may call `on_seconds`.
-        """
-
-        attempt = partial(self._attempt, on_seconds=on_seconds)
-        streams, files = list[Job](), list[Job]()
+    def run(self, jobs: Sequence[Job], on_seconds: OnSeconds = float) -> Generator[Outcome, None, None]:
+        """Yield each job's outcome. Raises only an error that would fail every job, such as a full disk."""
+        attempt, files = partial(self._attempt, on_seconds), []
         for job in jobs:
-            (streams if is_stream(job.source, self._streaming.get("live")) else files).append(job)
-        for job in streams:  # in this thread, where a signal can interrupt the wait
-            yield attempt(job, lambda *_: None)
-        yield from as_they_finish(attempt, files, self._pipeline.decoding_threads)
+            if job.is_stream:  # in this thread, where a signal can interrupt the wait
+                yield attempt(job, lambda *_: None)
+            else:
+                files.append(job)
+        yield from as_they_finish(attempt, files, self._encoder.pipeline.decoding_threads)
 
-    def why_other_recipe(self, recipe: dict[str, Any] | None) -> str | None:
-        """How features with this recipe differ from those that this worker makes, or None."""
-        theirs = as_recorded(recipe) if recipe else {}
-        others = [name for name, value in self._recipe.items() if theirs.get(name) != value]
-        return f"it was made with another {', '.join(others)}" if others else None
-
-    def _attempt(self, job: Job, check_wanted: Progress, *, on_seconds: Callable[[float], object]) -> Outcome:
+    def _attempt(self, on_seconds: OnSeconds, job: Job, check_wanted: Progress) -> Outcome:
         reported = 0.0
 
         def progress(seconds: float, expected: float | None) -> None:
@@ -95,64 +98,68 @@ class Worker:
             reported = seconds
 
         outcome = partial(Outcome, name=job.name, output=job.output)
-        live = is_live(job.source, self._streaming.get("live"))
         try:
-            stale = self._why_stale(job, live)
-            if stale is None:
+            if (stale := self._why_stale(job)) is None:
                 return outcome(state="skipped")
-            if live:
-                features = Features.concatenate(
-                    self._encoder.stream(job.source, **self._options, **self._streaming)
-                )
+            if job.live:
+                features = Features.concatenate(self._encoder.stream(job.source, **self._live_options))
             else:
                 features = self._encoder.encode(job.source, progress=progress, **self._options)
-            features.metadata.update(source=job.name, recipe=None if live else self._recipe)
+            features.metadata.update(source=job.name, recipe=None if job.live else self._recipe)
             if not stale:
-                self._why_stale(job, live)  # another run may have taken the name meanwhile
-            write_features(features, job.output)
+                self._why_stale(job)  # another run may have taken the name meanwhile
+            self._store.save(job, features)
         except VideoError as error:
             return outcome(state="failed", reason=str(error))
         except (FeaturesError, OutputError) as error:
             if isinstance(error, OutputError) and is_disk_fault(error):
                 raise
             return outcome(state="failed", reason=f"{job.name}: {error}")
-        except (CancelledError, RvitError):
-            raise
         except Exception as error:  # one strange file must not end every rerun of a library
-            if os.environ.get("RVIT_DEBUG") == "1":
+            if isinstance(error, CancelledError | RvitError) or os.environ.get("RVIT_DEBUG") == "1":
                 raise
-            return outcome(
-                state="failed", reason=f"{job.name}: {error!r}. This is a bug; RVIT_DEBUG=1 shows where."
-            )
+            reason = f"{job.name}: {error!r}. This is a bug; RVIT_DEBUG=1 shows where."
+            return outcome(state="failed", reason=reason)
         seconds = features.metadata["duration_seconds"]
         return outcome(state="encoded", reason=stale, frames=len(features), video_seconds=seconds)
 
-    def _why_stale(self, job: Job, live: bool) -> str | None:
-        """Why the output must be redone: None if it is up to date, and empty if it is absent or overwritten.
-
-        Raises OutputError if it holds another video's features.
-        """
-        if self._overwrite or not os.path.isfile(job.output):  # noqa: PTH113 (never raises)
+    def _why_stale(self, job: Job) -> str | None:
+        """Why a job must be redone: None if it is finished, and empty if it is new or overwritten."""
+        if self._overwrite or not (stored := self._store.find(job)):
             return ""
-        try:
-            metadata = _verified_metadata(job.output)
+        if stored.fault or not isinstance(stored.recipe, dict):
+            return stored.fault or "it does not record how it was made"
+        theirs = as_recorded(stored.recipe)
+        others = [name for name, value in self._recipe.items() if theirs.get(name) != value]
+        return f"it was made with another {', '.join(others)}" if others else None
+
+
+class FolderStore:
+    """Feature files that are named after their videos."""
+
+    def find(self, job: Job) -> Stored | None:
+        """Raises OutputError if the output holds another video's features."""
+        if not os.path.isfile(job.output):  # noqa: PTH113 (never raises)
+            return None
+        try:  # each reads the whole file, to compare its checksums
+            if job.output.suffix == ARRAY_SUFFIX:
+                metadata = plain_array.read_metadata(job.output)
+            else:
+                metadata = deque(read_pieces(job.output, Features), maxlen=1)[0].metadata
         except FeaturesError:
-            return "it could not be verified"
-        if other := other_video(metadata, job.source) or _departed_video(
-            metadata.get("source_file"), job.source
-        ):
-            raise OutputError(
-                f"{job.output} holds the features of {other}.",
-                "Encode into another folder, or use the overwrite option.",
-            )
-        if live or describe_source_file(job.source) is None:
-            return "only a local file can be told to be unchanged"
-        recipe = metadata.get("recipe")
-        if not isinstance(recipe, dict):
-            return "it does not record how it was made"
-        if not is_same_file(metadata.get("source_file"), job.source):
-            return "its video has changed or moved"
-        return self.why_other_recipe(recipe)
+            return Stored(fault="it could not be verified")
+        recorded = metadata.get("source_file")
+        if other := other_video(metadata, job.source) or _departed_video(recorded, job.source):
+            remedy = "Encode into another folder, or use the overwrite option."
+            raise OutputError(f"{job.output} holds the features of {other}.", remedy)
+        if job.live or describe_source_file(job.source) is None:
+            return Stored(fault="only a local file can be told to be unchanged")
+        if not is_same_file(recorded, job.source):
+            return Stored(fault="its video has changed or moved")
+        return Stored(metadata.get("recipe"))
+
+    def save(self, job: Job, features: Features) -> None:
+        write_features(features, job.output)
 
 
 def _departed_video(recorded: Any, source: Source) -> str | None:
@@ -161,10 +168,3 @@ def _departed_video(recorded: Any, source: Source) -> str | None:
     if path is None or (ours and ours["size_bytes"] == recorded.get("size_bytes")):
         return None
     return None if ours and os.path.realpath(ours["path"]) == os.path.realpath(path) else source_name(path)
-
-
-def _verified_metadata(path: Path) -> dict[str, Any]:
-    """Raise a FeaturesError unless the whole file matches its checksums."""
-    if path.suffix == ARRAY_SUFFIX:
-        return plain_array.read_metadata(path)
-    return deque(read_pieces(path, Features), maxlen=1)[0].metadata

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TextIO
+from typing import TextIO
 
 import click
 from tqdm import tqdm
@@ -27,36 +27,27 @@ def video_progress(name: str) -> Iterator[Progress]:
         yield report
 
 
-def follow(run: Run, results: TextIO, *, names_outputs: bool, counts_seconds: bool = False) -> int:
-    """Do a run's work under a bar, and return the exit code. On Ray, seconds are counted by the file."""
-    failed = False
+def follow(run: Run, results: TextIO, *, names_outputs: bool) -> int:
+    """Do a run's work under a bar, and return the exit code."""
+    encoded_seconds, lock = 0.0, threading.Lock()
 
-    def say(text: str) -> None:
+    def advance(seconds: float, files: int = 0) -> None:
+        """The seconds keep the bar moving during a long file."""
+        nonlocal encoded_seconds
+        with lock:
+            encoded_seconds += seconds
+            bar.set_postfix_str(f"{encoded_seconds:,.0f} s of video", refresh=False)
+            bar.update(files)
+
+    def echo(text: str) -> None:
         with tqdm.external_write_mode():
             click.echo(text, results)
 
     def report(outcome: Outcome) -> None:
-        nonlocal failed
-        failed |= outcome.state == "failed"
-        progress.advance(outcome.video_seconds * counts_seconds, files=1)
+        advance(0, files=1)
         if names_outputs and outcome.state == "encoded":
-            say(click.format_filename(outcome.output))
+            echo(click.format_filename(outcome.output))
 
     with tqdm(total=run.total, unit="file", leave=False, disable=None, miniters=0) as bar:
-        progress = _RunProgress(bar)
-        run.follow(report, say, progress.advance)
-    return int(failed or bool(run.errors))
-
-
-class _RunProgress:
-    """Thread-safe updates of a run's bar: files done, and seconds of video to move during a long file."""
-
-    def __init__(self, bar: "tqdm[Any]") -> None:
-        self._bar = bar
-        self._seconds, self._lock = 0.0, threading.Lock()
-
-    def advance(self, seconds: float = 0, *, files: int = 0) -> None:
-        with self._lock:
-            self._seconds += seconds
-            self._bar.set_postfix_str(f"{self._seconds:,.0f} s of video", refresh=False)
-            self._bar.update(files)
+        outcomes = run.follow(report, echo, advance)
+    return int(bool(run.errors) or any(outcome.state == "failed" for outcome in outcomes))

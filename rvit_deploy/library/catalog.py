@@ -1,6 +1,5 @@
 """A library's SQLite catalog: which videos it has features of, and where their files were last seen."""
 
-import hashlib
 import json
 import os
 import sqlite3
@@ -11,64 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rvit_deploy.errors import FeaturesError, OutputError, VideoError
-from rvit_deploy.video import source_name
-
-ID_PATTERN = "[0-9a-f]{32}"
-_SAMPLES, _SAMPLE_BYTES = 5, 1 << 14
-
-
-@dataclass(frozen=True, kw_only=True)
-class Content:
-    """
-    Attributes:
-        digest: The first half of the file's SHA-256.
-        sample: A checksum of its size and of a few stretches, which is quick enough to test at every hit.
-        stamp: Its size and times. While they stay, the file need not be read again.
-    """
-
-    digest: str
-    sample: str
-    stamp: str
-
-
-def read_content(path: Path) -> Content:
-    try:
-        stamp = stamp_of(path)
-        with path.open("rb") as stream:
-            digest = hashlib.file_digest(stream, "sha256").hexdigest()[:32]
-        content = Content(digest=digest, sample=sample_of(path), stamp=stamp)
-    except OSError as error:
-        raise VideoError(f"{source_name(path)}: {error.strerror}.") from None
-    check_unchanged(path, stamp)
-    return content
-
-
-def check_unchanged(path: Path, stamp: str) -> None:
-    if stamp_of(path) != stamp:
-        raise VideoError(f"{source_name(path)}: It changed while it was read. Index it when it is finished.")
-
-
-def stamp_of(path: Path) -> str:
-    """With the time of the last change of status, which no copy can preserve."""
-    try:
-        status = path.stat()
-    except OSError as error:
-        raise VideoError(f"{source_name(path)}: {error.strerror}.") from None
-    if not stat.S_ISREG(status.st_mode):
-        raise VideoError(f"{source_name(path)}: It is a pipe or a device, and a library holds files.")
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
-
-def sample_of(path: Path) -> str:
-    with path.open("rb", buffering=0) as stream:
-        size = stream.seek(0, os.SEEK_END)
-        digest = hashlib.sha256(str(size).encode())
-        for place in range(_SAMPLES):
-            stream.seek(max(size - _SAMPLE_BYTES, 0) * place // (_SAMPLES - 1))
-            digest.update(stream.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:32]
-
+from rvit_deploy.errors import FeaturesError, OutputError
+from rvit_deploy.library.content import Content, read_content, sample_of, stamp_of
 
 CATALOG = "catalog.sqlite"
 # Paths are bytes, since a file's name need not be UTF-8.
@@ -83,6 +26,7 @@ CREATE INDEX IF NOT EXISTS videos_by_digest ON videos (digest);
 CREATE INDEX IF NOT EXISTS videos_by_indexed ON videos (indexed);
 CREATE INDEX IF NOT EXISTS files_by_digest ON files (digest);
 """
+_AMONG_KEYS = "WHERE key IN (SELECT value FROM json_each(?))"
 _WAIT_SECONDS = 60
 
 
@@ -134,24 +78,22 @@ class Catalog:
         return next(iter(self._entries("WHERE id = ?", video_id)), None)
 
     def by_keys(self, keys: Collection[int]) -> list[Entry]:
-        return self._entries("WHERE key IN (SELECT value FROM json_each(?))", json.dumps(list(keys)))
+        return self._entries(_AMONG_KEYS, json.dumps(list(keys)))
 
     def with_index(self, indexed: bool) -> list[Entry]:
         return self._entries("WHERE indexed = ?", indexed)
 
-    def add(self, video_id: str, digest: str | None, name: str, details: dict[str, Any]) -> Entry:
+    def add(self, video_id: str, digest: str | None, name: str, details: dict[str, Any]) -> int:
+        """Returns the entry's key. One that is there already stays as it is."""
         values = video_id, digest, os.fsencode(name), json.dumps(details)
-        self._run("INSERT INTO videos (id, digest, name, details) VALUES (?, ?, ?, ?)", *values)
-        return self._entries("WHERE id = ?", video_id)[0]
+        self._run("INSERT OR IGNORE INTO videos (id, digest, name, details) VALUES (?, ?, ?, ?)", *values)
+        return self._entries("WHERE id = ?", video_id)[0].key
 
     def remove(self, video_id: str) -> None:
         self._run("DELETE FROM videos WHERE id = ?", video_id)
 
     def mark(self, keys: Collection[int], *, indexed: bool) -> None:
-        chosen = json.dumps(list(keys))
-        self._run(
-            "UPDATE videos SET indexed = ? WHERE key IN (SELECT value FROM json_each(?))", indexed, chosen
-        )
+        self._run(f"UPDATE videos SET indexed = ? {_AMONG_KEYS}", indexed, json.dumps(list(keys)))
 
     def imported_as(self, digest: str) -> Entry | None:
         """The entry that a feature file from outside the library has become."""
@@ -163,21 +105,15 @@ class Catalog:
     def identify(self, path: Path) -> Content:
         """A file's content, which is read only if the file is new or has changed. Its place is recorded."""
         path = Path(os.path.realpath(path.parent), path.name) if ".." in path.parts else path.absolute()
-        relative = bytes(path)
+        relative, stamp = bytes(path), stamp_of(path)
         with suppress(ValueError):  # on another of Windows' drives
-            relative = os.path.relpath(
-                bytes(path.parent.resolve() / path.name), bytes(self._folder.resolve())
-            )
-        stamp = stamp_of(path)
-        known = self._run(
-            "SELECT relative, digest, sample FROM files WHERE path = ? AND stamp = ?", bytes(path), stamp
-        )
-        content = (
-            Content(digest=known[0][1], sample=known[0][2], stamp=stamp) if known else read_content(path)
-        )
+            relative = os.fsencode(os.path.relpath(path.parent.resolve() / path.name, self._folder.resolve()))
+        query = "SELECT relative, digest, sample FROM files WHERE path = ? AND stamp = ?"
+        known = self._run(query, bytes(path), stamp)
+        content = Content(known[0][1], known[0][2], stamp) if known else read_content(path, stamp)
         if not known or known[0][0] != relative:
             with self._transaction() as database:
-                values = bytes(path), relative, content.digest, content.sample, content.stamp
+                values = bytes(path), relative, content.digest, content.sample, stamp
                 database.execute("REPLACE INTO files VALUES (?, ?, ?, ?, ?)", values)
                 database.execute("UPDATE videos SET name = ? WHERE digest = ?", (bytes(path), content.digest))
         return content

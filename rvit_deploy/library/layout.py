@@ -3,41 +3,53 @@
 import json
 import os
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from rvit_deploy.errors import FeaturesError, OptionError
+from rvit_deploy.features import Features, read_pieces
 from rvit_deploy.grounding import OtherModelError
-from rvit_deploy.library.catalog import CATALOG, ID_PATTERN
+from rvit_deploy.library.catalog import CATALOG, Catalog
+from rvit_deploy.library.content import ID_PATTERN
+from rvit_deploy.library.vector_index import VectorIndex
 from rvit_deploy.utils import FEATURES_SUFFIX, staged_file
 
 MARKER, FEATURES, INDEX, LOCK = "rvit-library.json", "features", "index", ".lock"
+# Where new features wait, so that the catalog never lists them with the details of older ones.
 STAGED = f"{FEATURES}/.new"
 FORMAT_VERSION = 1
+
+
+@dataclass
+class LibraryFolder:
+    """A library's feature files, which are the source of truth, with its catalog and its index."""
+
+    folder: Path
+
+    def __post_init__(self) -> None:
+        self.catalog, self.index = Catalog(self.folder), VectorIndex(self.folder / INDEX)
+
+    def features_path(self, video_id: str, part: str = FEATURES) -> Path:
+        return self.folder / part / f"{video_id}{FEATURES_SUFFIX}"
+
+    def pieces(self, video_id: str) -> Iterator[Features]:
+        return read_pieces(self.features_path(video_id), Features)
+
+    def stored_ids(self, part: str = FEATURES) -> set[str]:
+        files = (self.folder / part).glob(f"*{FEATURES_SUFFIX}")
+        return {path.stem for path in files if re.fullmatch(ID_PATTERN, path.stem)}
 
 
 def is_library(path: str | os.PathLike[str]) -> bool:
     return os.path.isfile(Path(path, MARKER))  # noqa: PTH113 (never raises)
 
 
-def features_path(folder: Path, video_id: str) -> Path:
-    return folder / FEATURES / f"{video_id}{FEATURES_SUFFIX}"
-
-
-def staged_path(folder: Path, video_id: str) -> Path:
-    """Where new features wait, so that the catalog never lists them with the details of older ones."""
-    return folder / STAGED / f"{video_id}{FEATURES_SUFFIX}"
-
-
-def stored_ids(folder: Path, part: str = FEATURES) -> set[str]:
-    files = (folder / part).glob(f"*{FEATURES_SUFFIX}")
-    return {path.stem for path in files if re.fullmatch(ID_PATTERN, path.stem)}
-
-
 def check_fit_for_library(folder: Path) -> None:
     """Refuse a folder that holds other things, since `index` deletes files in a library."""
     if is_library(folder) or not folder.is_dir():
         return
-    ours = {CATALOG, FEATURES, INDEX} if stored_ids(folder) else set()
+    ours = {CATALOG, FEATURES, INDEX} if LibraryFolder(folder).stored_ids() else set()
     names = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
     if others := names - ours - {"lost+found"}:
         raise OptionError(f"{folder} is no library, and holds {min(others)}. Name a new or empty folder.")
@@ -55,11 +67,8 @@ def check_marker(folder: Path, fingerprint: str | None = None) -> None:
         raise FeaturesError(f"{folder} is no library. Make one with: rvit-deploy index VIDEOS -o {folder}")
     try:
         marker = json.loads((folder / MARKER).read_bytes())
-        later, its_own, model = (
-            marker["format_version"] > FORMAT_VERSION,
-            marker["fingerprint"],
-            marker["model"],
-        )
+        later = marker["format_version"] > FORMAT_VERSION
+        its_own, model = marker["fingerprint"], marker["model"]
     except (KeyError, OSError, TypeError, ValueError) as error:
         raise FeaturesError(
             f"Cannot read {folder / MARKER} ({error!r}). Delete it, and run index again."

@@ -6,7 +6,7 @@ from typing import Unpack
 
 from rvit_deploy.batch import Outcome, Paths
 from rvit_deploy.features import Query
-from rvit_deploy.grounding import PresetName
+from rvit_deploy.grounding import PresetName, Ranked
 from rvit_deploy.library import layout
 from rvit_deploy.library.indexing import IndexRun
 from rvit_deploy.library.reader import Hit, LibraryReader, LibraryVideo
@@ -50,7 +50,7 @@ class Library:
             OutputError: No file can be written, or another update is under way.
             BundleError, BackendError: As from `Encoder`.
         """
-        return IndexRun(videos, self._reader.folder, options, overwrite=overwrite, prune=prune).complete()
+        return IndexRun(videos, self._reader.folder, options, overwrite, prune).complete()
 
     def search(
         self,
@@ -77,9 +77,8 @@ class Library:
             OptionError: An argument is not valid.
             FeaturesError: The folder is no library, is damaged, or is of another model than the query.
         """
-        (matches,) = self._reader.matches(
-            [query], top=top, preset=preset, min_confidence=min_confidence, exact=exact
-        )
+        rule = Ranked(top=top, preset=preset, min_confidence=min_confidence)
+        (matches,) = self._reader.matches([query], **rule, exact=exact)
         return list(map(self._reader.hit, matches))
 
     def videos(self) -> list[LibraryVideo]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import cast
 
 from rvit_deploy.errors import FeaturesError, OptionError
-from rvit_deploy.features import Features, Query, read_pieces
+from rvit_deploy.features import Query
 from rvit_deploy.grounding import (
     Answer,
     Moment,
@@ -18,11 +18,10 @@ from rvit_deploy.grounding import (
     compare_pieces,
     find_preset,
 )
-from rvit_deploy.library import layout
-from rvit_deploy.library.catalog import Catalog, Entry
+from rvit_deploy.library.catalog import Entry
+from rvit_deploy.library.layout import LibraryFolder, check_marker
 from rvit_deploy.library.retrieval import Match, Retrieval
-from rvit_deploy.library.vector_index import VectorIndex
-from rvit_deploy.utils import Floats, check_count, logger
+from rvit_deploy.utils import Floats, check_count
 from rvit_deploy.video import describe_source_file
 
 
@@ -69,17 +68,12 @@ class Footage:
     fps: float  # of its features
 
 
-class LibraryReader:
-    """The command line and the service use it directly, since they need more than `Library` shows.
+@dataclass
+class LibraryReader(LibraryFolder):
+    """The command line and the service use it directly, since they need more than `Library` shows."""
 
-    With `exact`, every feature is read. `on_error` is given a damaged file's error, which is else raised.
-    """
-
-    def __init__(
-        self, folder: Path, *, exact: bool = False, on_error: Callable[[Exception], object] | None = None
-    ) -> None:
-        self.folder, self.catalog, self._exact, self._on_error = folder, Catalog(folder), exact, on_error
-        self._index = VectorIndex(folder / layout.INDEX)
+    exact: bool = False  # whether every feature is read
+    on_error: Callable[[Exception], object] | None = None  # takes a damaged file's error, or it is raised
 
     def matches(
         self,
@@ -92,28 +86,15 @@ class LibraryReader:
         unreadable: Callable[[Entry, FeaturesError], object] | None = None,
         checkpoint: Callable[[], object] = bool,
     ) -> list[list[Match]]:
+        """Each query's matches, best first."""
         for query in queries:
             if not isinstance(query, Query):
                 raise OptionError("A search of a library needs a Query, whose fingerprint it compares.")
-            layout.check_marker(self.folder, query.fingerprint)
-        retrieval = Retrieval(
-            folder=self.folder,
-            catalog=self.catalog,
-            index=self._index,
-            preset=find_preset(preset),
-            top=sys.maxsize if top is None else check_count("top", top),
-            min_confidence=0 if min_confidence is None else check_min_confidence(min_confidence, queries),
-            unreadable=unreadable or self._report,
-            checkpoint=checkpoint,
-        )
-        exact |= self._exact
-        if not exact and not self._index.exists and self.catalog.with_index(True):
-            logger.warning("The library's index is missing, so every feature is read. Run index again.")
-            exact = True
-        found = retrieval.run(queries, exact=exact)
-        if retrieval.preset:
-            retrieval.preset.warn_of_rates({match.entry.fps for matches in found for match in matches})
-        return found
+            check_marker(self.folder, query.fingerprint)
+        most = sys.maxsize if top is None else check_count("top", top)
+        least = 0 if min_confidence is None else check_min_confidence(min_confidence, queries)
+        retrieval = Retrieval(self, find_preset(preset), most, least, unreadable or self._report, checkpoint)
+        return retrieval.run(queries, exact or self.exact)
 
     def describe(self, entry: Entry) -> LibraryVideo:
         path = self.catalog.locate(entry.digest)
@@ -144,12 +125,10 @@ class LibraryReader:
         queries, videos = [each.query for each in answers], []
         ids = dict.fromkeys(cast(Hit, hit).video_id for each in answers for hit in each.moments)
         for entry in filter(None, map(self.catalog.by_id, ids)):
-            video, pieces = self.describe(entry), read_pieces(self._features(entry), Features)
-            place = {"source_file": describe_source_file(video.video) if video.playable else None}
-            similarities = compare_pieces(pieces, queries)
-            videos.append(
-                [replace(each, video=video.video, metadata=each.metadata | place) for each in similarities]
-            )
+            path = self.catalog.locate(entry.digest)
+            name, place = str(path or entry.name), {"source_file": path and describe_source_file(path)}
+            compared = compare_pieces(self.pieces(entry.id), queries)
+            videos.append([replace(each, video=name, metadata=each.metadata | place) for each in compared])
         if not videos:
             raise FeaturesError("Nothing was found, so there is nothing to plot.")
         return answer(videos, queries, curves=True, **rule)
@@ -164,17 +143,13 @@ class LibraryReader:
 
     def row_at(self, entry: Entry, seconds: float) -> Floats:
         """The feature of the sampled frame that is nearest to a player's time."""
-        nearest = []
-        for piece in read_pieces(self._features(entry), Features):
+        nearest: list[tuple[float, Floats]] = []
+        for piece in self.pieces(entry.id):
             distances = abs(piece.times_seconds + entry.offset_seconds - seconds)
             nearest.append((distances.min(), piece.features[distances.argmin()].copy()))
-        row: Floats = min(nearest, key=lambda each: each[0])[1]
-        return row
+        return min(nearest, key=lambda each: each[0])[1]
 
     def _report(self, entry: Entry, error: FeaturesError) -> None:
-        if self._on_error is None:
+        if self.on_error is None:
             raise error
-        self._on_error(error)
-
-    def _features(self, entry: Entry) -> Path:
-        return layout.features_path(self.folder, entry.id)
+        self.on_error(error)

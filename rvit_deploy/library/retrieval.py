@@ -16,12 +16,11 @@ from typing import TypeAlias
 import numpy as np
 
 from rvit_deploy.errors import FeaturesError
-from rvit_deploy.features import Features, Query, read_pieces
+from rvit_deploy.features import Features, Query
 from rvit_deploy.grounding import Curve, Moment, Preset, Ranking, Similarity, compare, compare_pieces, merit
-from rvit_deploy.library.catalog import Catalog, Entry
-from rvit_deploy.library.layout import features_path
-from rvit_deploy.library.vector_index import Probe, VectorIndex
-from rvit_deploy.utils import Array, Indices, read_header
+from rvit_deploy.library.catalog import Entry
+from rvit_deploy.library.layout import LibraryFolder
+from rvit_deploy.utils import Array, Indices, logger, read_header
 
 _LEAST_SPANS, _SPANS_A_MOMENT = 100, 8
 _LARGEST_TOP = 2000  # for more, the candidates would take more memory and time than reading everything
@@ -41,80 +40,78 @@ class Match:
     similarity: Similarity
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Retrieval:
     """`unreadable` is given each damaged entry and its error. `checkpoint` may raise, to end the search."""
 
-    folder: Path
-    catalog: Catalog
-    index: VectorIndex
+    library: LibraryFolder
     preset: Preset | None
     top: int
     min_confidence: float
     unreadable: Callable[[Entry, FeaturesError], object]
     checkpoint: Callable[[], object]
 
-    def run(self, queries: Sequence[Query], *, exact: bool) -> list[list[Match]]:
-        """Each query's matches, best first."""
+    def run(self, queries: Sequence[Query], exact: bool) -> list[list[Match]]:
+        catalog, index = self.library.catalog, self.library.index
         exact |= self.top > _LARGEST_TOP
+        if not exact and not index.exists and catalog.with_index(True):
+            logger.warning("The library's index is missing, so every feature is read. Run index again.")
+            exact = True
         # Listed before the index is opened, so that a video which enters the index meanwhile is in one.
-        whole = self.catalog.entries() if exact else self.catalog.with_index(False)
+        whole = catalog.entries() if exact else catalog.with_index(False)
         found: list[list[Match]] = [[] for _ in queries]
         for entry in whole:
             self._ground(entry, queries, found)
-        if not exact and self.index.exists:
+        if not exact and index.exists:
             for query, matches in zip(queries, found, strict=True):
-                done = {entry.key for entry in whole}
-                while self._round(query, matches, done):
-                    pass
+                self._ground_candidates(query, matches, {entry.key for entry in whole})
+        if self.preset:
+            self.preset.warn_of_rates({match.entry.fps for matches in found for match in matches})
         return found
 
-    def _round(self, query: Query, matches: list[Match], done: set[int]) -> bool:
-        """Ground the index's candidates. True if all could rank, as when a few videos fill its answer."""
+    def _ground_candidates(self, query: Query, matches: list[Match], done: set[int]) -> None:
+        """The index is asked again while all could rank, as when a few videos fill its answer."""
         count = max(_LEAST_SPANS, _SPANS_A_MOMENT * self.top)
-        nearest = self.index.nearest(Probe(query, by_score=self.preset is not None), count, done)
-        spans = defaultdict(list)
-        for key, first, after in nearest:
-            spans[key].append((first, after))
-        entries = self.catalog.by_keys(spans)
-        hopes = self._hopes(entries, spans, query)
-        for entry in sorted(entries, key=lambda entry: -hopes[entry.key]):
-            if hopes[entry.key] + _ROUNDING < self._to_reach(matches):
-                return False
-            self._ground(entry, [query], [matches])
-        done.update(spans)
-        # Videos that tie, as copies of one scene do, would otherwise be read to the last.
-        full = (
-            len(matches) == self.top and min(hopes.values(), default=1) < self._to_reach(matches) + _ROUNDING
-        )
-        return len(nearest) == count and not full
+        while True:
+            nearest = self.library.index.nearest(query, count, done, by_score=self.preset is not None)
+            spans = defaultdict(list)
+            for key, first, after in nearest:
+                spans[key].append((first, after))
+            entries = self.library.catalog.by_keys(spans)
+            estimates = self._estimates(entries, spans, query)
+            for entry in sorted(entries, key=lambda entry: -estimates[entry.key]):
+                if estimates[entry.key] + _ROUNDING < self._threshold(matches):
+                    return
+                self._ground(entry, [query], [matches])
+            done.update(spans)
+            # Videos that tie, as copies of one scene do, would otherwise be read to the last.
+            ties = min(estimates.values(), default=1) < self._threshold(matches) + _ROUNDING
+            if len(nearest) < count or (ties and len(matches) == self.top):
+                return
 
-    def _hopes(
+    def _estimates(
         self, entries: list[Entry], spans: Mapping[int, list[tuple[int, int]]], query: Query
     ) -> dict[int, float]:
         """By key, the best merit among each video's spans."""
-        hopes = dict.fromkeys((entry.key for entry in entries), 1.0)
+        estimates = dict.fromkeys((entry.key for entry in entries), 1.0)
         if self.preset:  # it does not smooth a video as short as its window, which joining would hide
-            window = self.preset.window + 1
-            entries = [
-                each for each in entries if (each.end_seconds - each.start_seconds) * each.fps > window
-            ]
+            rows = self.preset.window + 1
+            entries = [each for each in entries if (each.end_seconds - each.start_seconds) * each.fps > rows]
         for fps in {entry.fps for entry in entries}:
             alike = [entry for entry in entries if entry.fps == fps]
             for first in range(0, len(alike), _VIDEOS_AT_ONCE):
                 self.checkpoint()
                 some = alike[first : first + _VIDEOS_AT_ONCE]
+                paths = {each.key: self.library.features_path(each.id) for each in some}
                 with suppress(FeaturesError):  # reading these whole tells which is damaged, and how
-                    excerpts = [
-                        read_excerpt(features_path(self.folder, each.id), spans[each.key], fps)
-                        for each in some
-                    ]
-                    joined, firsts = join_excerpts(excerpts, query.fingerprint, fps)
+                    excerpts = [read_excerpt(path, spans[key], fps) for key, path in paths.items()]
+                    joined, firsts = _join_excerpts(excerpts, query.fingerprint, fps)
                     best = np.maximum.reduceat(Curve(compare(joined, query), self.preset).values, firsts)
-                    hopes.update(zip((each.key for each in some), best.tolist(), strict=True))
-        return hopes
+                    estimates.update(zip(paths, best.tolist(), strict=True))
+        return estimates
 
-    def _to_reach(self, matches: list[Match]) -> float:
+    def _threshold(self, matches: list[Match]) -> float:
+        """The merit that a moment needs, to rank."""
         if len(matches) == self.top:
             return merit(matches[-1].moment, self.preset)
         return self.min_confidence if self.min_confidence and self.preset is None else -1
@@ -122,11 +119,9 @@ class Retrieval:
     def _ground(self, entry: Entry, queries: Sequence[Query], found: list[list[Match]]) -> None:
         self.checkpoint()
         try:
-            similarities = compare_pieces(
-                read_pieces(features_path(self.folder, entry.id), Features), queries
-            )
+            similarities = compare_pieces(self.library.pieces(entry.id), queries)
         except FeaturesError as error:
-            if self.catalog.by_id(entry.id):  # or else it has just been pruned
+            if self.library.catalog.by_id(entry.id):  # or else it has just been pruned
                 self.unreadable(entry, error)
             return
         for similarity, matches in zip(similarities, found, strict=True):
@@ -164,12 +159,10 @@ def read_excerpt(path: Path, spans: Iterable[tuple[int, int]], fps: float) -> Ex
     return rows, np.flatnonzero(wanted)
 
 
-def join_excerpts(excerpts: Sequence[Excerpt], fingerprint: str, fps: float) -> tuple[Features, Indices]:
+def _join_excerpts(excerpts: Sequence[Excerpt], fingerprint: str, fps: float) -> tuple[Features, Indices]:
     """One video with a gap after each excerpt, which is quicker to score, and the row where each begins."""
     origins = np.cumsum([0, *(numbers[-1] + 3 for _, numbers in excerpts)])
-    numbers = np.concatenate(
-        [numbers + origin for (_, numbers), origin in zip(excerpts, origins, strict=False)]
-    )
+    numbers = np.concatenate([numbers + origins[at] for at, (_, numbers) in enumerate(excerpts)])
     joined = Features(
         features=np.concatenate([rows for rows, _ in excerpts]),
         times_seconds=numbers / fps,

@@ -24,8 +24,8 @@ from rvit_deploy.utils import Array, Floats, Indices, require_extra
 _DRIFT = 0.3
 _LONGEST_SECONDS = 6
 _LEVEL = 3
-# Grounding trusts a brief look less: by about this much, over the root of its seconds.
-_DOUBT, _DOUBTED_SECONDS = 0.4, 3
+# Grounding lowers a brief match: by about this much, over the root of its seconds.
+_PENALTY, _PENALISED_SECONDS = 0.4, 3
 # Makes the added dimension vary about as much as the others, so that it adds little to quantisation's error.
 _SCALE = 4
 _ALIGNMENT = 8  # RaBitQ packs a vector's bits into bytes
@@ -60,34 +60,11 @@ def summarise(pieces: Iterable[Features], bank: Bank | None) -> Spans:
         means = np.stack([rows[first : first + count].mean(0) for first, count in zip(firsts, counts)])  # noqa: B905
         extended = _extended(means)
         if bank:
-            levels = _LEVEL + _DOUBT / np.sqrt(np.minimum(counts / piece.fps, _DOUBTED_SECONDS))
+            levels = _LEVEL + _PENALTY / np.sqrt(np.minimum(counts / piece.fps, _PENALISED_SECONDS))
             extended[:, -1] = _SCALE * levels * bank.measure(means)[0]
         vectors.append(extended.astype(np.float16))
         edges += (edges[-1] + np.cumsum(counts)).tolist()
     return Spans(np.array(edges[:-1]), np.array(edges[1:]), np.concatenate(vectors))
-
-
-class Probe:
-    """A query as the index sees it. With `by_score`, the cosine ranks and not the confidence."""
-
-    def __init__(self, query: Query, *, by_score: bool) -> None:
-        calibration = query.calibration
-        # A picture's calibration is the same for every row, so it changes no order.
-        self._calibration = calibration if calibration and calibration.bank and not by_score else None
-        direction = self._calibration.direction if self._calibration else query.vector
-        self.vector = _extended(direction[None] / np.linalg.norm(direction).clip(1e-6))[0]
-        if self._calibration:
-            self.vector[-1] = -1 / _SCALE
-
-    def order(self, vectors: Array) -> Indices:
-        """Of spans' vectors, the most promising first."""
-        vectors = vectors.astype(np.float32)
-        merits = np.vecdot(vectors, self.vector)
-        if self._calibration and (bank := self._calibration.bank):
-            rows = vectors[:, : len(self._calibration.direction)]
-            measured = bank.measure(rows)
-            merits = self._calibration.matches(rows, measured) - vectors[:, -1] / _SCALE / measured[0]
-        return np.argsort(-merits, kind="stable")
 
 
 def _extended(rows: Floats) -> Floats:
@@ -110,19 +87,35 @@ class VectorIndex:
         """A table has no version until its first write has finished."""
         return any((self._folder / f"{_TABLE}.lance" / "_versions").glob("*.manifest"))
 
-    def nearest(self, probe: Probe, count: int, without: Collection[int]) -> list[tuple[int, int, int]]:
-        """The most promising spans, each as its video's key, its first row and the row after its last."""
+    def nearest(
+        self, query: Query, count: int, without: Collection[int], *, by_score: bool
+    ) -> list[tuple[int, int, int]]:
+        """The most promising spans, each as its video's key, its first row and the row after its last.
+
+        With `by_score`, the cosine ranks and not the confidence.
+        """
+        calibration = None if by_score else query.calibration
+        # A picture's calibration has no bank. It is the same for every row, so it changes no order.
+        bank = calibration.bank if calibration else None
+        direction = calibration.direction if calibration and bank else query.vector
+        vector = _extended(direction[None] / np.linalg.norm(direction).clip(1e-6))[0]
+        vector[-1] = -1 / _SCALE if bank else 0
         with self._open() as database:
-            search = database.open_table(_TABLE).search(probe.vector).distance_type("dot")
+            search = database.open_table(_TABLE).search(vector).distance_type("dot")
             search = search.nprobes(_PARTITIONS).limit(count * _REFINE)
             if without:
                 search = search.where(f"NOT {_among(without)}", prefilter=True)
             found = search.select(["video", "first", "after", "vector", "_distance"]).to_arrow()
-        vectors = found["vector"].combine_chunks().flatten().to_numpy().reshape(-1, len(probe.vector))
-        best = probe.order(vectors)[:count]
-        return list(
-            zip(*(found[name].to_numpy()[best].tolist() for name in ("video", "first", "after")), strict=True)
-        )
+        values = found["vector"].combine_chunks().flatten().to_numpy()
+        spans = values.reshape(-1, len(vector)).astype(np.float32)
+        merits = np.vecdot(spans, vector)
+        if calibration and bank:
+            rows = spans[:, : len(direction)]
+            measured = bank.measure(rows)
+            merits = calibration.matches(rows, measured) - spans[:, -1] / _SCALE / measured[0]
+        best = np.argsort(-merits, kind="stable")[:count]
+        columns = (found[name].to_numpy()[best].tolist() for name in ("video", "first", "after"))
+        return list(zip(*columns, strict=True))
 
     def keys(self) -> set[int]:
         if not self.exists:
@@ -153,7 +146,7 @@ class VectorIndex:
             with self._open() as database:
                 database.open_table(_TABLE).delete(_among(keys))
 
-    def tidy(self) -> None:
+    def optimize(self) -> None:
         """Quantise the new spans and merge small files, once there are enough of either to slow a search."""
         if not self.exists:
             return

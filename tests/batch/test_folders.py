@@ -128,14 +128,5 @@ def test_a_folder_without_features_says_what_was_looked_for(tmp_path):
 
 def test_cameras_whose_urls_end_alike_get_segments_of_their_own(tmp_path):
     cameras = ["rtsp://a/live", "rtsp://b/live"]
-    run = FolderRun(
-        cameras,
-        tmp_path,
-        {},
-        overwrite=False,
-        file_format="npz",
-        ray=None,
-        ray_workers=None,
-        segment_seconds=60,
-    )
+    run = FolderRun(cameras, tmp_path, {}, segment_seconds=60)
     assert [job.output.name for job in run.jobs] == ["a-live.npz", "b-live.npz"]

@@ -8,7 +8,6 @@ import threading
 from contextlib import nullcontext, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pyarrow as pa
@@ -118,11 +117,9 @@ def test_a_file_that_kills_its_workers_takes_no_other_with_it(encode, tmp_path, 
                     yield Outcome(name=job.name, output=job.output.absolute(), state="encoded")
 
     make_library(tmp_path / "videos", 24)
-    nodes = SimpleNamespace(nodes=lambda: [{"Alive": True, "Resources": {"CPU": 1}}])
-    monkeypatch.setitem(sys.modules, "ray", nodes)
-    monkeypatch.setattr("rvit_deploy.batch.encoding.require_extra", lambda *_: None)
-    monkeypatch.setattr("rvit_deploy.cli.commands.encode.results_apart", lambda: nullcontext(sys.stdout))
-    monkeypatch.setattr("rvit_deploy.batch.on_ray.ray_session", lambda *_, **__: nullcontext())
+    monkeypatch.setattr("rvit_deploy.batch.on_ray.require_extra", lambda *_: None)
+    monkeypatch.setattr("rvit_deploy.cli.commands.encode._results_apart", lambda: nullcontext(sys.stdout))
+    monkeypatch.setattr("rvit_deploy.batch.on_ray.ray_session", lambda *_: nullcontext([{"CPU": 1}]))
     monkeypatch.setattr("rvit_deploy.batch.on_ray._replies", without_the_task_that_dies)
     result = encode("--ray")
     assert "23 encoded, 0 skipped, 1 failed" in result.out
@@ -157,7 +154,7 @@ def test_a_node_that_does_not_share_the_output_folder_writes_nothing(tmp_path, m
     logger = logging.getLogger("rvit_deploy")
     monkeypatch.setattr(logger, "handlers", [])
     monkeypatch.setattr(logger, "setLevel", lambda level: None)
-    replies = _RayWorker(tmp_path / "marker", {}, {}, False)(pa.table({"jobs": [pickle.dumps([])]}))
+    replies = _RayWorker(tmp_path / "marker", {}, False)(pa.table({"jobs": [pickle.dumps([])]}))
     (error,) = map(pickle.loads, replies["reply"].to_pylist())
     assert isinstance(error, OutputError)
     assert "every node shares" in str(error)
@@ -173,7 +170,7 @@ def test_a_worker_keeps_the_only_features_of_a_video_that_has_gone(
     before, output = stamps(Path("out")), tmp_path / "out/000.mp4.npz"
     monkeypatch.setattr(logger, "handlers", [])
     monkeypatch.setattr(logger, "setLevel", lambda level: None)
-    worker = _RayWorker(output, {"bundle": cached_bundle, "backend": "cpu", "threads": 1}, {}, False)
+    worker = _RayWorker(output, {"bundle": cached_bundle, "backend": "cpu", "threads": 1}, False)
     replies = worker(pa.table({"jobs": [pickle.dumps([Job("tuesday", str(tuesday), output)])]}))
     assert "overwrite option" in pickle.loads(replies["reply"][-1].as_py()).reason
     assert stamps(Path("out")) == before
@@ -183,7 +180,7 @@ def test_a_worker_keeps_the_only_features_of_a_video_that_has_gone(
     ("arguments", "message"),
     [
         (["--ray", "a.mp4"], "--ray took a.mp4 for its address"),
-        (["--ray", "videos", "b.mp4"], "put --ray after the videos"),
+        (["--ray", "videos", "b.mp4"], "put it before that option"),
         (["b.mp4", "--ray", "auto"], "there is also such a file"),
         (["b.mp4", "--ray", "ray://127.0.0.1:1"], "does not run over ray://"),
         (["-", "--ray"], "Ray takes files"),

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rvit_deploy import Encoder, Features
+from rvit_deploy import Encoder, Features, encode_folder
 from rvit_deploy.batch import worker
 from rvit_deploy.bundle import describe_file
 from rvit_deploy.features import FORMATS
@@ -158,11 +158,8 @@ def test_a_fault_that_nobody_foresaw_stops_nothing(encode, videos, monkeypatch, 
 
     monkeypatch.setattr(worker, "write_features", write)
     monkeypatch.delenv("RVIT_DEBUG", raising=False)
-    jobs = [worker.Job(path.name, path, OUT / f"{path.name}.npz") for path in videos]
-    arguments = {"bundle": cached_bundle, "backend": "cpu", "threads": 1}
-    with Encoder(**arguments) as encoder:
-        outcomes = worker.Worker(encoder, {}, streaming={}, overwrite=False).run(jobs)
-        states = {outcome.name: outcome.state for outcome in outcomes}
+    outcomes = encode_folder(videos, OUT, bundle=cached_bundle, backend="cpu", threads=1)
+    states = {Path(outcome.name).name: outcome.state for outcome in outcomes}
     assert states == {"000.mp4": "encoded", "001.mp4": "failed", "002.mp4": "encoded"}
 
 
@@ -245,7 +242,7 @@ def test_the_features_of_another_url_are_kept(encode, tmp_path):
         assert "holds the features of http" in encode(source="a.ts").err
 
 
-def test_replacing_a_live_recording_is_said(encode, videos):
+def test_replacing_a_live_recording_is_warned_of(encode, videos):
     arguments = ("--live", "--end", 0.3, "--max-delay-seconds", 100)
     assert "Replaced" not in encode(*arguments, source=videos[0]).err
     assert "Replaced out/000.mp4.npz" in encode(*arguments, source=videos[0]).err

@@ -10,9 +10,10 @@ from filelock import FileLock
 
 from rvit_deploy import Encoder, Features, FeaturesError, Library, OptionError, Query, search
 from rvit_deploy.features import Bank, Calibration
-from rvit_deploy.library import indexing, retrieval, vector_index
+from rvit_deploy.library import layout, vector_index
 from rvit_deploy.library.catalog import Catalog
 from rvit_deploy.library.vector_index import VectorIndex
+from rvit_deploy.library.writer import LibraryWriter
 from tests import tiny
 from tests.support import make_library, random_features, stamps
 
@@ -190,7 +191,7 @@ def test_all_else_is_built_again_from_the_features(index, videos, query, lost):
 
 @pytest.mark.parametrize(
     ("owner", "step"),
-    [(indexing.IndexRun, "_put_in_place"), (Catalog, "add"), (VectorIndex, "add"), (Catalog, "mark")],
+    [(LibraryWriter, "_put_in_place"), (Catalog, "add"), (VectorIndex, "add"), (Catalog, "mark")],
 )
 def test_a_stop_between_any_two_steps_loses_nothing_finished(index, videos, query, monkeypatch, owner, step):
     def die(*_, **__):
@@ -316,8 +317,8 @@ def test_the_quantised_index_agrees_with_reading_everything(index, encoder, quer
     assert (index("batch0").code, index("batch1").code) == (0, 0)
     assert list((LIBRARY / "index").rglob("_indices/*"))
     library, read = Library(LIBRARY), []
-    whole = retrieval.read_pieces
-    monkeypatch.setattr(retrieval, "read_pieces", lambda *given: read.append(given) or whole(*given))
+    whole = layout.read_pieces
+    monkeypatch.setattr(layout, "read_pieces", lambda *given: read.append(given) or whole(*given))
     picture = Calibration.for_picture(rows[5], 0.5)
     cases = [(bank[0], calibrations[0], {"preset": "mad"}), (bank[1], None, {}), (rows[5], picture, {})]
     cases += [(bank[2], calibrations[2], {"min_confidence": 0.999})]
@@ -326,6 +327,7 @@ def test_the_quantised_index_agrees_with_reading_everything(index, encoder, quer
         read.clear()
         found = library.search(asked, **options)
         assert len(read) < 15
+        assert read or not found
         assert found == library.search(asked, exact=True, **options)
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from rvit_deploy import Moment, VideoError
 from rvit_deploy.library import Footage
-from rvit_deploy.searching import as_csv, as_vtt, cut_clips
+from rvit_deploy.searching import as_csv, as_vtt, cut_clip
 from rvit_deploy.searching.exports import _slug
 from rvit_deploy.video import write_clip, write_thumbnail
 
@@ -131,8 +131,7 @@ def test_a_clip_begins_and_ends_at_the_very_frames_of_its_cuts(ffmpeg, tmp_path,
     ffmpeg("-f", "lavfi", "-i", f"color=s=64x48:r=25:d=6,geq=lum='30+N/2+100*{shot}':cb=128:cr=128", video)
 
     def cut(start, end):
-        hits = [("a", Moment(str(video), start, end, 0))]
-        (clip,) = cut_clips(hits, lambda _: Footage(video, None, 0, 3), tmp_path, 1, pytest.fail)
+        clip = cut_clip(1, "a", Moment(str(video), start, end, 0), Footage(video, None, 0, 3), tmp_path, 1)
         return levels(ffmpeg, clip)
 
     np.testing.assert_allclose(cut(2, 4), levels(ffmpeg, video)[first:after], atol=3)

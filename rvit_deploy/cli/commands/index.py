@@ -27,7 +27,7 @@ def command(videos: tuple[str, ...], output: Path, prune: bool, overwrite: bool,
     """
     if not videos and not output.is_dir():
         raise OptionError(f"There is nothing to index, and {output} is no library. Name videos or folders.")
-    run = IndexRun(videos, output, flags, overwrite=overwrite, prune=prune)
+    run = IndexRun(videos, output, flags, overwrite, prune)
     code = follow(run, sys.stdout, names_outputs=False)
     for error in run.errors:
         logger.error("%s", error)

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from collections.abc import Iterable
 from dataclasses import asdict, fields
 from functools import partial
 from pathlib import Path
@@ -12,31 +11,16 @@ import click
 from tqdm import tqdm
 
 from rvit_deploy.batch import STANDARD_INPUT, Found
-from rvit_deploy.cli._options import (
-    PATH,
-    json_flag,
-    option_flags,
-    query_flags,
-)
+from rvit_deploy.cli._options import PATH, json_flag, option_flags, query_flags
 from rvit_deploy.cli._progress import video_progress
 from rvit_deploy.encoder import Encoder
-from rvit_deploy.errors import OptionError
+from rvit_deploy.errors import OptionError, VideoError
 from rvit_deploy.features import Features
-from rvit_deploy.grounding import (
-    RULES,
-    Answer,
-    Moment,
-    PresetName,
-    Ranked,
-    find_preset,
-    is_weak,
-    merit,
-    preset_options,
-)
-from rvit_deploy.library import Hit, LibraryReader
+from rvit_deploy.grounding import RULES, Moment, PresetName, Ranked, find_preset, merit, preset_options
+from rvit_deploy.library import Hit
 from rvit_deploy.options import EncoderOptions, RunOptions, SourceOptions, among, validated
 from rvit_deploy.plots.figure import check_plot_path
-from rvit_deploy.searching import Files, as_csv, as_vtt, cut_clips, open_collection
+from rvit_deploy.searching import Files, as_csv, as_text, as_vtt, cut_clip, open_collection
 from rvit_deploy.utils import check_writable, logger
 
 
@@ -82,12 +66,13 @@ def command(
         errors.append(error)
 
     given, rule = validated(RunOptions, flags), Ranked(top=top, preset=preset, min_confidence=min_confidence)
-    videos = open_collection(sources, given, exact=exact, on_error=report, plotted=bool(plot))
+    videos = open_collection(sources, given, exact, report)
     with Encoder(**among(EncoderOptions, given)) as encoder:
         options = preset_options(preset, encoder.pipeline.manifest, among(SourceOptions, given))
         queries = encoder.encode_text(query) + encoder.encode_image(image, fit=options.get("fit"))
         if isinstance(videos, Files):
-            videos.encode, videos.counting = partial(_encode, encoder, options), _with_bar
+            videos.encode, videos.plotted = partial(_encode, encoder, options), bool(plot)
+            videos.found = tqdm(videos.found, unit="file", leave=False, disable=None, delay=1)
         answers = videos.answers(queries, rule)
     if errors and isinstance(videos, Files) and not videos.searched:
         sys.exit(1)
@@ -98,25 +83,25 @@ def command(
     hits = [(each.query.text, moment) for each in answers for moment in each.moments]
     hits.sort(key=lambda hit: -merit(hit[1], find_preset(preset)))
     records = [{"query": text} | asdict(moment) for text, moment in hits]
-    columns = [
-        "query",
-        *(field.name for field in fields(Hit if isinstance(videos, LibraryReader) else Moment)),
-    ]
+    columns = ["query", *(field.name for field in fields(Moment if isinstance(videos, Files) else Hit))]
     if clips:
-        paths = cut_clips(hits, videos.footage, clips, encoder.pipeline.threads, report)
-        for record, path in zip(records, paths, strict=True):
-            record["clip"] = path and str(path)
         columns.append("clip")
-    if form == "csv":
-        _write_utf8(as_csv(records, columns))
-    elif form == "vtt":
-        _write_utf8(as_vtt(hits))
+        for rank, (record, (text, moment)) in enumerate(zip(records, hits, strict=True), 1):
+            try:
+                path = cut_clip(rank, text, moment, videos.footage(moment), clips, encoder.pipeline.threads)
+                record["clip"] = str(path)
+            except VideoError as error:
+                record["clip"] = None
+                report(error)
+    if form in ("csv", "vtt"):  # which are UTF-8, whatever the terminal's encoding
+        table = as_csv(records, columns) if form == "csv" else as_vtt(hits)
+        click.echo(table.encode(errors="backslashreplace"), nl=False)
     else:
-        click.echo(json.dumps(records, indent=2) if as_json or form == "json" else describe(answers))
+        click.echo(json.dumps(records, indent=2) if as_json or form == "json" else as_text(answers))
     if plot:
         from rvit_deploy.plots.moments import plot_moments
 
-        plot_moments(videos.with_curves(answers, rule), plot)
+        plot_moments(answers if isinstance(videos, Files) else videos.with_curves(answers, rule), plot)
     sys.exit(int(bool(errors)))
 
 
@@ -124,27 +109,3 @@ def _encode(encoder: Encoder, options: SourceOptions, video: Found) -> Features:
     with video_progress(video.name.name) as progress:
         source = sys.stdin.buffer if video.source == STANDARD_INPUT else video.source
         return encoder.encode(source, progress=progress, **options)
-
-
-def _with_bar(files: list[Found]) -> Iterable[Found]:
-    return tqdm(files, unit="file", leave=False, disable=None if len(files) > 1 else True, delay=1)
-
-
-def _write_utf8(text: str) -> None:
-    """These formats are UTF-8, whatever the terminal's encoding."""
-    click.echo(text.encode(errors="backslashreplace"), nl=False)
-
-
-def describe(answers: list[Answer]) -> str:
-    lines = []
-    for each in answers:
-        lines += [each.query.text, *(map(_line, each.moments) if each.moments else ["  nothing found"])]
-    return "\n".join(lines)
-
-
-def _line(moment: Moment) -> str:
-    columns = [f"  {moment.start_seconds:8.2f} to {moment.end_seconds:8.2f} s", f"score {moment.score:6.3f}"]
-    if moment.confidence is not None:
-        columns.append(f"confidence {moment.confidence:4.2f} {'weak' if is_weak(moment) else '':4}")
-    gone = "(missing)" if isinstance(moment, Hit) and moment.missing else None
-    return "   ".join([*columns, *filter(None, [moment.start_utc, moment.video, gone])])
