@@ -1,38 +1,17 @@
-"""Resource limits, for each request and for the whole server."""
+"""The limits that the flags of `serve` can change."""
 
-from dataclasses import dataclass
+from typing import Annotated, TypedDict
 
-MEGABYTE = 1_000_000
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-MIN_FPS = 0.001
-MAX_SERVED_FPS = 60
-MAX_MOMENTS = 1000
-MAX_FORM_FIELDS = 32
-
-MAX_TEXTS = 256
-MAX_TEXT_CHARACTERS = 2000
-MAX_TEXT_BODY_BYTES = MEGABYTE
-ACTIVE_TEXT_REQUESTS = 4
-QUEUED_TEXT_REQUESTS = 60
-
-MAX_PICTURE_BYTES = 30 * MEGABYTE
-MAX_LISTED_VIDEOS = 1000
-MAX_THUMBNAIL_SIDE, CLIP_SIDE, MAX_CLIP_SECONDS = 1920, 960, 30
-MAX_LIBRARY_SECONDS = 120
-# For each of the library's queues, its active requests and those that may wait.
-LIBRARY_PLACES = {"search": (2, 62), "picture": (2, 14), "thumbnail": (2, 126), "clip": (2, 6)}
-
-MIN_BYTES_A_SECOND = 10_000
-RETRY_SECONDS = 2
+from rvit_deploy.backends import MAX_LANES
+from rvit_deploy.options import Option
 
 
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    """The limits that the flags of `serve` can change."""
-
-    max_upload_mb: int = 1000
-    max_frames: int = 25_000
-    max_active: int = 8
-    max_queued: int = 24
-    max_work_seconds: int = 3600
-    stall_seconds: int = 30
+class Limits(TypedDict):
+    max_upload_mb: Annotated[PositiveInt, Option("The largest request.", 1000)]
+    max_frames: Annotated[PositiveInt, Option("The most sampled frames in one request.", 25_000)]
+    max_active: Annotated[PositiveInt, Field(le=MAX_LANES), Option("Videos that are encoded at once.", 8)]
+    max_queued: Annotated[NonNegativeInt, Option("Others that may upload or wait. The next gets 429.", 24)]
+    max_work_seconds: Annotated[PositiveInt, Option("The longest that one video may take to encode.", 3600)]
+    stall_seconds: Annotated[PositiveInt, Option("How long an upload or a reply may stand still.", 30)]

@@ -1,13 +1,15 @@
 """Error replies and exception handlers, in the JSON format that the `openai` client reads."""
 
 import json
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from rvit_deploy.service.limits import RETRY_SECONDS
+from rvit_deploy.errors import FeaturesError, OptionError, RvitError, VideoError, spelled
+from rvit_deploy.service.schemas import UPLOAD_ADVICE, SearchForm
 from rvit_deploy.utils import logger
 
 CLIENT_LEFT = 499  # nginx's number for it. Only the log and the metrics see it.
@@ -26,26 +28,14 @@ _CODES = {
     500: "server_failed",
     503: "unavailable",
 }
-_HEADERS = {
-    401: {"WWW-Authenticate": "Bearer"},
-    429: {"Retry-After": str(RETRY_SECONDS)},
-    503: {"Retry-After": str(RETRY_SECONDS)},
-}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "2"}, 503: {"Retry-After": "2"}}
 
 
 class Refusal(HTTPException):
     """An HTTP error. `message` goes to the client unchanged, so it must hold no server path."""
 
-    def __init__(
-        self,
-        status: int,
-        message: str,
-        *,
-        code: str | None = None,
-        param: str | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> None:
-        super().__init__(status, message, headers or _HEADERS.get(status))
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(status, message, _HEADERS.get(status))
         self.code, self.param = code or _CODES.get(status, "error"), param
 
     def reply(self) -> Response:
@@ -58,7 +48,32 @@ def server_failed() -> Refusal:
     return Refusal(500, "The server failed, through no fault of the request. Its log has the cause.")
 
 
-def answer_errors(app: FastAPI) -> None:
+async def _refuse_ignored_options(request: Request) -> None:
+    """Reject query parameters and repeated form fields, which FastAPI would silently ignore."""
+    for name in request.query_params:
+        raise Refusal(422, f"{name!r:.80} is in the URL. Send options as form fields.", param=name[:80])
+    for name, count in Counter(name for name, _ in (await request.form()).multi_items()).items():
+        if count > 1:
+            raise Refusal(422, f"{name!r:.80} is given {count} times. Give it once.", param=name[:80])
+
+
+FORM_CHECKS = [Depends(_refuse_ignored_options)]
+
+
+def answer_errors(app: FastAPI, *, recheck: Callable[[], None]) -> None:
+    """`recheck` repeats the self-check, since a GPU that has faulted stays so until the process ends."""
+
+    @app.exception_handler(RvitError)
+    def failed(request: Request, error: RvitError) -> Response:
+        if isinstance(error, VideoError):
+            return Refusal(422, _for_client(error), code="unreadable_video", param="file").reply()
+        if isinstance(error, OptionError):
+            return Refusal(422, _for_client(error)).reply()
+        logger.error("%s", error)  # its message may hold server paths
+        if not isinstance(error, FeaturesError):  # which is the library's fault
+            recheck()
+        return server_failed().reply()
+
     @app.exception_handler(HTTPException)
     async def refused(request: Request, error: HTTPException) -> Response:
         if isinstance(error, Refusal):
@@ -68,7 +83,9 @@ def answer_errors(app: FastAPI) -> None:
             return Refusal(503, "The server has no room for the upload. Try again later.").reply()
         if error.status_code == 400 and (refusal := _wrong_type(request)):
             return refusal.reply()
-        return Refusal(error.status_code, error.detail, headers=error.headers).reply()
+        reply = Refusal(error.status_code, error.detail).reply()
+        reply.headers.update(error.headers or {})
+        return reply
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
@@ -86,20 +103,18 @@ def answer_errors(app: FastAPI) -> None:
         return Refusal(422, f"{param or 'The body'}: {cause}.", param=param).reply()
 
 
+def _for_client(error: RvitError) -> str:
+    """Word an error in terms of form fields. A remedy that needs any other option is left out."""
+    if error.option not in (None, *SearchForm.model_fields):
+        return spelled(error.cause)
+    return error.worded(lambda option, value: f"{option} {value}".strip())
+
+
 def _wrong_type(request: Request) -> Refusal | None:
     """The error for a wrong Content-Type, in place of the parsers' "Too many fields" or "Field required"."""
-    if request.method != "POST":
-        return None
+    body = getattr(request.scope.get("route"), "body_field", None)
     given = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if request.scope["path"].startswith("/v1/videos/"):
-        wanted, remedy = "multipart/form-data", "Send the video itself, as in: curl -F file=@talk.mp4"
-    elif request.scope["path"].endswith("/image"):
-        wanted, remedy = "multipart/form-data", "Send the picture itself, as in: curl -F file=@cat.jpg"
-    else:
-        field = "query" if request.scope["path"].startswith("/v1/library/") else "input"
-        wanted, remedy = "application/json", f'Send JSON, as in: curl --json \'{{"{field}": "a cat"}}\''
-    return (
-        None
-        if given == wanted
-        else Refusal(422, f"Content-Type must be {wanted}, not {given!r:.80}. {remedy}")
-    )
+    if body is None or given == (wanted := body.field_info.media_type):
+        return None
+    remedy = "Send JSON, as curl --json does." if "json" in wanted else f"{UPLOAD_ADVICE}."
+    return Refusal(422, f"Content-Type must be {wanted}, not {given!r:.80}. {remedy}")

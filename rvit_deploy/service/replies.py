@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
+from fastapi import Request
 
 from rvit_deploy.features import Features
 from rvit_deploy.service.refusals import Refusal
@@ -42,17 +43,17 @@ def as_npz(features: Features) -> Iterator[bytes]:
 WRITERS = {JSON: as_json, NPZ: as_npz, "application/octet-stream": as_npz}
 
 
-def choose_type(accept: str) -> str:
-    """The media type that an Accept header prefers. A named type beats a wildcard, and JSON wins a tie."""
-    weights = {}
+async def accepted_type(request: Request) -> str:
+    """The media type that the Accept header prefers. A named type beats a wildcard, and JSON wins a tie."""
+    accept, weights = ",".join(request.headers.getlist("accept")), {}
     for entry in (accept.strip() or "*/*").lower().split(","):
         weight = re.search(r";\s*q\s*=\s*([01]?\.\d+|[01])", entry)
         weights[entry.partition(";")[0].strip()] = float(weight[1]) if weight else 1.0
 
-    def liking(kind: str) -> tuple[float, bool]:
+    def preference(kind: str) -> tuple[float, bool]:
         return weights.get(kind, weights.get("application/*", weights.get("*/*", 0.0))), kind in weights
 
-    best = max(WRITERS, key=liking)
-    if not liking(best)[0]:
+    best = max(WRITERS, key=preference)
+    if not preference(best)[0]:
         raise Refusal(406, f"Accept cannot be {accept!r:.80}. Choose from: {', '.join(WRITERS)}.")
     return best

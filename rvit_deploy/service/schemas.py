@@ -1,18 +1,22 @@
 """Pydantic models of the requests and replies. Their field names are public."""
 
-from collections import Counter
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Final, Literal, Self
 
-from fastapi import Form, Request, UploadFile
-from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator
+from fastapi import Form, UploadFile
+from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator, model_validator
+from pydantic.dataclasses import dataclass
 from pydantic_core import PydanticCustomError
 
-from rvit_deploy.grounding import PresetName
+from rvit_deploy import grounding
+from rvit_deploy.library import LibraryVideo
 from rvit_deploy.options import SourceOptions, among, declared
-from rvit_deploy.service.limits import MAX_MOMENTS, MAX_SERVED_FPS, MAX_TEXT_CHARACTERS, MAX_TEXTS, MIN_FPS
-from rvit_deploy.service.refusals import Refusal
+
+MIN_FPS, MAX_SERVED_FPS = 0.001, 60
+MAX_MOMENTS = 1000
+MAX_TEXTS, MAX_TEXT_CHARACTERS = 256, 2000
 
 Text = Annotated[str, Field(min_length=1, max_length=MAX_TEXT_CHARACTERS)]
+UPLOAD_ADVICE: Final = "Send the file itself, as in: curl -F file=@NAME"
 _REGION = r"^[0-9]{1,6}(, ?[0-9]{1,6}){3}$"
 
 
@@ -23,16 +27,14 @@ class Strict(BaseModel):
 class _Upload(Strict):
     file: UploadFile
     # A form has no tuples, and a client may ask for less than a local caller.
-    fps: float | None = Field(
-        None, ge=MIN_FPS, le=MAX_SERVED_FPS, description="Frames to sample each second."
-    )
+    fps: float | None = Field(None, ge=MIN_FPS, le=MAX_SERVED_FPS, description="Frames sampled a second.")
     region: str | None = Field(None, pattern=_REGION, description="X,Y,W,H in displayed pixels.")
 
     @field_validator("file", mode="before")
     @classmethod
     def _only_uploads(cls, value: object) -> object:
         if isinstance(value, str):
-            raise PydanticCustomError("upload", "Send the video itself, as a part with a file name")
+            raise PydanticCustomError("upload", UPLOAD_ADVICE)
         return value
 
     def options(self) -> SourceOptions:
@@ -57,8 +59,11 @@ else:
 
 class SearchOptions(Strict):
     top: int = Field(5, ge=1, le=MAX_MOMENTS, description="The most moments to return.")
-    preset: PresetName | None = None
+    preset: grounding.PresetName | None = None
     min_confidence: float | None = Field(None, ge=0, le=1, description="Drop the moments under it.")
+
+    def rule(self) -> dict[str, Any]:
+        return self.model_dump(include=set(SearchOptions.model_fields))
 
 
 class SearchForm(VideoForm, SearchOptions):
@@ -87,6 +92,32 @@ class TextRequest(Strict):
             ) from None
 
 
+class HitOptions(SearchOptions):
+    curves: bool = Field(False, description="Also give each found video's match over time.")
+
+
+class Frame(Strict):
+    video_id: Text
+    time_seconds: float = Field(ge=0, description="As a player shows it. The nearest sampled frame is used.")
+
+
+class LibrarySearch(HitOptions):
+    """Give `query` or `like`."""
+
+    query: Text | None = Field(None, description="A sentence, or a classifier's label.")
+    like: Frame | None = Field(None, description="A frame of the library to look for.")
+
+    @model_validator(mode="after")
+    def _one_of_them(self) -> Self:
+        if (self.query is None) == (self.like is None):
+            raise ValueError("Give either query or like")
+        return self
+
+
+class PictureSearch(HitOptions):
+    file: UploadFile = Field(description="The picture to look for.")
+
+
 class VideoEmbeddings(BaseModel):
     """The keys of a feature file."""
 
@@ -96,20 +127,54 @@ class VideoEmbeddings(BaseModel):
     metadata: dict[str, Any]
 
 
-class Moment(BaseModel):
+@dataclass(frozen=True, kw_only=True)
+class Moment(grounding.Moment):
+    """A span that matches. `confidence` is from 0 to 1, and only a camera's recording has UTC times."""
+
+    __pydantic_config__ = ConfigDict(json_schema_serialization_defaults_required=True)
     query: str
-    video: str
-    start_seconds: float
-    end_seconds: float
-    score: float
-    confidence: float | None = Field(description="From 0 to 1. Null from a bundle of format 1.")
-    start_utc: str | None = Field(description="For a camera's recording.")
-    end_utc: str | None
 
 
 class Moments(BaseModel):
     moments: list[Moment] = Field(description="Best first.")
     warnings: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hit(Moment):
+    video_id: str
+    missing: bool = Field(description="The file is gone or has changed. `video` is where it was last seen.")
+    playable: bool = Field(description="It has a file, a thumbnail and clips. A camera's segment has none.")
+    best_seconds: float = Field(description="The moment's best frame, as for a thumbnail.")
+
+
+class Curve(BaseModel):
+    measure: str = Field(description="`confidence`, or `score` where that ranks.")
+    start_seconds: float
+    end_seconds: float
+    values: list[float | None] = Field(description="The highest in each of equal steps. Null is a gap.")
+
+    @classmethod
+    def of(cls, curve: grounding.Curve) -> Self:
+        return cls.model_validate(vars(curve) | {"values": curve.points()})
+
+
+class Hits(BaseModel):
+    moments: list[Hit] = Field(description="Best first.")
+    warnings: list[str]
+    curves: dict[str, Curve] = Field(description="By video id, if they were asked for.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VideoDetails(LibraryVideo):
+    """A video of the list. It `needs_clips` if a browser would show another stream, or other times."""
+
+    needs_clips: bool
+
+
+class Videos(BaseModel):
+    videos: list[LibraryVideo] = Field(description="In the order of their paths.")
+    total: int
 
 
 class Embedding(BaseModel):
@@ -132,12 +197,8 @@ class TextEmbeddings(BaseModel):
     warnings: list[str]
 
 
-class Live(BaseModel):
-    status: Literal["live"] = "live"
-
-
-class Ready(BaseModel):
-    status: Literal["ready"] = "ready"
+class Health(BaseModel):
+    status: Literal["live", "ready"]
 
 
 class Error(BaseModel):
@@ -161,10 +222,5 @@ def errors(*statuses: int) -> Responses:
     return {status: {"model": ErrorReply} for status in statuses}
 
 
-async def refuse_ignored_options(request: Request) -> None:
-    """Reject query parameters and repeated form fields, which FastAPI would silently ignore."""
-    for name in request.query_params:
-        raise Refusal(422, f"{name!r:.80} is in the URL. Send options as form fields.", param=name[:80])
-    for name, count in Counter(name for name, _ in (await request.form()).multi_items()).items():
-        if count > 1:
-            raise Refusal(422, f"{name!r:.80} is given {count} times. Give it once.", param=name[:80])
+def content(*kinds: str) -> Responses:
+    return {200: {"content": {kind: {} for kind in kinds}}}

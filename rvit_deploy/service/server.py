@@ -1,119 +1,101 @@
 """The server's life cycle: listen, warm up, serve, and drain on shutdown."""
 
+import ipaddress
+import os
 import socket
 import tempfile
 import threading
+from collections.abc import Iterator
 from contextlib import ExitStack
+from errno import EADDRNOTAVAIL, EAFNOSUPPORT
+from typing import Any, TypeAlias
 
 import uvicorn
 
-from rvit_deploy.encoder import Encoder
-from rvit_deploy.library import LibraryReader
-from rvit_deploy.service.access import url_of
+from rvit_deploy.errors import OptionError, RvitError, mention
+from rvit_deploy.service.access import KEY_VARIABLE
 from rvit_deploy.service.app import create_app
-from rvit_deploy.service.library_tasks import LibraryTasks
-from rvit_deploy.service.limits import (
-    ACTIVE_TEXT_REQUESTS,
-    LIBRARY_PLACES,
-    MAX_LIBRARY_SECONDS,
-    MAX_PICTURE_BYTES,
-    MAX_TEXT_BODY_BYTES,
-    MEGABYTE,
-    QUEUED_TEXT_REQUESTS,
-    Limits,
-)
-from rvit_deploy.service.queues import Metrics, Queue, limit_free_memory
-from rvit_deploy.service.tasks import Tasks
+from rvit_deploy.service.library_routes import load_index
+from rvit_deploy.service.queues import limit_free_memory
+from rvit_deploy.service.state import Service
 from rvit_deploy.utils import logger, stopping_on_signals
 
+Address: TypeAlias = tuple[socket.AddressFamily, tuple[Any, ...]]
 
-def serve(
-    encoder: Encoder,
-    sockets: list[socket.socket],
-    *,
-    key: bytes | None,
-    limits: Limits,
-    library: LibraryReader | None,
-    origins: list[str],
-) -> None:
+
+def resolve(host: str, port: int, *, has_key: bool) -> list[Address]:
+    """The addresses to bind, IPv4 first. The host is resolved once, so the loopback check covers them all."""
+    try:
+        found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    except (OSError, UnicodeError) as error:
+        cause = f"{mention('host')} cannot be {host!r}: {error}."
+        raise OptionError(cause, "Give an address of this machine.") from None
+    if not has_key and not all(ipaddress.ip_address(where[0]).is_loopback for *_, where in found):
+        raise OptionError(
+            f"{mention('host')} {host!r} is open to other machines, so it needs a key.",
+            f"Set {KEY_VARIABLE} to a long secret, or use {mention('host', '127.0.0.1')}.",
+        )
+    return sorted({(family, where) for family, *_, where in found})
+
+
+def serve(service: Service, addresses: list[Address]) -> None:
     """Return after SIGTERM or Ctrl-C, once the admitted requests are answered. Raise if the model fails."""
-    failures: list[Exception] = []
-    limit_free_memory()
 
-    def stop(*errors: Exception) -> None:
-        failures.extend(errors)
+    def stop() -> None:
         server.should_exit = True
 
     def warm_up() -> None:
-        if library_tasks:
-            library_tasks.warm_up()
-        tasks.check()
-        if tasks.ready:
+        if service.library:
+            load_index(service, service.library)
+        service.check()
+        if service.ready:
             logger.info("Ready.")
 
-    tasks = Tasks(encoder, max_frames=limits.max_frames, on_failure=stop)
-    queues = _queues(tasks.metrics, limits, with_library=library is not None)
-    library_tasks = LibraryTasks(library, encoder, tasks) if library else None
-    app = create_app(
-        tasks, library_tasks, queues, key=key, origins=origins, stall_seconds=limits.stall_seconds
+    limit_free_memory()
+    config = uvicorn.Config(
+        create_app(service),
+        http="h11",  # the one that is tested, whatever else is installed
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        timeout_graceful_shutdown=service.limits["max_work_seconds"],
     )
-    server = uvicorn.Server(
-        uvicorn.Config(
-            app,
-            http="h11",  # the one that is tested, whatever else is installed
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            timeout_graceful_shutdown=limits.max_work_seconds,
-        )
-    )
+    server = uvicorn.Server(config)
+    service.stop = stop
     warming = threading.Thread(target=warm_up, name="rvit-warm-up")
     # After draining, uvicorn raises the signal again. Our handler absorbs it, so a clean stop exits 0.
-    with stopping_on_signals(stop), tasks.notices.installed(), ExitStack() as cleanup:
-        for queue in queues.values():
-            cleanup.callback(queue.close)
+    with stopping_on_signals(stop), ExitStack() as cleanup:
+        for queue in service.queues:
+            cleanup.callback(queue.pool.shutdown, cancel_futures=True)
+        sockets = [cleanup.enter_context(each) for each in _listen(addresses)]
+        access = "with a key" if service.key else "no key"
         for each in sockets:
-            logger.info("Listening on %s, %s.", url_of(each.getsockname()), "with a key" if key else "no key")
+            logger.info("Listening on %s, %s.", _url(each.getsockname()), access)
         logger.info("Uploads are spooled in %s.", tempfile.gettempdir())
         warming.start()
         server.run(sockets)
     warming.join()
-    if failures:
-        raise failures[0]
+    if service.failure:
+        raise service.failure
 
 
-def _queues(metrics: Metrics, limits: Limits, *, with_library: bool) -> dict[str, Queue]:
-    """Each kind of work has its own, so that a short request never waits behind a long one."""
-    queues = {
-        "video": Queue(
-            "video",
-            metrics,
-            active=limits.max_active,
-            queued=limits.max_queued,
-            max_body_bytes=limits.max_upload_mb * MEGABYTE,
-            max_seconds=limits.max_work_seconds,
-            decodes=True,
-        ),
-        "text": Queue(
-            "text",
-            metrics,
-            active=ACTIVE_TEXT_REQUESTS,
-            queued=QUEUED_TEXT_REQUESTS,
-            max_body_bytes=MAX_TEXT_BODY_BYTES,
-            max_seconds=limits.max_work_seconds,
-        ),
-    }
-    for name, (active, queued) in LIBRARY_PLACES.items() if with_library else ():
-        queues[name] = Queue(
-            name,
-            metrics,
-            active=active,
-            queued=queued,
-            max_body_bytes=MAX_PICTURE_BYTES if name == "picture" else MAX_TEXT_BODY_BYTES,
-            max_seconds=MAX_LIBRARY_SECONDS,
-            advice="Ask for less.",
-            decodes=name != "search",
-        )
-    return queues
+def _listen(addresses: list[Address]) -> Iterator[socket.socket]:
+    for index, (family, where) in enumerate(addresses):
+        try:
+            listener = socket.create_server(where, family=family)
+        except OSError as error:
+            # `localhost` names ::1 even on a machine that has no IPv6, where uvicorn's binding can fail.
+            if index and error.errno in (EADDRNOTAVAIL, EAFNOSUPPORT):
+                continue
+            cause = f"Cannot listen on {_url(where)}: {os.strerror(error.errno or 0)}."
+            raise RvitError(cause, f"Choose another {mention('host')} or {mention('port')}.") from error
+        # Connections inherit it. Without it, a reply's body waits for its header to be acknowledged.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        yield listener
+
+
+def _url(where: tuple[Any, ...]) -> str:
+    host, port = where[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -3,21 +3,20 @@
 import atexit
 import threading
 import time
-from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, suppress
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager
 from functools import partial
-from queue import Empty, Queue
+from itertools import takewhile
 
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import OutputError, VideoError
-from rvit_deploy.live import POLL_SECONDS
-from rvit_deploy.utils import logger
+from rvit_deploy.utils import POLL_SECONDS, ClosableQueue, in_background, logger
 from rvit_deploy.watching.source import Event, WatchedSource, json_line
 from rvit_deploy.watching.webhook import Webhook
 
 RETRY_SECONDS = 30.0
-_UNREAD_EVENTS = 1000  # then the sources wait for the caller
+QUEUE_EVENTS = 1000  # then the sources wait for the caller
 
 
 class Watch(Iterator[Event], AbstractContextManager["Watch"]):
@@ -27,11 +26,9 @@ class Watch(Iterator[Event], AbstractContextManager["Watch"]):
     when this object is garbage collected, or when the program exits.
     """
 
-    def __init__(self, encoder: Encoder, sources: list[WatchedSource], webhook: Webhook | None) -> None:
-        self._encoder, self._webhook = encoder, webhook
+    def __init__(self, run: "Run") -> None:
         # The run does not refer to this object, so leaving a `for` loop closes it at once.
-        self._run = _Run(encoder, sources, webhook)
-        self._events = self._run.events()
+        self._run, self._events = run, run.events()
 
     def __next__(self) -> Event:
         """Wait for the next event.
@@ -50,7 +47,7 @@ class Watch(Iterator[Event], AbstractContextManager["Watch"]):
     @property
     def undelivered(self) -> int:
         """How many events the webhook has lost so far. It is final once the run has ended."""
-        return self._webhook.undelivered if self._webhook else 0
+        return self._run.webhook.undelivered if self._run.webhook else 0
 
     def stop(self) -> None:
         """Stop reading the sources. Iteration ends after an `end` for each open event.
@@ -65,7 +62,7 @@ class Watch(Iterator[Event], AbstractContextManager["Watch"]):
         Call it from the thread that iterates; other threads use `stop`. A second call does nothing.
         """
         self._events.close()
-        self._encoder.close()
+        self._run.encoder.close()
 
 
 def is_all_live(watch: Watch) -> bool:
@@ -73,16 +70,12 @@ def is_all_live(watch: Watch) -> bool:
     return all(source.live for source in watch._run.sources)
 
 
-class _Run:
+class Run:
     def __init__(self, encoder: Encoder, sources: list[WatchedSource], webhook: Webhook | None) -> None:
-        self._encoder, self.sources, self._webhook = encoder, sources, webhook
-        self._unread: Queue[Event] = Queue(_UNREAD_EVENTS)
+        self.encoder, self.sources, self.webhook = encoder, sources, webhook
+        self._queue = ClosableQueue[Event](QUEUE_EVENTS)
         self._in_order = threading.Lock()
         self._stopping = False
-        self._unreadable: dict[WatchedSource, VideoError] = {}
-        self._finished: set[WatchedSource] = set()
-        self._unwritten, self._write_error = 0, OutputError()
-        self._fatal: BaseException | None = None
 
     def stop(self) -> None:
         self._stopping = True
@@ -90,76 +83,57 @@ class _Run:
             source.stream.stop()
 
     def events(self) -> Generator[Event, None, None]:
-        with self._encoder:
-            if self._webhook:
-                self._webhook.start()
-            threads = self._start()
+        with self.encoder:
+            workers = self._start()
             # Later in the exit, the threads are frozen and could no longer end an event or write a segment.
-            abandon = atexit.register(partial(self._abandon, threads))
+            finish = atexit.register(partial(self._finish, workers))
             try:
-                yield from self._until_ended(threads)
+                while not all(worker.done() for worker in workers) or self._queue.items:
+                    yield from self._queue.take(1, POLL_SECONDS)
                 self._close_webhook()
             except BaseException:
-                abandon()
+                finish()
                 raise
             finally:
-                atexit.unregister(abandon)
+                atexit.unregister(finish)
+        for worker in workers:
+            worker.result()
         self._raise_failures()
 
-    def _abandon(self, threads: list[threading.Thread]) -> None:
+    def _finish(self, workers: list[Future[None]]) -> None:
+        """End the run early. The events that are left reach only the webhook."""
         self.stop()
-        for _ in self._until_ended(threads):
+        self._queue.close()
+        while wait(workers, POLL_SECONDS).not_done:
             pass
         self._close_webhook()
 
     def _close_webhook(self) -> None:
-        if self._webhook:
-            self._webhook.close(lambda: self._stopping)
+        if self.webhook:
+            self.webhook.close(lambda: self._stopping)
 
-    def _start(self) -> list[threading.Thread]:
+    def _start(self) -> list[Future[None]]:
         """A thread for each live source. Files share a few, or only one beside cameras, which cannot wait."""
-        turns = [deque([source]) for source in self.sources if source.live]
-        files = deque(source for source in self.sources if not source.live)
-        turns += [files] * min(len(files), 1 if turns else self._encoder.pipeline.threads)
-        threads = [
-            threading.Thread(target=self._work, args=(each,), name="rvit-watch", daemon=True)
-            for each in turns
-        ]
-        for thread in threads:
-            thread.start()
-        return threads
+        if self.webhook:
+            self.webhook.start()
+        turns = [iter([source]) for source in self.sources if source.live]
+        files = [source for source in self.sources if not source.live]
+        # The threads for files take from one iterator.
+        turns += [iter(files)] * min(len(files), 1 if turns else self.encoder.pipeline.threads)
+        return [in_background(partial(self._work, each), "rvit-watch") for each in turns]
 
-    def _until_ended(self, threads: list[threading.Thread]) -> Iterator[Event]:
-        # It polls, since a signal that another thread catches does not wake this one.
-        while any(thread.is_alive() for thread in threads) or not self._unread.empty():
-            with suppress(Empty):
-                yield self._unread.get(timeout=POLL_SECONDS)
-
-    def _work(self, sources: deque[WatchedSource]) -> None:
-        while not self._stopping:
-            try:
-                source = sources.popleft()
-            except IndexError:
-                return
-            try:
-                while not self._read(source) and self._wait_to_retry(source):
-                    pass
-            except BaseException as error:  # a failed backend must stop the other sources too
-                self._fatal = self._fatal or error
-                self.stop()
-            self._finished.add(source)
-
-    def _read(self, source: WatchedSource) -> bool:
+    def _work(self, sources: Iterator[WatchedSource]) -> None:
         try:
-            source.run(self._publish, self._note_unwritten)
-        except VideoError as error:
-            self._unreadable[source] = error
-            if len(self.sources) > 1:
-                logger.error("%s", error)
-            return False
-        if source.has_rows:
-            self._unreadable.pop(source, None)
-        return True
+            for source in takewhile(lambda _: not self._stopping, sources):
+                while not source.run(self._publish):
+                    if len(self.sources) > 1:
+                        logger.error("%s", source.read_error)
+                    if not self._wait_to_retry(source):
+                        break
+                source.finished = True
+        except BaseException:  # a failed backend must stop the other sources too
+            self.stop()
+            raise
 
     def _wait_to_retry(self, source: WatchedSource) -> bool:
         """A camera that boots more slowly than the others must not go unwatched for as long as they run."""
@@ -167,37 +141,22 @@ class _Run:
             return False
         source.renew()
         until = time.monotonic() + RETRY_SECONDS
-        cameras = [each for each in self.sources if each.is_camera]
-        while not self._stopping and any(self._is_up(each) for each in cameras):
+        while not self._stopping and any(each.is_camera and each.is_up for each in self.sources):
             if time.monotonic() >= until:
                 return True
             time.sleep(POLL_SECONDS)
         return False
 
-    def _is_up(self, source: WatchedSource) -> bool:
-        return source not in self._finished and (source.has_rows or source not in self._unreadable)
-
     def _publish(self, event: Event) -> None:
         with self._in_order:
-            if self._webhook:
-                self._webhook.post(json_line(event))
-            self._unread.put(event)
-
-    def _note_unwritten(self, error: OutputError) -> None:
-        with self._in_order:
-            self._unwritten, self._write_error = self._unwritten + 1, error
-        logger.error("%s", error)
+            if self.webhook:
+                self.webhook.post(json_line(event))
+            self._queue.put(event)
 
     def _raise_failures(self) -> None:
-        if self._fatal:
-            raise self._fatal
-        if self._unreadable:
-            first, count = (
-                next(iter(self._unreadable.values())),
-                f"{len(self._unreadable)} of {len(self.sources)}",
-            )
-            raise (
-                first if len(self.sources) == 1 else VideoError(f"{count} sources failed. The first: {first}")
-            )
-        if self._unwritten:
-            raise OutputError(f"{self._unwritten} of the run's writes failed. The last: {self._write_error}")
+        if errors := [source.read_error for source in self.sources if source.read_error]:
+            summary = f"{len(errors)} of {len(self.sources)} sources failed. The first: {errors[0]}"
+            raise errors[0] if len(self.sources) == 1 else VideoError(summary)
+        if last := [source.write_error for source in self.sources if source.write_error]:
+            count = sum(source.failed_writes for source in self.sources)
+            raise OutputError(f"{count} of the run's writes failed. One of them: {last[-1]}")

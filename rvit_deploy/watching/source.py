@@ -3,21 +3,21 @@
 import json
 import re
 import secrets
-import time
-from collections.abc import Callable, Generator
-from contextlib import closing
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from rvit_deploy.batch import Found
+from rvit_deploy.batch import STANDARD_INPUT, Found
 from rvit_deploy.errors import OutputError, VideoError
 from rvit_deploy.features import Features, Query
 from rvit_deploy.grounding import Detector, Occurrence, Reason, Rule
 from rvit_deploy.live import Stream, into_segments, parts_and_outages, segment_paths, take_stills
-from rvit_deploy.utils import staged_file, utc_text
-from rvit_deploy.video import Still, is_url
+from rvit_deploy.utils import logger, staged_file, utc_text
+from rvit_deploy.video import Source, Still, is_url
 
 _NAME_BYTES = 150  # leaves room for the rest of a file's name
 # What some system forbids in a name, and a first dot, which would hide a segment from `search`.
@@ -58,91 +58,94 @@ def json_line(event: Event) -> str:
     return json.dumps(asdict(event))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Task:
-    """What every source of a run shares."""
+@dataclass
+class WatchedSource:
+    """`video` names the source in events and segments, and `found.name` begins the names of its files."""
 
+    video: str
+    found: Found
+    live: bool
+    open_stream: Callable[[Source], Stream]
     queries: list[Query]
     rule: Rule
     snapshots: Path | None
     output: Path | None
     segment_seconds: float
 
-
-class WatchedSource:
-    """`video` names the source in events and segments, and `found.name` begins the names of its files."""
-
-    def __init__(
-        self, new_stream: Callable[[], Stream], task: Task, *, video: str, found: Found, live: bool
-    ) -> None:
-        self._new_stream, self.live, self._task, self._video = new_stream, live, task, video
-        self.stream = new_stream()  # which checks its options
-        self.is_camera, self.has_rows = live and is_url(found.source), False
-        name = found.name.name.encode(errors="ignore")[:_NAME_BYTES].decode(errors="ignore")
-        self._file_name = found.name.parent / (_UNFIT_FOR_A_NAME.sub("_", name) or "video")
-        self._offset_seconds = 0.0
-        self._began: float | None = None  # the Unix time of a live source's first frame
+    def __post_init__(self) -> None:
+        self.renew()
+        self.is_camera = self.live and is_url(self.found.source)
+        self.has_rows = self.finished = False
+        self.read_error: VideoError | None = None
+        self.write_error: OutputError | None = None
+        self.failed_writes = 0
+        name = self.found.name.name.encode(errors="ignore")[:_NAME_BYTES].decode(errors="ignore")
+        self._file_name = self.found.name.parent / (_UNFIT_FOR_A_NAME.sub("_", name) or "video")
         self._ids: dict[int, str] = {}  # of each query's open occurrence
+        self._metadata: dict[str, Any] = {}  # of the latest part
 
     def renew(self) -> None:
-        """Prepare for another `run`, after one that failed."""
-        self.stream = self._new_stream()
+        """Make the stream for the next `run`, which checks its options."""
+        source = self.found.source
+        self.stream = self.open_stream(sys.stdin.buffer if source == STANDARD_INPUT else source)
 
-    def run(self, on_event: Callable[[Event], object], on_error: Callable[[OutputError], object]) -> None:
-        """Read until the stream ends. A failed write goes to `on_error`, and stops no alert."""
-        task = self._task
-        with self.stream, closing(self._parts(lambda each: on_event(self._event(each, on_error)))) as parts:
-            if task.output is None:
+    @property
+    def is_up(self) -> bool:
+        return not self.finished and not self.read_error
+
+    def run(self, publish: Callable[[Event], object]) -> bool:
+        """Read until the stream ends. False if it ended with a `read_error`."""
+        try:
+            with self.stream, closing(self._parts(publish)) as parts:
+                if self.output:
+                    self._save_segments(parts, self.output)
                 for _ in parts:
                     pass
-                return
-            paths = segment_paths(task.output / f"{self._file_name}.npz")
-            for segment, path in zip(into_segments(parts, task.segment_seconds), paths, strict=False):
-                try:
-                    replace(segment, metadata=segment.metadata | {"source": self._video}).save(path)
-                except OutputError as error:
-                    on_error(error)
+        except VideoError as error:
+            self.read_error = error
+            return False
+        return True
 
-    def _parts(self, report: Callable[[Occurrence[Still]], object]) -> Generator[Features | None, None, None]:
-        """The stream's parts and outages, each after its events have been reported."""
-        detector = Detector[Still](self._task.queries, self._task.rule)
+    def _save_segments(self, parts: Iterator[Features | None], folder: Path) -> None:
+        paths = segment_paths(folder / f"{self._file_name}.npz")
+        for segment, path in zip(into_segments(parts, self.segment_seconds), paths, strict=False):
+            with self._writing():
+                replace(segment, metadata=segment.metadata | {"source": self.video}).save(path)
 
-        def end_all(reason: Reason) -> None:
-            for occurrence in detector.end_all(reason):
-                report(occurrence)
+    def _parts(self, publish: Callable[[Event], object]) -> Generator[Features | None, None, None]:
+        """The stream's parts and outages, each after its events have been published."""
+        detector = Detector[Still](self.queries, self.rule)
+
+        def report(occurrences: Iterable[Occurrence[Still]]) -> None:
+            for occurrence in occurrences:
+                publish(self._event(occurrence))
 
         try:
             for part in parts_and_outages(self.stream):
                 if part is None:
-                    end_all("outage")
+                    report(detector.end_all("outage"))
                 else:
-                    self.has_rows = True
-                    self._read_clock(part)
-                    stills = take_stills(self.stream, len(part)) if self._task.snapshots else None
-                    for occurrence in detector.add(part, stills):
-                        report(occurrence)
+                    self.has_rows, self.read_error, self._metadata = True, None, part.metadata
+                    stills = take_stills(self.stream, len(part)) if self.snapshots else None
+                    report(detector.add(part, stills))
                 yield part
         except VideoError:
-            end_all("outage")
+            report(detector.end_all("outage"))
             raise
         finally:
-            end_all("stopped")
+            report(detector.end_all("stopped"))
 
-    def _read_clock(self, part: Features) -> None:
-        self._offset_seconds = float(part.metadata["video"].get("offset_seconds", 0))
-        if began := part.metadata.get("start_utc"):
-            self._began = datetime.fromisoformat(began).timestamp()
-
-    def _event(self, occurrence: Occurrence[Still], on_error: Callable[[OutputError], object]) -> Event:
+    def _event(self, occurrence: Occurrence[Still]) -> Event:
         start, end = occurrence.start_seconds, occurrence.end_seconds
+        offset_seconds = float(self._metadata["video"].get("offset_seconds", 0))
         if end is None:
             self._ids[occurrence.query] = secrets.token_hex(8)
         event = Event(
             event="start" if end is None else "end",
-            query=self._task.queries[occurrence.query].text,
-            video=self._video,
-            start_seconds=round(start + self._offset_seconds, 6),
-            end_seconds=None if end is None else round(end + self._offset_seconds, 6),
+            query=self.queries[occurrence.query].text,
+            video=self.video,
+            start_seconds=round(start + offset_seconds, 6),
+            end_seconds=None if end is None else round(end + offset_seconds, 6),
             confidence=occurrence.confidence,
             start_utc=self._utc(start),
             end_utc=self._utc(end),
@@ -150,18 +153,28 @@ class WatchedSource:
             id=self._ids[occurrence.query],
             snapshot=None,
         )
-        if self._task.snapshots and occurrence.frame:
+        if self.snapshots and occurrence.frame:
             when = f"{event.start_seconds:09.2f}s"
-            if self._began is not None:
-                when = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(self._began + start))
-            path = self._task.snapshots / f"{self._file_name}.{when}.{event.id}.jpg"
-            try:
+            if event.start_utc:
+                when = f"{datetime.fromisoformat(event.start_utc):%Y%m%dT%H%M%SZ}"
+            path = self.snapshots / f"{self._file_name}.{when}.{event.id}.jpg"
+            with self._writing():
                 with staged_file(path) as file:
                     occurrence.frame.write_jpeg(file)
-                return replace(event, snapshot=str(path))
-            except OutputError as error:
-                on_error(error)
+                event = replace(event, snapshot=str(path))
         return event
 
     def _utc(self, seconds: float | None) -> str | None:
-        return None if self._began is None or seconds is None else utc_text(self._began + seconds)
+        began = self._metadata.get("start_utc")  # a live source's first frame
+        if not began or seconds is None:
+            return None
+        return utc_text(datetime.fromisoformat(began).timestamp() + seconds)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A failed write stops no alert."""
+        try:
+            yield
+        except OutputError as error:
+            self.failed_writes, self.write_error = self.failed_writes + 1, error
+            logger.error("%s", error)

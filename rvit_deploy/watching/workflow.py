@@ -1,7 +1,6 @@
 """`watch`: checks the arguments, encodes the queries and prepares a stream for each source."""
 
 import os
-import sys
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -13,7 +12,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from rvit_deploy.backends import MAX_LANES
-from rvit_deploy.batch import STANDARD_INPUT, Found, Paths, find_files, name_urls_apart
+from rvit_deploy.batch import Found, Paths, find_files, name_urls_apart
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import OptionError, mention
 from rvit_deploy.features import Query
@@ -22,8 +21,8 @@ from rvit_deploy.live import Stream, is_live
 from rvit_deploy.options import EncoderOptions, Fit, LiveRunOptions, SourceOptions, among, validated
 from rvit_deploy.utils import Pixels, check_number, check_writable, logger
 from rvit_deploy.video import Source, is_url, source_name
-from rvit_deploy.watching.run import Watch
-from rvit_deploy.watching.source import Task, WatchedSource
+from rvit_deploy.watching.run import Run, Watch
+from rvit_deploy.watching.source import WatchedSource
 from rvit_deploy.watching.webhook import Webhook
 
 SEGMENT_SECONDS = 60.0
@@ -92,24 +91,20 @@ def watch(
         pipeline = encoder.pipeline
         settings = pipeline.settings(among(SourceOptions, options))
         settings = replace(settings, video=replace(settings.video, stills=snapshots is not None))
-        task = Task(
+        new_source = partial(
+            WatchedSource,
+            open_stream=lambda source: Stream(pipeline, source, settings, options),
             queries=_queries(encoder, texts, images, settings.video.fit),
             rule=rule,
-            snapshots=_prepared(snapshots),
-            output=_prepared(output),
+            snapshots=_writable(snapshots),
+            output=_writable(output),
             segment_seconds=segment_seconds,
         )
-        if any(is_live(each.source, live) for each in found.values()):
+        watched = [new_source(name, each, is_live(each.source, live)) for name, each in found.items()]
+        if any(each.live for each in watched):
             encoder.encode_image([np.zeros((1, 1, 3), np.uint8)])  # loads the model before frames queue up
-        watched = []
-        for video, each in found.items():
-            source = sys.stdin.buffer if each.source == STANDARD_INPUT else each.source
-            new_stream = partial(Stream, pipeline, source, settings, options)
-            watched.append(
-                WatchedSource(new_stream, task, video=video, found=each, live=is_live(each.source, live))
-            )
         on_failure.pop_all()
-    return Watch(encoder, watched, receiver)
+    return Watch(Run(encoder, watched, receiver))
 
 
 def _several(given: object) -> list[Any]:
@@ -147,9 +142,8 @@ def _find(sources: Paths, live: bool | None) -> dict[str, Found]:
 
 def _queries(encoder: Encoder, texts: list[Any], images: list[Any], fit: Fit) -> list[Query]:
     made = [each for each in texts if isinstance(each, Query)]
-    sentences = {
-        each.text: each for each in encoder.encode_text(each for each in texts if not isinstance(each, Query))
-    }
+    encoded = encoder.encode_text(each for each in texts if not isinstance(each, Query))
+    sentences = {each.text: each for each in encoded}
     queries = [*sentences.values(), *made, *encoder.encode_image(images, fit=fit)]
     if not all(each.calibration for each in queries):
         raise OptionError(
@@ -159,7 +153,7 @@ def _queries(encoder: Encoder, texts: list[Any], images: list[Any], fit: Fit) ->
     return queries
 
 
-def _prepared(folder: str | os.PathLike[str] | None) -> Path | None:
+def _writable(folder: str | os.PathLike[str] | None) -> Path | None:
     if folder is None:
         return None
     check_writable(Path(folder))

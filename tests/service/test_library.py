@@ -61,6 +61,7 @@ def test_a_picture_and_a_frame_find_their_scene(server, library_ids, ffmpeg):
         assert hit["video_id"] == frame["video_id"]
         assert hit["start_seconds"] <= 20 < hit["end_seconds"]
     assert server.upload(f"{SEARCH}/image", b"no picture").status_code == 422
+    assert "must be multipart/form-data" in server.request("POST", f"{SEARCH}/image", json={}).text
     for body in ({}, {"query": "a", "like": frame}, {"query": " "}):
         assert server.request("POST", SEARCH, json=body).status_code == 422
 
@@ -183,7 +184,7 @@ def test_only_the_named_origin_may_read_replies(server, open_server):
     assert allowed(server, "https://other.example")[1] is allowed(open_server, ORIGIN)[1] is None
     assert access.check_origins(["HTTPS://A.example:443/", "*"], has_key=True) == ["https://a.example", "*"]
     for origin in ("*", "a.example", "https://a.example/app", "null"):
-        with pytest.raises(OptionError, match="--cors-origin"):
+        with pytest.raises(OptionError, match="cors_origin"):
             access.check_origins([origin], has_key=False)
 
 

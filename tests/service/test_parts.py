@@ -2,26 +2,34 @@
 
 import asyncio
 import json
+import shutil
 from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from fastapi import Request
+from fastapi.testclient import TestClient
 from hypothesis import given
 from hypothesis import strategies as st
+from prometheus_client import REGISTRY
 
 from rvit_deploy import BackendError, Encoder, Features
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.export.checks import MIN_COSINE
-from rvit_deploy.service import self_check
+from rvit_deploy.library import LibraryReader
+from rvit_deploy.options import with_defaults
+from rvit_deploy.service import state
+from rvit_deploy.service.app import create_app
 from rvit_deploy.service.gate import Gate
-from rvit_deploy.service.queues import Metrics, Queue
-from rvit_deploy.service.refusals import Refusal
-from rvit_deploy.service.replies import JSON, NPZ, as_json, choose_type
-from rvit_deploy.service.schemas import TextRequest
-from rvit_deploy.service.tasks import Tasks, Upload, without_folders
+from rvit_deploy.service.jobs import Upload
+from rvit_deploy.service.limits import Limits
+from rvit_deploy.service.queues import Queue
+from rvit_deploy.service.replies import JSON, NPZ, accepted_type, as_json
+from rvit_deploy.service.state import Service, without_folders
 from tests import tiny
 from tests.evaluation.conftest import colour_bundle  # noqa: F401 (a fixture)
+from tests.service.running import TEXTS
 
 
 @given(rows=st.integers(1, 80), size=st.sampled_from([1, 24, 768]), seed=st.integers(0, 9))
@@ -50,7 +58,8 @@ def test_json_gives_back_the_same_float32(rows, size, seed):
     ],
 )
 def test_accept(accept, chosen):
-    assert choose_type(accept) == chosen
+    request = Request({"type": "http", "headers": [(b"accept", accept.encode())]})
+    assert asyncio.run(accepted_type(request)) == chosen
 
 
 @pytest.mark.parametrize(
@@ -76,28 +85,28 @@ def test_an_uploads_name_is_safe_to_log(given_name):
     assert "/" not in name
 
 
-def through_gate(app, send, check_ready=lambda: None):
-    metrics = Metrics()
-    queue = Queue("video", metrics, active=1, queued=0, max_body_bytes=10, max_seconds=1)
-    gate = Gate(app, None, (), {"/": queue}, check_ready, 0.01, metrics)
-    asyncio.run(
-        gate(
-            {"type": "http", "method": "POST", "path": "/", "headers": [(b"host", b"localhost")]}, None, send
-        )
-    )
-    assert metrics.registry.get_sample_value("rvit_requests_admitted", {"queue": "video"}) == 0
-    return metrics.registry
+def ready_service(encoder, **keywords):
+    return Service(encoder, with_defaults(Limits, {}), ready=True, **keywords)
 
 
-def test_a_client_that_stops_reading_loses_its_place():
+def through_gate(encoder, app, send):
+    service = ready_service(encoder)
+    service.limits["stall_seconds"] = 0.01
+    service.queues.append(Queue("test", active=1, queued=0, paths=["/"]))
+    scope = {"type": "http", "method": "POST", "path": "/", "headers": [(b"host", b"localhost")]}
+    asyncio.run(Gate(app, service, ())(scope, None, send))
+    assert REGISTRY.get_sample_value("rvit_requests_admitted", {"queue": "test"}) == 0
+
+
+def test_a_client_that_stops_reading_loses_its_place(encoder):
     async def app(scope, receive, send):
         await send({"type": "http.response.start", "status": 200, "headers": []})
 
-    registry = through_gate(app, lambda message: asyncio.Event().wait())
-    assert registry.get_sample_value("rvit_requests_total", {"route": "/", "status": "499"}) == 1
+    through_gate(encoder, app, lambda message: asyncio.Event().wait())
+    assert REGISTRY.get_sample_value("rvit_requests_total", {"route": "/", "status": "499"}) == 1
 
 
-def test_a_bug_is_a_500_that_tells_the_client_nothing(caplog):
+def test_a_bug_is_a_500_that_tells_the_client_nothing(encoder, caplog):
     sent = []
 
     async def app(*_):
@@ -106,7 +115,7 @@ def test_a_bug_is_a_500_that_tells_the_client_nothing(caplog):
     async def send(message):
         sent.append(message)
 
-    through_gate(app, send)
+    through_gate(encoder, app, send)
     assert sent[0]["status"] == 500
     assert b"secret" not in sent[1]["body"]
     assert "secret" in caplog.text
@@ -116,39 +125,62 @@ def test_int8_is_held_to_the_bound_that_export_holds_it_to(export_once, monkeypa
     path = export_once(
         "int8-cached", lambda to: tiny.export(tiny.backbone("cached", text=False), to, precisions=["int8"])
     )
-    assert MIN_COSINE["int8"] == self_check.MIN_INT8_COSINE
-    reference = self_check.read_reference(Bundle(path))
+    assert MIN_COSINE["int8"] == state.MIN_INT8_COSINE
+    reference = state.read_reference(Bundle(path))
     with Encoder(path, backend="cpu", precision="int8", threads=1) as encoder:
         for share in (0.99, 0.96):
             spoilt = reference | {"i_features": share * reference["i_features"]}
-            monkeypatch.setattr(self_check, "read_reference", lambda _, spoilt=spoilt: spoilt)
+            monkeypatch.setattr(state, "read_reference", lambda _, spoilt=spoilt: spoilt)
             with (
                 nullcontext() if share == 0.99 else pytest.raises(BackendError, match="in int8, the i graph")
             ):
-                self_check.self_check(encoder, Bundle(path))
+                state.self_check(encoder)
 
 
 def test_an_unknown_label_is_given_no_flag_as_its_remedy(colour_bundle):  # noqa: F811
-    with Encoder(colour_bundle, backend="cpu", threads=1) as encoder, pytest.raises(Refusal) as raised:
-        Tasks(encoder, max_frames=1, on_failure=None).embed_texts(TextRequest(input="rde"))
-    assert (raised.value.status_code, "Try: red" in raised.value.detail) == (422, True)
-    assert "--" not in raised.value.detail
+    with Encoder(colour_bundle, backend="cpu", threads=1) as encoder:
+        reply = TestClient(create_app(ready_service(encoder))).post(TEXTS, json={"input": "rde"})
+    assert (reply.status_code, "Try: red" in reply.text) == (422, True)
+    assert "--" not in reply.text
+
+
+def test_no_work_is_taken_before_the_self_check(encoder):
+    service = Service(encoder, with_defaults(Limits, {}))
+    client = TestClient(create_app(service))
+    assert client.post(TEXTS, json={"input": "a cat"}).status_code == 503
+    service.check()
+    assert client.post(TEXTS, json={"input": "a cat"}).status_code == 200
 
 
 @pytest.mark.parametrize("lasting", [False, True])
-def test_a_backend_fault_is_a_500_and_stops_the_server_if_it_lasts(
-    encoder, residual_bundle, monkeypatch, lasting
-):
+def test_a_backend_fault_is_a_500_and_stops_the_server_if_it_lasts(encoder, monkeypatch, lasting):
     def fail(texts):
         if not lasting:
             monkeypatch.undo()
         raise BackendError("/srv/secret has faulted")
 
-    failures = []
-    tasks = Tasks(encoder, max_frames=10, on_failure=failures.append)
-    assert not tasks.ready
+    stops = []
+    service = ready_service(encoder, stop=lambda: stops.append(service.failure))
     monkeypatch.setattr(encoder.pipeline.queries, "vectors", fail)
-    with pytest.raises(Refusal) as raised:
-        tasks.embed_texts(TextRequest(input="a cat"))
-    assert (raised.value.status_code, "secret" in raised.value.detail) == (500, False)
-    assert (tasks.ready, len(failures)) == (not lasting, lasting)
+    reply = TestClient(create_app(service)).post(TEXTS, json={"input": "a cat"})
+    assert (reply.status_code, "secret" in reply.text) == (500, False)
+    assert (service.ready, len(stops)) == (not lasting, lasting)
+
+
+def test_a_damaged_video_is_a_warning_that_names_no_path(encoder, library, tmp_path):
+    copy = shutil.copytree(library, tmp_path / "library")
+    for path in copy.rglob("*.npz"):
+        path.write_bytes(b"damaged")
+    app = create_app(ready_service(encoder, library=LibraryReader(copy)))
+    reply = TestClient(app, base_url="http://localhost").post("/v1/library/search", json={"query": "a cat"})
+    assert "are damaged" in reply.json()["warnings"][-1]
+    assert str(tmp_path) not in reply.text
+
+
+def test_the_page_has_its_security_headers(encoder):
+    client = TestClient(create_app(ready_service(encoder)))
+    for route, kind in (("/docs", "text/html"), ("/page/app.js", "text/javascript")):
+        for headers in (client.get(route).headers, client.head(route).headers):
+            assert headers["Content-Type"].startswith(kind)
+            assert "default-src 'self'" in headers["Content-Security-Policy"]
+            assert headers["X-Content-Type-Options"] == "nosniff"

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from rvit_deploy.bundle import MANIFEST, REFERENCE, describe_file
-from rvit_deploy.service import access
+from rvit_deploy.service.server import resolve
 from tests.service.running import PATIENCE_SECONDS, TEXTS, form, read_reply, start, wait_until
 
 pytestmark = pytest.mark.slow
@@ -120,7 +120,7 @@ def test_an_open_address_without_a_key_is_refused_before_it_binds(cli, monkeypat
 
 @pytest.mark.parametrize(("host", "has_key"), [("localhost", False), ("::1", False), ("0.0.0.0", True)])
 def test_addresses_that_are_allowed(host, has_key):
-    assert {address.where[1] for address in access.resolve(host, 8000, has_key=has_key)} == {8000}
+    assert {where[1] for _, where in resolve(host, 8000, has_key=has_key)} == {8000}
 
 
 def test_a_port_in_use_is_one_line(cli, cached_bundle):

@@ -113,7 +113,7 @@ def test_every_option_is_offered_but_those_that_pick_resources():
         ({"region": "0,0,9000,9"}, "outside"),
         ({"start": 2, "end": 1}, "end"),
         ({"start": 99}, "start"),
-        ({"budget": 0.3, "schedule": "fixed"}, "Leave budget out"),
+        ({"budget": 0.3, "schedule": "fixed"}, "schedule fixed"),
         ({"video_stream": 1}, "video_stream"),
         ({"decoder": "nvdec"}, "decoder: There is no such field"),
         ({"url": "clip.mp4"}, "url: There is no such field"),
@@ -145,7 +145,7 @@ def test_a_non_video_is_refused_under_its_own_name(server, content):
 
 def test_a_path_is_not_an_upload(server):
     for arguments in ({"data": {"file": str(SAMPLE_VIDEO)}}, {"files": {"file": (None, str(SAMPLE_VIDEO))}}):
-        assert "Send the video itself" in refused(server.request("POST", EMBED, **arguments))["message"]
+        assert "Send the file itself" in refused(server.request("POST", EMBED, **arguments))["message"]
     refused(server.request("POST", EMBED, json={"file": str(SAMPLE_VIDEO)}))
 
 

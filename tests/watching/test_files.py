@@ -129,7 +129,7 @@ def test_undelivered_events_are_printed_counted_and_fail_the_command(cli, gate, 
 
 
 def test_leaving_the_loop_ends_the_threads_and_tells_the_webhook(van, model, tmp_path, monkeypatch):
-    monkeypatch.setattr("rvit_deploy.watching.run._UNREAD_EVENTS", 1)
+    monkeypatch.setattr("rvit_deploy.watching.run.QUEUE_EVENTS", 1)
     video, before = film(tmp_path / "many.mp4", *[(4, EMPTY), (2, VAN)] * 9, rate=1), our_threads()
     with receiver() as server:
         for _ in watch(video, image=van, webhook=server.url, **model):
