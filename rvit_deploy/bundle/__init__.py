@@ -5,9 +5,9 @@ from rvit_deploy.bundle.architecture import (
     P_ENCODERS,
     REDUCTIONS,
     Activation,
+    DropShare,
     PEncoder,
     Reduction,
-    ReductionKind,
     ReductionOptions,
     ResizeFilter,
     Role,
@@ -15,6 +15,7 @@ from rvit_deploy.bundle.architecture import (
     TokenizerConfig,
     TransformerConfig,
     VisionConfig,
+    check_reduction,
 )
 from rvit_deploy.bundle.graph_io import (
     Port,

@@ -1,26 +1,45 @@
 """The shape of a model and of its P-frames, as both export and the runtime know it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias, get_args
+from typing import Annotated, Any, Literal, TypeAlias, TypedDict, get_args
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from rvit_deploy.errors import OptionError, mention
-from rvit_deploy.utils import check_choice, check_count
+from rvit_deploy.options import Option
 
 ReductionKind: TypeAlias = Literal["drop", "merge", "resize"]
 REDUCTIONS: tuple[ReductionKind, ...] = get_args(ReductionKind)
-DEFAULT_DROP = 0.85
-
-# The paper's settings for B/16, as shares, so that they carry over to other grids.
-_MERGED_SHARE = 40 / 196
-_RESIZED_SHARE = 96 / 224
+DropShare: TypeAlias = Annotated[float, Field(ge=0, lt=1)]
 Activation: TypeAlias = Literal["gelu", "gelu_tanh", "quick_gelu"]
 PEncoder: TypeAlias = Literal["residual", "cached"]
 P_ENCODERS: tuple[PEncoder, ...] = get_args(PEncoder)
 ResizeFilter: TypeAlias = Literal["bicubic", "bilinear"]
 # "i" is the plain ViT. "i_cached" is the same, and also returns each layer's keys and values.
 Role: TypeAlias = Literal["i", "i_cached", "p", "text"]
+
+DEFAULT_DROP = 0.85
+# The paper's settings for B/16, as shares, so that they carry over to other grids.
+_MERGED_SHARE = 40 / 196
+_RESIZED_SHARE = 96 / 224
+_KIND_OF_NUMBER = {"merge_tokens": "merge", "resize_pixels": "resize", "lora_rank": "resize"}
+
+
+class ReductionOptions(TypedDict, total=False):
+    """How a P-frame gets fewer tokens, as `export` and `distill` are asked for it."""
+
+    reduction: Annotated[ReductionKind | None, Option("How a P-frame gets fewer tokens. By default drop.")]
+    drop: Annotated[DropShare | None, Option(f"Under drop: the share of patches. By default {DEFAULT_DROP}.")]
+    merge_tokens: Annotated[NonNegativeInt | None, Option("Under merge: how many a layer. By default 20%.")]
+    resize_pixels: Annotated[NonNegativeInt | None, Option("Under resize: the side. By default about 3/7.")]
+
+
+def check_reduction(options: Mapping[str, Any]) -> None:
+    """Refuse a number that belongs to another reduction. It needs no backbone, so it comes first."""
+    for name, kind in _KIND_OF_NUMBER.items():
+        if options.get(name) is not None and options.get("reduction") != kind:
+            raise OptionError(f"{mention(name)} is for the reduction `{kind}`.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,12 +52,8 @@ class Reduction:
     lora_rank: NonNegativeInt = 0  # of the adapter on the patch embedding of resized frames
 
     def __post_init__(self) -> None:
-        resizes = self.kind == "resize"
-        if (
-            (self.merge_tokens and self.kind != "merge")
-            or resizes != bool(self.resize_pixels)
-            or (self.lora_rank and not resizes)
-        ):
+        stray = any(getattr(self, name) for name, kind in _KIND_OF_NUMBER.items() if kind != self.kind)
+        if stray or (self.kind == "resize" and not self.resize_pixels):
             raise ValueError(f"the numbers of the reduction do not agree with {self.kind!r}")
 
     def __str__(self) -> str:
@@ -51,64 +66,18 @@ class Reduction:
     def merged_from(self, tokens: int) -> int:
         return min(self.merge_tokens, tokens // 2)
 
+    def fits(self, options: Mapping[str, Any]) -> bool:
+        """Whether the options name nothing but this reduction and its numbers."""
+        own = vars(self) | {"reduction": self.kind}
+        return all(options.get(name) in (None, value) for name, value in own.items())
+
     def settle_drop(self, drop: float | None, default: float | None = None) -> float:
         """The share of the patches that the host leaves out."""
-        if self.kind != "drop":
-            if drop is not None:
-                raise OptionError(
-                    f"{mention('drop')} has no use under `{self.kind}`, which reads every patch."
-                )
-            return 0.0
-        if drop is None:
-            return DEFAULT_DROP if default is None else default
-        if not 0 <= drop < 1:
-            raise OptionError(
-                f"drop cannot be {drop!r}. Give a share of the patches, from 0 up to but not 1."
-            )
-        return drop
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReductionOptions:
-    """What was asked for, before the backbone is known. None leaves a choice open."""
-
-    kind: ReductionKind | None = None
-    merge_tokens: int | None = None
-    resize_pixels: int | None = None
-    lora_rank: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.kind is not None:
-            check_choice("reduction", self.kind, REDUCTIONS)
-        for name, kind in (("merge_tokens", "merge"), ("resize_pixels", "resize"), ("lora_rank", "resize")):
-            if (value := getattr(self, name)) is not None:
-                check_count(name, value, minimum=0)
-                if self.kind != kind:
-                    raise OptionError(f"{mention(name)} is for the reduction `{kind}`.")
-
-    def allows(self, reduction: Reduction) -> bool:
-        return all(value in (None, getattr(reduction, name)) for name, value in vars(self).items())
-
-    def settle(self, *, grid: int, patch_size: int) -> Reduction:
-        if self.kind == "merge":
-            usual = max(1, round(grid**2 * _MERGED_SHARE))
-            return Reduction(
-                kind="merge", merge_tokens=usual if self.merge_tokens is None else self.merge_tokens
-            )
-        if self.kind == "resize":
-            usual = max(1, round(grid * _RESIZED_SHARE)) * patch_size
-            pixels = usual if self.resize_pixels is None else self.resize_pixels
-            if pixels % patch_size or not 0 < pixels <= grid * patch_size:
-                raise OptionError(
-                    f"{mention('resize_pixels')} cannot be {pixels}. Give a multiple of the patch size, "
-                    f"{patch_size}, up to {grid * patch_size}, such as {usual}."
-                )
-            if (self.lora_rank or 0) > (values := 3 * patch_size**2):
-                raise OptionError(
-                    f"{mention('lora_rank')} cannot be {self.lora_rank}. Give at most {values}."
-                )
-            return Reduction(kind="resize", resize_pixels=pixels, lora_rank=self.lora_rank or 0)
-        return Reduction()
+        if self.kind == "drop":
+            return next(share for share in (drop, default, DEFAULT_DROP) if share is not None)
+        if drop is not None:
+            raise OptionError(f"{mention('drop')} has no use under `{self.kind}`, which reads every patch.")
+        return 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +87,7 @@ class TransformerConfig:
     heads: PositiveInt
     mlp_width: PositiveInt
     activation: Activation
-    norm_eps: float
+    norm_eps: NonNegativeFloat
     feature_size: PositiveInt
 
     @property
@@ -149,6 +118,10 @@ class VisionConfig(TransformerConfig):
         return self.image_size // self.patch_size
 
     @property
+    def p_encoder(self) -> PEncoder:
+        return "residual" if self.residual_widths else "cached"
+
+    @property
     def attention_layers(self) -> int:
         """Each has keys and values, which `cached` keeps."""
         return self.layers + (self.pooling == "attention")
@@ -160,6 +133,23 @@ class VisionConfig(TransformerConfig):
     @property
     def patch_values(self) -> int:
         return self.patch_size**2 * 3
+
+    def choose_reduction(self, options: Mapping[str, Any]) -> Reduction:
+        """The reduction that the options ask for. A number that they leave out follows the paper."""
+        numbers = {name: options[name] for name in _KIND_OF_NUMBER if options.get(name) is not None}
+        if options.get("reduction") == "merge":
+            numbers.setdefault("merge_tokens", max(1, round(self.patches * _MERGED_SHARE)))
+        elif options.get("reduction") == "resize":
+            usual = max(1, round(self.grid * _RESIZED_SHARE)) * self.patch_size
+            pixels, largest = numbers.setdefault("resize_pixels", usual), self.grid * self.patch_size
+            if pixels % self.patch_size or not 0 < pixels <= largest:
+                raise OptionError(
+                    f"{mention('resize_pixels')} cannot be {pixels}. Give a multiple of this model's patch "
+                    f"size, {self.patch_size}, up to {largest}, such as {usual}."
+                )
+            if (rank := numbers.get("lora_rank", 0)) > (most := self.patch_values):
+                raise OptionError(f"{mention('lora_rank')} cannot be {rank}. Give at most {most}.")
+        return Reduction(kind=options.get("reduction") or "drop", **numbers)
 
     def kept_patches(self, drop: float) -> int:
         return max(1, round(self.patches * (1 - drop)))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
-from rvit_deploy.bundle.architecture import PEncoder, ResizeFilter, TextConfig, VisionConfig
+from rvit_deploy.bundle.architecture import DropShare, PEncoder, ResizeFilter, TextConfig, VisionConfig
 from rvit_deploy.options import Fit, ScheduleName
 
 FORMAT_VERSION = 2
@@ -64,7 +64,7 @@ class Manifest:
     random_weights: bool
     collapsed: bool
     p_encoder: PEncoder
-    drop: Annotated[float, Field(ge=0, lt=1)]
+    drop: DropShare
     kept_patches: int
     preprocessing: Preprocessing
     vision: VisionConfig
@@ -72,7 +72,7 @@ class Manifest:
     defaults: Defaults = field(default_factory=Defaults)
     quality: QualityCalibration | None = None
     graphs: dict[str, dict[str, GraphEntry]]  # by precision, then by role
-    files: dict[str, FileEntry]
+    files: dict[Annotated[str, Field(pattern=r"^[^/\\]*$")], FileEntry]  # by a name within the folder
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2) + "\n"
@@ -83,26 +83,17 @@ class Manifest:
         manifest = from_json(content, cls)
         if manifest.kept_patches != manifest.vision.kept_patches(manifest.drop):
             raise ValueError("kept_patches does not follow from drop")
-        if (manifest.p_encoder == "residual") != bool(manifest.vision.residual_widths):
+        if manifest.p_encoder != manifest.vision.p_encoder:
             raise ValueError("p_encoder does not agree with residual_widths")
         if manifest.vision.reduction.kind != "drop" and (manifest.drop or manifest.p_encoder != "residual"):
             raise ValueError("the reduction does not agree with drop and p_encoder")
-        for name in manifest.files:
-            if "/" in name or "\\" in name:
-                raise ValueError(f"{name!r} is not a file name")
         for precision, graphs in manifest.graphs.items():
             for graph in graphs.values():
                 if unlisted := {graph.file, graph.weights} - manifest.files.keys():
                     raise ValueError(f"{min(unlisted)} has no checksum")
                 if graph.precision not in (precision, "fp32"):
-                    raise ValueError(
-                        f"{graph.file} cannot be {graph.precision!r} among the {precision} graphs"
-                    )
-            if (
-                "i_cached" in graphs
-                and "p" in graphs
-                and graphs["i_cached"].precision != graphs["p"].precision
-            ):
+                    raise ValueError(f"{graph.file} cannot be {graph.precision!r} under {precision}")
+            if len({graphs[role].precision for role in graphs.keys() & {"i_cached", "p"}}) > 1:
                 raise ValueError("i_cached and p differ in precision")
         return manifest
 

@@ -20,9 +20,8 @@ DEFAULT_FOLDER = Path("engines")
 
 def describe_file(path: Path) -> FileEntry:
     with path.open("rb") as stream:
-        return FileEntry(
-            size_bytes=path.stat().st_size, sha256=hashlib.file_digest(stream, "sha256").hexdigest()
-        )
+        digest = hashlib.file_digest(stream, "sha256")
+    return FileEntry(size_bytes=path.stat().st_size, sha256=digest.hexdigest())
 
 
 def default_bundle() -> Path:

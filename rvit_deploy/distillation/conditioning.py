@@ -5,8 +5,7 @@ directions of the feature space, and at very unequal scales. Noise shows it the 
 Muon let it learn them all at one pace.
 """
 
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,19 +26,15 @@ def with_noise(features: Floats, generator: np.random.Generator) -> Floats:
     return unit
 
 
-@dataclass(frozen=True)
 class Whitening:
     """Gives noisy I-features a mean of zero, and the same variance in every direction."""
 
-    mean: Tensor
-    matrix: Tensor
-
-    @classmethod
-    def of(cls, features: Tensor) -> Self:
-        mean, (count, size) = features.mean(0), features.shape
-        centred = (features - mean).double()
+    def __init__(self, features: Tensor) -> None:
+        count, size = features.shape
+        self.mean = features.mean(0)
+        centred = (features - self.mean).double()
         variances, axes = torch.linalg.eigh(centred.T @ centred / count)
-        return cls(mean, ((axes / (variances * size + NOISE**2).sqrt()) @ axes.T).float())
+        self.matrix: Tensor = ((axes / (variances * size + NOISE**2).sqrt()) @ axes.T).float()
 
     def __call__(self, features: Tensor) -> Tensor:
         return (features - self.mean) @ self.matrix

@@ -1,16 +1,17 @@
-"""Splits the videos into those to train on and those to hold out, and numbers their clips."""
+"""Splits the videos into those to train on and those to hold out."""
 
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
 from rvit_deploy.batch import STANDARD_INPUT, Found, find_files, match_videos
-from rvit_deploy.distillation.recipe import Progress, Recipe
+from rvit_deploy.distillation.recipe import Recipe
 from rvit_deploy.distillation.store import Cut, Store, Video, digest
-from rvit_deploy.errors import OptionError, RvitError, VideoError
+from rvit_deploy.errors import OptionError, RvitError, VideoError, mention
 from rvit_deploy.utils import logger
 from rvit_deploy.video import VideoOptions, is_url, source_name
 
@@ -19,27 +20,13 @@ _HELD_OUT_FPS, _HELD_OUT_FRAMES = VideoOptions.fps, 3  # one group of the fixed 
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _CLIPS_PER_HELD_OUT = 0.2, 100, 20
 
 
-class Clips:
-    def __init__(self, videos: Sequence[Video]) -> None:
-        self.videos = videos
-        self._starts = np.cumsum([0, *(video.clips for video in videos)])
-
-    def __len__(self) -> int:
-        return int(self._starts[-1])
-
-    def __getitem__(self, index: int) -> tuple[Video, int]:
-        place = int(np.searchsorted(self._starts, index, side="right")) - 1
-        return self.videos[place], index - int(self._starts[place])
-
-    def digest(self) -> str:
-        return digest([(video.file, video.clips, video.captions) for video in self.videos])
-
-
-@dataclass(frozen=True, kw_only=True)
-class Corpus:
-    training: Clips
-    held_out: Clips
+class Corpus(NamedTuple):
+    training: list[Video]
+    held_out: list[Video]
     unreadable: list[str]
+
+    def training_digest(self) -> str:
+        return digest([(v.file.name, v.clips, v.captions and v.captions.name) for v in self.training])
 
 
 def find_videos(arguments: Iterable[str], recipe: Recipe) -> list[Found]:
@@ -54,7 +41,7 @@ def find_videos(arguments: Iterable[str], recipe: Recipe) -> list[Found]:
     if (held_out := _count_held_out(len(videos), recipe)) >= len(videos):
         raise OptionError(
             f"Holding out {held_out} of {len(videos)} videos leaves none to train on. "
-            "Give more videos, or a lower --hold-out."
+            f"Give more videos, or a lower {mention('hold_out')}."
         )
     return list(videos.values())
 
@@ -69,37 +56,22 @@ def pair_captions(videos: Sequence[Found], captions: Mapping[str, list[str]]) ->
             f"No caption belongs to one of the videos. The captions name {next(iter(captions))!r}, "
             f"and the videos are such as {videos[0].name}."
         )
-    if missing := [video for video in videos if video not in paired]:
-        logger.warning(
-            "Videos with no caption are not trained on: %d, such as %s.", len(missing), missing[0].name
-        )
+    if missing := [video.name for video in videos if video not in paired]:
+        logger.warning("Videos with no caption are not trained on: %d, such as %s.", len(missing), missing[0])
     return dict(paired)
 
 
 def gather(
-    videos: Sequence[Found],
-    captions: Mapping[Found, list[str]] | None,
-    store: Store,
-    recipe: Recipe,
-    progress: Progress,
+    videos: Sequence[Found], captions: Mapping[Found, list[str]] | None, store: Store, recipe: Recipe
 ) -> Corpus:
     """Split the videos and compute missing teacher features. An unreadable video is logged and skipped."""
-    assert recipe.fit
-    to_train = Cut(
-        fps=recipe.fps, fit=recipe.fit, frames=recipe.train_interleave + 1, most_clips=recipe.clips_per_video
-    )
-    to_compare = Cut(
-        fps=_HELD_OUT_FPS,
-        fit=recipe.fit,
-        frames=_HELD_OUT_FRAMES,
-        most_clips=_CLIPS_PER_HELD_OUT,
-        motion=True,
-    )
+    assert recipe["fit"]
+    to_train = Cut(recipe["fps"], recipe["fit"], recipe["train_interleave"] + 1, recipe["clips_per_video"])
+    to_compare = Cut(_HELD_OUT_FPS, recipe["fit"], _HELD_OUT_FRAMES, _CLIPS_PER_HELD_OUT, motion=True)
     wanted = _count_held_out(len(videos), recipe)
     training, held_out, unreadable, short = list[Video](), list[Video](), list[str](), list[str]()
-    shuffled = [videos[index] for index in np.random.default_rng(recipe.seed).permutation(len(videos))]
-    for done, found in enumerate(shuffled):
-        progress("teacher", done, len(videos))
+    shuffled = [videos[index] for index in np.random.default_rng(recipe["seed"]).permutation(len(videos))]
+    for found in tqdm(shuffled, "teacher", leave=False, disable=None):
         holding = len(held_out) < wanted
         if not holding and captions is not None and found not in captions:
             continue
@@ -120,23 +92,23 @@ def gather(
         counts = {"held out": len(held_out), "unreadable": len(unreadable), "too short": len(short)}
         counts["without a caption"] = len(videos) - sum(counts.values())
         causes = ", ".join(f"{count} {cause}" for cause, count in counts.items() if count)
-        remedy = "Give more videos" + (", or a lower --hold-out." if held_out else ".")
+        remedy = "Give more videos" + (f", or a lower {mention('hold_out')}." if held_out else ".")
         if short:
             remedy = (
-                f"A clip needs {to_train.frames} frames at {recipe.fps:g} a second: "
-                "give longer videos, a higher --fps or a lower --train-interleave."
+                f"A clip needs {to_train.frames} frames at {to_train.fps:g} a second: give longer videos, "
+                f"a higher {mention('fps')} or a lower {mention('train_interleave')}."
             )
         raise RvitError(f"No video is left to train on: {causes}. {remedy}")
-    if captions is not None and not _has_two_captions(training, store):
-        raise RvitError("The training videos share one caption, and --loss ce needs two or more.")
-    return Corpus(training=Clips(training), held_out=Clips(held_out), unreadable=unreadable)
+    if captions is not None and not _has_two_captions(training):
+        raise RvitError(f"The training videos share one caption, and {mention('loss', 'ce')} needs more.")
+    return Corpus(training, held_out, unreadable)
 
 
 def _count_held_out(videos: int, recipe: Recipe) -> int:
     usual = min(max(1, round(videos * _HELD_OUT_SHARE)), _MOST_HELD_OUT)
-    return usual if recipe.hold_out is None else recipe.hold_out
+    return usual if recipe["hold_out"] is None else recipe["hold_out"]
 
 
-def _has_two_captions(videos: Sequence[Video], store: Store) -> bool:
-    first = store.caption_features(videos[0])[0]
-    return any((store.caption_features(video) != first).any() for video in videos)
+def _has_two_captions(videos: Sequence[Video]) -> bool:
+    first = videos[0].caption_features()[0]
+    return any((video.caption_features() != first).any() for video in videos)

@@ -1,69 +1,50 @@
-"""A training run's settings, and the type of its progress callback."""
+"""A training run's settings."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal, Self, TypeAlias, get_args
+from typing import Annotated, Any, Literal
 
-from rvit_deploy.bundle import ReductionOptions
-from rvit_deploy.errors import OptionError
-from rvit_deploy.options import Fit
-from rvit_deploy.utils import check_choice, check_count
-from rvit_deploy.video import VideoOptions
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-RecipeName: TypeAlias = Literal["fast", "paper"]
-Loss: TypeAlias = Literal["mse", "ce"]
-Sampling: TypeAlias = Literal["constant", "random"]
+from rvit_deploy.bundle import ReductionOptions, check_reduction
+from rvit_deploy.options import MAX_FPS, Fit, Option, validated, with_defaults
+from rvit_deploy.utils import check_count
+
 # What each recipe takes for the settings that are not given.
-RECIPES: dict[RecipeName, dict[str, Any]] = {
+_RECIPES = {
     "fast": {"train_interleave": 1, "batch_size": 32, "learning_rate": 0.02},
     "paper": {"train_interleave": 3, "batch_size": 512, "learning_rate": 5e-4},
 }
-LOSSES: tuple[Loss, ...] = get_args(Loss)
-SAMPLINGS: tuple[Sampling, ...] = get_args(Sampling)
-# Progress callback: the name of the current phase, its finished steps and its total steps.
-Progress: TypeAlias = Callable[[str, int, int], object]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """Hyperparameters. A clip is an I-frame and `train_interleave` P-frames; `batch_size` counts clips."""
+def _by_recipe(setting: str, meaning: str) -> Option:
+    fast, paper = (each[setting] for each in _RECIPES.values())
+    return Option(f"{meaning} By default {fast:g}, or {paper:g} under paper.")
 
-    recipe: RecipeName
-    loss: Loss = "mse"
-    reduction: ReductionOptions = field(default_factory=ReductionOptions)
-    drop: float | None = None
-    fps: float = 1.0
-    fit: Fit | None = None  # by default, the backbone's
-    train_interleave: int
-    sampling: Sampling = "constant"
-    clips_per_video: int | None = None
-    hold_out: int | None = None
-    epochs: int = 5
-    batch_size: int
-    learning_rate: float
-    seed: int = 0
 
-    @classmethod
-    def named(cls, recipe: RecipeName = "fast", **settings: Any) -> Self:
-        """A setting that is None takes its default."""
-        given = {name: value for name, value in settings.items() if value is not None}
-        return cls(recipe=recipe, **(RECIPES[recipe] | given))
+class Recipe(ReductionOptions):
+    """Hyperparameters. A clip is an I-frame and its P-frames."""
 
-    def __post_init__(self) -> None:
-        check_choice("loss", self.loss, LOSSES)
-        check_choice("sampling", self.sampling, SAMPLINGS)
-        VideoOptions(fps=self.fps, fit="crop" if self.fit is None else self.fit)
-        check_count("train_interleave", self.train_interleave)
-        check_count("epochs", self.epochs)
-        check_count("seed", self.seed, minimum=0)
-        # A softmax over one caption is always 1, and teaches nothing.
-        check_count("batch_size", self.batch_size, minimum=2 if self.loss == "ce" else 1)
-        if self.clips_per_video is not None:
-            check_count("clips_per_video", self.clips_per_video)
-        if self.hold_out is not None:
-            check_count("hold_out", self.hold_out, minimum=0)
-        if not 0 < self.learning_rate <= 1:
-            raise OptionError(
-                f"--learning-rate cannot be {self.learning_rate!r}. Give a number above 0 and up to 1, "
-                f"such as {RECIPES[self.recipe]['learning_rate']:g}."
-            )
+    lora_rank: Annotated[NonNegativeInt | None, Option("Under resize: a LoRA on the patch embedding.")]
+    recipe: Annotated[Literal["fast", "paper"], Option("Ours, or the paper's.", "fast")]
+    loss: Annotated[Literal["mse", "ce"], Option("On features, or on a softmax over captions.", "mse")]
+    fps: Annotated[float, Field(gt=0, le=MAX_FPS), Option("Frames to sample each second.", 1.0)]
+    fit: Annotated[Fit | None, Option("How a picture becomes a square. By default the model's.")]
+    train_interleave: Annotated[PositiveInt, _by_recipe("train_interleave", "P-frames in a training clip.")]
+    sampling: Annotated[
+        Literal["constant", "random"], Option("All of a clip's P-frames, or a random number.", "constant")
+    ]
+    clips_per_video: Annotated[PositiveInt | None, Option("Use only each video's first clips.")]
+    hold_out: Annotated[NonNegativeInt | None, Option("Videos to compare on. By default a fifth, up to 100.")]
+    epochs: Annotated[PositiveInt, Option("Passes over the clips.", 5)]
+    batch_size: Annotated[PositiveInt, _by_recipe("batch_size", "Clips in one step.")]
+    learning_rate: Annotated[float, Field(gt=0, le=1), _by_recipe("learning_rate", "The size of a step.")]
+    seed: Annotated[NonNegativeInt, Option("Of the first weights, the split and the batches.", 0)]
+
+
+def make_recipe(**settings: Any) -> Recipe:
+    """Every setting, validated. One that is None takes its default."""
+    given = validated(Recipe, settings)
+    recipe = with_defaults(Recipe, {**_RECIPES[given.get("recipe", "fast")], **given})
+    check_reduction(recipe)
+    if recipe["loss"] == "ce":  # a softmax over one caption is always 1, and teaches nothing
+        check_count("batch_size", recipe["batch_size"], minimum=2)
+    return recipe

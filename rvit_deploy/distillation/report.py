@@ -1,16 +1,17 @@
 """Compares the teacher's features with the tokenizer's and with two untrained baselines, by mean cosine."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
 from rvit_deploy.backends.torch.eager import EagerBackend
 from rvit_deploy.bundle import DEFAULT_DROP
 from rvit_deploy.distillation.batches import Batches
-from rvit_deploy.distillation.corpus import Clips
-from rvit_deploy.distillation.recipe import Progress
-from rvit_deploy.distillation.store import Store
+from rvit_deploy.distillation.store import Video
 from rvit_deploy.model.towers import ViT
 from rvit_deploy.options import Keep
 from rvit_deploy.schedules import Planner
@@ -19,7 +20,7 @@ from rvit_deploy.utils import Array, Floats
 _MEASURED_CLIPS = 128
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class HeldOut:
     videos: list[str]
     p_frames: int
@@ -81,55 +82,32 @@ def training_cosine(student: ViT, batches: Batches) -> float:
     return float(torch.cat(cosines).mean())
 
 
-def compare(
-    student: ViT, teacher: ViT, drop: float, clips: Clips, store: Store, progress: Progress
-) -> HeldOut:
-    """Mean cosines on held-out clips. Each P-encoder keeps the patches that it would keep in `encode`."""
-    config = student.config
-    cached_drop = drop if config.reduction.kind == "drop" else DEFAULT_DROP
+def compare(student: ViT, teacher: ViT, drop: float, videos: Sequence[Video]) -> HeldOut:
+    """Mean cosines on held-out videos. Each P-encoder keeps the patches that it would keep in `encode`."""
+    cached_drop = drop if student.config.reduction.kind == "drop" else DEFAULT_DROP
+    clips = [(video, index) for video in videos for index in range(video.clips)]
     cosines = []
-    for index in range(len(clips)):
-        progress("comparing", index, len(clips))
-        clip = store.clip(*clips[index])
-        keep: Keep = "change" if np.isnan(clip["motion"]).any() else "motion"
+    for video, index in tqdm(clips, "comparing", leave=False, disable=None):
+        clip = video.clip(index)
         full = clip["feature"]
         rivals = [
-            _residual_features(student, clip, config.kept_patches(drop), keep),
+            _p_features(student, clip, drop, "change" if np.isnan(clip["motion"]).any() else "motion"),
             np.broadcast_to(full[0], full[1:].shape),
-            _cached_features(teacher, clip, config.kept_patches(cached_drop)),
+            _p_features(teacher, clip, cached_drop, "change"),
         ]
         cosines.append((np.stack(rivals) * full[1:]).sum(2))
     pooled = np.concatenate(cosines, axis=1)
     residual, repeat, cached = map(float, pooled.mean(1))
-    return HeldOut(
-        videos=[video.name for video in clips.videos],
-        p_frames=pooled.shape[1],
-        residual=residual,
-        repeat=repeat,
-        cached=cached,
-        cached_drop=cached_drop,
-    )
+    return HeldOut([video.name for video in videos], pooled.shape[1], residual, repeat, cached, cached_drop)
 
 
-def _plan(clip: Array, planner: Planner) -> list[dict[str, Array]]:
-    frames = enumerate(zip(clip["pixels"], clip["motion"], strict=True))
-    return [planner.plan("P" if index else "I", *frame).inputs for index, frame in frames]
-
-
-@torch.inference_mode()
-def _residual_features(student: ViT, clip: Array, kept: int, keep: Keep) -> Floats:
-    rows = _plan(clip, Planner(grid=student.config.grid, kept=kept, p_encoder="residual", keep=keep))[1:]
-    inputs = [np.stack([row[name] for row in rows]) for name in ("patches", "positions")]
-    inputs.append(np.stack([clip["feature"][0]] * len(rows)))
-    features = student.p_residual(*(torch.from_numpy(x).to(student.device) for x in inputs))
-    return features.cpu().numpy()
-
-
-def _cached_features(teacher: ViT, clip: Array, kept: int) -> Floats:
-    backend = EagerBackend(teacher, precision="fp32", batch_size=1)
-    rows = _plan(clip, Planner(grid=teacher.config.grid, kept=kept, p_encoder="cached", keep="change"))
-    features = [
-        backend.submit("P" if index else "I", {name: [x] for name, x in row.items()}, [0]).result()
-        for index, row in enumerate(rows)
-    ]
+def _p_features(vit: ViT, clip: Array, drop: float, keep: Keep) -> Floats:
+    """Encode a clip as one group, with the tower's own P-encoder."""
+    config = vit.config
+    planner = Planner(grid=config.grid, kept=config.kept_patches(drop), p_encoder=config.p_encoder, keep=keep)
+    backend, features = EagerBackend(vit, precision="fp32", batch_size=1), []
+    for index, frame in enumerate(clip):
+        kind: Literal["I", "P"] = "P" if index else "I"
+        inputs = planner.plan(kind, frame["pixels"], frame["motion"]).inputs
+        features.append(backend.submit(kind, {name: [row] for name, row in inputs.items()}, [0]).result())
     return np.concatenate(features[1:])

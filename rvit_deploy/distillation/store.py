@@ -28,7 +28,7 @@ def digest(*facts: Any) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Cut:
     """How a video is cut into consecutive clips, from its start."""
 
@@ -39,13 +39,30 @@ class Cut:
     motion: bool = False
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class Video:
     name: str
-    file: str
+    file: Path
+    frame_type: np.dtype[Any]
     frames_per_clip: int
     clips: int
-    captions: str | None = None  # the file of their features
+    captions: Path | None  # the file of their features
+
+    def clip(self, index: int) -> Array:
+        """One record for each frame, with the fields `feature`, `motion` and `pixels`."""
+        return _read(self.file, self.frame_type, self.frames_per_clip, index * self.frames_per_clip)
+
+    def caption_features(self) -> Floats:
+        assert self.captions
+        return _read(self.captions, self.frame_type["feature"])
+
+
+def _read(path: Path, dtype: np.dtype[Any], count: int = -1, first: int = 0) -> Array:
+    with suppress(OSError):
+        rows = np.fromfile(path, dtype, count, offset=first * dtype.itemsize)
+        if len(rows) >= max(count, 1):
+            return rows
+    raise RvitError(f"Cannot read {path}. Delete it if it is there, and run this again.")
 
 
 class Store:
@@ -66,30 +83,14 @@ class Store:
 
     def add_video(self, source: str, cut: Cut, captions: Sequence[str] = ()) -> Video:
         identity = describe_source_file(source) or source
-        path = (
-            self.folder / f"{digest(_LAYOUT_VERSION, self._teacher.fingerprint, identity, asdict(cut))}.rvit"
-        )
+        path = self._path(self._teacher.fingerprint, identity, asdict(cut))
         if not path.exists() or path.stat().st_size % self._frame.itemsize:
             with staged_file(path) as stream:
                 for frames in self._encode(source, cut):
                     stream.write(frames.tobytes())
         clips = path.stat().st_size // self._frame.itemsize // cut.frames
-        return Video(
-            name=source,
-            file=path.name,
-            frames_per_clip=cut.frames,
-            clips=clips,
-            captions=self._add_captions(captions) if captions and clips else None,
-        )
-
-    def clip(self, video: Video, index: int) -> Array:
-        """One record for each frame, with the fields `feature`, `motion` and `pixels`."""
-        count = video.frames_per_clip
-        return self._read(video.file, self._frame, count, index * count)
-
-    def caption_features(self, video: Video) -> Floats:
-        assert video.captions
-        return self._read(video.captions, np.dtype(("<f4", self._config.feature_size)))
+        features = self._add_captions(captions) if captions and clips else None
+        return Video(source, path, self._frame, cut.frames, clips, features)
 
     def remove(self) -> None:
         """Delete the cache files, even partial ones, and the folder if it is then empty."""
@@ -99,12 +100,8 @@ class Store:
         with suppress(OSError):
             self.folder.rmdir()
 
-    def _read(self, name: str, dtype: np.dtype[Any], count: int = -1, first: int = 0) -> Array:
-        with suppress(OSError):
-            rows = np.fromfile(self.folder / name, dtype, count, offset=first * dtype.itemsize)
-            if len(rows) >= max(count, 1):
-                return rows
-        raise RvitError(f"Cannot read {self.folder / name}. Delete it if it is there, and run this again.")
+    def _path(self, *inputs: Any) -> Path:
+        return self.folder / f"{digest(_LAYOUT_VERSION, *inputs)}.rvit"
 
     def _encode(self, source: str, cut: Cut) -> Iterator[Array]:
         end = None if cut.most_clips is None else (cut.most_clips * cut.frames - 0.5) / cut.fps
@@ -127,15 +124,15 @@ class Store:
                 yield frames
         log_warnings(video.name, video.warnings)
 
-    def _add_captions(self, captions: Sequence[str]) -> str:
+    def _add_captions(self, captions: Sequence[str]) -> Path:
         assert self._teacher.text
-        path = self.folder / f"{digest(_LAYOUT_VERSION, self._text_digest, list(captions))}.rvit"
+        path = self._path(self._text_digest, list(captions))
         if not path.exists():
             (tokens,) = map(torch.from_numpy, self._tokenizer().batch(captions).values())
             with staged_file(path) as stream, torch.inference_mode():
                 for batch in torch.split(tokens.to(self._device), _TEACHER_BATCH):
                     stream.write(self._teacher.text(batch).cpu().numpy().astype("<f4").tobytes())
-        return path.name
+        return path
 
     @cached_property
     def _text_digest(self) -> str:

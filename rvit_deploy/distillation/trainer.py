@@ -8,12 +8,13 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.optim import AdamW, Optimizer
+from tqdm import tqdm
 
-from rvit_deploy.distillation import trainer as losses
 from rvit_deploy.distillation.batches import Batch, Batches
 from rvit_deploy.distillation.conditioning import Muon, Whitening
-from rvit_deploy.distillation.recipe import Progress, Recipe
-from rvit_deploy.errors import ExportError, OptionError, RvitError
+from rvit_deploy.distillation.recipe import Recipe
+from rvit_deploy.errors import ExportError, OptionError, RvitError, mention
 from rvit_deploy.model.backbone import Backbone
 from rvit_deploy.model.distilled import TRAINED, check_intact, save_content, trained_weights
 from rvit_deploy.model.tensors import read_content
@@ -23,12 +24,12 @@ _SAVE_SECONDS = 30
 _FEW_STEPS = 100
 _WHITENED_CLIPS = 4096
 _ADAM_SHARE = 0.1  # of Muon's rate
-_RESTART = "pass --restart to begin again."
+_RESTART = f"pass {mention('restart')} to begin again."
+DIVERGED = f"Lower {mention('learning_rate')}, and {_RESTART}"
+_OTHER_VIDEOS = "other videos or captions, or they have changed"
 
 
-def read_state(path: Path) -> dict[str, Any] | None:
-    if not path.exists():
-        return None
+def read_state(path: Path) -> dict[str, Any]:
     try:
         check_intact(path)
         state = read_content(path)
@@ -42,102 +43,65 @@ def read_state(path: Path) -> dict[str, Any] | None:
 def check_same_run(state: Mapping[str, Any] | None, run: Mapping[str, Any], path: Path) -> None:
     for name, value in run.items():
         if state and (before := state["run"].get(name)) != value:
-            difference = (
-                "other videos or captions, or they have changed"
-                if name == "videos"
-                else f"{name.replace('_', '-')} {before}, not {value}"
-            )
-            raise OptionError(
-                f"The unfinished run in {path.parent} had {difference}. Repeat its command, or {_RESTART}"
-            )
+            had = _OTHER_VIDEOS if name == "videos" else f"{mention(name)} {before}, not {value}"
+            raise OptionError(f"The unfinished run in {path.parent} had {had}. Repeat it, or {_RESTART}")
 
 
-class Trainer:
-    """Trains only the tokenizer and LoRA of `student`. `run` has the settings that a resume must match."""
-
-    def __init__(
-        self, student: Backbone, batches: Batches, recipe: Recipe, state_path: Path, run: Mapping[str, Any]
-    ) -> None:
-        self._student, self._batches, self._recipe = student, batches, recipe
-        self._state_path, self._run = state_path, dict(run)
-        named = student.vision.named_parameters()
-        trained = [weight.requires_grad_() for name, weight in named if name.startswith(TRAINED)]
-        self._whitening: Whitening | None = None
-        self._optimizers: list[torch.optim.Optimizer]
-        if recipe.recipe == "paper":
-            self._optimizers = [torch.optim.AdamW(trained, lr=recipe.learning_rate, weight_decay=0)]
-        else:
-            self._whitening = Whitening.of(
-                torch.cat([each.i_features for each in batches.sample(_WHITENED_CLIPS)])
-            )
-            self._optimizers = [
-                Muon(trained[0], recipe.learning_rate),
-                torch.optim.AdamW(trained[1:], lr=_ADAM_SHARE * recipe.learning_rate, weight_decay=0),
-            ]
-        self._step, self._epoch_loss = 0, 0.0
-        self.steps = batches.per_epoch * recipe.epochs
-
-    def resume(self, state: Mapping[str, Any]) -> None:
-        self._student.vision.load_state_dict(state["weights"], strict=False)
-        for optimizer, saved in zip(self._optimizers, state["optimizer"], strict=True):
+def train(student: Backbone, batches: Batches, recipe: Recipe, state: dict[str, Any], path: Path) -> None:
+    """Train the tokenizer and LoRA of `student`, from `state` on, and save that to `path` as it advances."""
+    vision, rate, steps = student.vision, recipe["learning_rate"], batches.steps
+    trained = [each.requires_grad_() for name, each in vision.named_parameters() if name.startswith(TRAINED)]
+    whitening = None
+    optimizers: list[Optimizer] = [AdamW(trained, lr=rate, weight_decay=0)]
+    if recipe["recipe"] == "fast":
+        whitening = Whitening(torch.cat([frames.i_features for frames in batches.sample(_WHITENED_CLIPS)]))
+        optimizers = [Muon(trained[0], rate), AdamW(trained[1:], lr=_ADAM_SHARE * rate, weight_decay=0)]
+    if first := state["step"]:
+        vision.load_state_dict(state["weights"], strict=False)
+        for optimizer, saved in zip(optimizers, state["optimizer"], strict=True):
             optimizer.load_state_dict(saved)
-        self._step, self._epoch_loss = state["step"], state["epoch_loss"]
-        logger.info("Resuming at step %d of %d.", self._step, self.steps)
+        logger.info("Resuming at step %d of %d.", first, steps)
+    if steps < _FEW_STEPS:
+        logger.warning("Training has only %d steps. Give more videos or epochs, or smaller batches.", steps)
 
-    def train(self, progress: Progress) -> None:
-        if self.steps < _FEW_STEPS:
-            logger.warning(
-                "Training has only %d steps. Give more videos or --epochs, or a lower --batch-size.",
-                self.steps,
-            )
-        saved, per_epoch = time.monotonic(), self._batches.per_epoch
-        while self._step < self.steps:
-            progress("training", self._step, self.steps)
-            self._epoch_loss += self._learn(self._batches.at(self._step)) / per_epoch
-            self._step += 1
-            epoch, place = divmod(self._step, per_epoch)
-            if not place:
-                logger.info("Epoch %d of %d: loss %.4f.", epoch, self._recipe.epochs, self._epoch_loss)
-                self._epoch_loss = 0.0
-            if not place or time.monotonic() - saved > _SAVE_SECONDS:
-                self._save()
-                saved = time.monotonic()
-        if self._whitening:
-            self._whitening.fold_into(cast(nn.Linear, self._student.vision.residual_tokenizer[0]))
-
-    def _learn(self, batch: Batch) -> float:
-        self._student.vision.zero_grad()
-        total = 0.0
-        for frames in batch.passes:
-            i_features = self._whitening(frames.i_features) if self._whitening else frames.i_features
-            features = self._student.vision.p_residual(frames.patches, frames.positions, i_features)
-            if batch.captions is None:
-                each = losses.squared_error(features, frames.teacher)
-            else:
-                scale = self._student.logit_scale
-                each = losses.caption_cross_entropy(features, frames.teacher, batch.captions, scale)
-            share = each.sum() / batch.p_frames
-            torch.autograd.backward(share)
-            total += share.item()
-        if not math.isfinite(total):
-            raise RvitError(
-                f"The loss is {total} at step {self._step + 1}. Lower --learning-rate, and {_RESTART}"
-            )
-        for optimizer in self._optimizers:
-            if self._whitening:  # the rate falls in a line to zero
-                optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * (1 - self._step / self.steps)
+    last_save = time.monotonic()
+    for step in tqdm(range(first, steps), "training", steps, initial=first, leave=False, disable=None):
+        loss = _backpropagate(student, batches.at(step), whitening)
+        if not math.isfinite(loss):
+            raise RvitError(f"The loss is {loss} at step {step + 1}.", DIVERGED)
+        for optimizer in optimizers:
+            if whitening:  # the rate falls in a line to zero
+                optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * (1 - step / steps)
             optimizer.step()
-        return total
+        state["step"] = step + 1
+        state["epoch_loss"] += loss / batches.per_epoch
+        epoch, place = divmod(step + 1, batches.per_epoch)
+        if not place:
+            logger.info("Epoch %d of %d: loss %.4f.", epoch, recipe["epochs"], state["epoch_loss"])
+            state["epoch_loss"] = 0.0
+        if not place or time.monotonic() - last_save > _SAVE_SECONDS:
+            moments = [optimizer.state_dict() for optimizer in optimizers]
+            save_content(path, state | {"weights": trained_weights(vision), "optimizer": moments})
+            last_save = time.monotonic()
+    if whitening:
+        whitening.fold_into(cast(nn.Linear, vision.residual_tokenizer[0]))
 
-    def _save(self) -> None:
-        state = {
-            "run": self._run,
-            "step": self._step,
-            "epoch_loss": self._epoch_loss,
-            "weights": trained_weights(self._student.vision),
-            "optimizer": [optimizer.state_dict() for optimizer in self._optimizers],
-        }
-        save_content(self._state_path, state)
+
+def _backpropagate(student: Backbone, batch: Batch, whitening: Whitening | None) -> float:
+    """Set the gradients, and return the mean loss."""
+    student.vision.zero_grad()
+    total = 0.0
+    for frames in batch.passes:
+        i_features = whitening(frames.i_features) if whitening else frames.i_features
+        features = student.vision.p_residual(frames.patches, frames.positions, i_features)
+        if batch.captions is None:
+            losses = squared_error(features, frames.teacher)
+        else:
+            losses = caption_cross_entropy(features, frames.teacher, batch.captions, student.logit_scale)
+        share = losses.sum() / batch.p_frames
+        torch.autograd.backward(share)
+        total += share.item()
+    return total
 
 
 def squared_error(student: Tensor, teacher: Tensor) -> Tensor:

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from rvit_deploy.backends import is_build_output
 from rvit_deploy.bundle import DEFAULT_FOLDER, MANIFEST
-from rvit_deploy.errors import OptionError, OutputError
+from rvit_deploy.errors import OptionError, OutputError, mention
 from rvit_deploy.utils import check_choice, check_writable, logger
 
 PRECISIONS = ("fp32", "fp16", "int8")
 
 
 def check_precisions(precisions: Iterable[str]) -> tuple[str, ...]:
-    """The precisions to write, which always include FP32."""
-    asked = [precisions] if isinstance(precisions, str) else list(precisions)
+    """The precisions to write, from a list or a text with commas. They always include FP32."""
+    asked = precisions.lower().replace(" ", "").split(",") if isinstance(precisions, str) else [*precisions]
     if not asked:
         raise OptionError(f"No precision was given. Choose from: {', '.join(PRECISIONS)}.")
     for precision in asked:
@@ -34,23 +34,23 @@ def default_destination(backbone: str) -> Path:
 def check_destination(path: Path) -> None:
     """Raise unless the folder is new, empty, or only a bundle and its plans: export replaces all of it."""
     check_writable(path.resolve().parent)
-    if not path.exists():
-        return
+    if path.exists() and (obstacle := _obstacle(path)):
+        raise OutputError(f"Cannot write the bundle {path}: {obstacle}. Choose another {mention('output')}.")
+
+
+def _obstacle(path: Path) -> str | None:
     if not path.is_dir():
-        raise OutputError(f"Cannot write the bundle {path}: it is a file. Choose another -o.")
+        return "it is a file"
     if Path.cwd().is_relative_to(path.resolve()):
-        raise OutputError(f"Cannot write the bundle {path}: it is the working folder. Choose another -o.")
+        return "it is the working folder"
     try:
         ours = {MANIFEST, *json.loads((path / MANIFEST).read_bytes())["files"].keys()}
     except (AttributeError, KeyError, OSError, TypeError, ValueError):
         ours = set()
     try:
-        others = sorted(file.name for file in path.iterdir() if file.name not in ours)
+        others = {file.name for file in path.iterdir()} - ours
     except OSError as error:
-        raise OutputError(f"Cannot write the bundle {path}: {error.strerror}.") from error
+        return error.strerror
     # Without a manifest, the plans are an engine cache's, and may be of any bundle.
-    if others := [name for name in others if not (ours and is_build_output(name))]:
-        raise OutputError(
-            f"Cannot write the bundle {path}: it holds {others[0]}, which would be lost. "
-            "Remove the folder, or choose another -o."
-        )
+    lost = [name for name in others if not (ours and is_build_output(name))]
+    return f"it holds {min(lost)}, which would be lost" if lost else None

@@ -1,5 +1,6 @@
 """What export calibrates on: pictures for INT8, and sentences for confidence."""
 
+import os
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -9,9 +10,10 @@ import numpy as np
 import torch
 
 from rvit_deploy.batch import find_files
-from rvit_deploy.bundle import Manifest
+from rvit_deploy.bundle import CALIBRATION, LABELS, TOKEN_TABLE, TOKENIZER, Manifest
 from rvit_deploy.model.backbone import Backbone, build_tower
 from rvit_deploy.model.towers import TextTower
+from rvit_deploy.options import FilePath
 from rvit_deploy.text.phrases import embed_phrases
 from rvit_deploy.text.sentences import SentenceTokenizer
 from rvit_deploy.utils import SAMPLE_VIDEO, VIDEO_SUFFIXES, Floats, Pixels
@@ -24,29 +26,21 @@ _SENTENCES = SAMPLE_VIDEO.with_name("sentences.txt")
 _BATCH_SIZE = 16
 
 
-def calibration_pictures(source: Path | None, manifest: Manifest) -> Pixels:
+def calibration_pictures(source: FilePath | None, manifest: Manifest) -> Pixels:
     """`[N, size, size, 3]`, spread over a folder's videos and pictures, or else over the embedded clip.
 
     A dark and a black one come last, since any video may fade out.
     """
-    pictures = (
-        _from_video(str(SAMPLE_VIDEO), manifest, _FROM_THE_CLIP)
-        if source is None
-        else _from_folder(source, manifest)
-    )
-    return np.stack([*pictures, pictures[0] // 16, np.zeros_like(pictures[0])])
-
-
-def _from_folder(source: Path, manifest: Manifest) -> list[Pixels]:
-    files = find_files([str(source)], VIDEO_SUFFIXES | _PICTURE_SUFFIXES)
+    files = find_files([os.fspath(source or SAMPLE_VIDEO)], VIDEO_SUFFIXES | _PICTURE_SUFFIXES)
     files = files[:: -(-len(files) // _MOST_PICTURES)]
+    per_video = _MOST_PICTURES // len(files) if source else _FROM_THE_CLIP
     pictures, size, usual = [], manifest.vision.image_size, manifest.preprocessing
     for file in files:
         if file.name.suffix.lower() in _PICTURE_SUFFIXES:
             pictures.append(read_picture(file.source, size=size, fit=usual.fit, resize=usual.resize))
         else:
-            pictures += _from_video(file.source, manifest, _MOST_PICTURES // len(files))
-    return pictures
+            pictures += _from_video(file.source, manifest, per_video)
+    return np.stack([*pictures, pictures[0] // 16, np.zeros_like(pictures[0])])
 
 
 def _from_video(source: str, manifest: Manifest, count: int) -> list[Pixels]:
@@ -57,14 +51,22 @@ def _from_video(source: str, manifest: Manifest, count: int) -> list[Pixels]:
         return [sample.pixels for sample in islice(video, count)]
 
 
-def write_bank(backbone: Backbone, tokenizer: SentenceTokenizer | None, pictures: Floats, path: Path) -> None:
-    """`pictures` are the features of unrelated ones. A classifier's labels stand in for the sentences."""
-    arrays = {"texts": pictures[:0] if backbone.label_vectors is None else backbone.label_vectors.numpy()}
+def write_queries(
+    backbone: Backbone, tokenizer: SentenceTokenizer | None, pictures: Floats, folder: Path
+) -> None:
+    """Write what makes a query and calibrates its confidence. `pictures` are features of unrelated ones."""
+    arrays = {"texts": pictures[:0]}
+    if backbone.token_table is not None:
+        np.save(folder / TOKEN_TABLE, backbone.token_table)
+    if backbone.label_vectors is not None:  # a classifier's labels stand in for the sentences
+        arrays["texts"] = backbone.label_vectors.numpy()
+        np.savez(folder / LABELS, labels=backbone.blueprint.labels, vectors=arrays["texts"])
     if backbone.text and tokenizer:
+        (folder / TOKENIZER).write_text(backbone.blueprint.read_vocabulary(), encoding="utf-8")
         embed = partial(_embed, backbone.text, tokenizer)
         arrays = {"texts": embed(_SENTENCES.read_text(encoding="utf-8").splitlines())} | embed_phrases(embed)
     halves = {name: rows.astype(np.float16) for name, rows in (arrays | {"pictures": pictures}).items()}
-    np.savez(path, allow_pickle=False, **halves)
+    np.savez(folder / CALIBRATION, allow_pickle=False, **halves)
 
 
 @torch.inference_mode()

@@ -6,7 +6,6 @@ cannot show that: it widens whole runs of nodes to FP32.
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from rvit_deploy.backends import open_session
-from rvit_deploy.bundle import Bundle, Manifest, Role, input_ports, state_ports
+from rvit_deploy.bundle import Bundle, Manifest, Role, input_ports, roles, state_ports
+from rvit_deploy.errors import ExportError, mention
 from rvit_deploy.model.towers import StepModule
 from rvit_deploy.model.transformer import spelled_out_attention
 from rvit_deploy.schedules import keep_changed, to_patches
@@ -24,23 +24,12 @@ from rvit_deploy.text.sentences import SentenceTokenizer
 from rvit_deploy.utils import SAMPLE_VIDEO, SCENES, Array, Floats, Pixels
 from rvit_deploy.video import open_for
 
+Towers = dict[str, nn.Module]  # "image", and perhaps "text"
+Outputs = dict[Role, list[Array]]
+
 MIN_COSINE = {"fp32": 0.9999, "fp16": 0.999, "int8": 0.97}  # to the FP32 module
 ROWS = 3  # not the batch size that graphs are traced at
 _PRODUCTS = (functional.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Fidelity:
-    """P-features against the full ViT's, on one frame of each scene of the embedded clip."""
-
-    frames: int
-    in_own_scene: int  # how many are nearest to a full feature of their own scene
-    cosine: float
-    repeat_cosine: float  # of the baseline that repeats the I-feature
-
-    @property
-    def collapsed(self) -> bool:
-        return self.in_own_scene < self.frames / 2
 
 
 def sample_frames(manifest: Manifest) -> tuple[Pixels, Pixels]:
@@ -60,12 +49,8 @@ def reference_inputs(
         before, after = (to_patches(frame, manifest.vision.grid) for frame in pair)
         positions.append(keep_changed(after, before, manifest.kept_patches))
         patches.append(after[positions[-1]])
-    inputs: dict[str, Array] = {
-        "pixels": i_frames,
-        "patches": np.stack(patches),
-        "positions": np.stack(positions),
-    }
-    return inputs | (tokenizer.batch(scene.sentence for scene in SCENES) if tokenizer else {})
+    texts = tokenizer.batch(scene.sentence for scene in SCENES) if tokenizer else {}
+    return {"pixels": i_frames, "patches": np.stack(patches), "positions": np.stack(positions), **texts}
 
 
 def with_extremes(
@@ -83,6 +68,14 @@ def with_extremes(
     return {name: np.concatenate([rows, extremes[name]]) for name, rows in inputs.items()}
 
 
+def tower_of(role: Role) -> str:
+    return "text" if role == "text" else "image"
+
+
+def _state_role(manifest: Manifest) -> Role:
+    return "i_cached" if manifest.p_encoder == "cached" else "i"
+
+
 def state_inputs(manifest: Manifest, outputs: list[Array]) -> dict[str, Array]:
     """The state inputs of a P step, by port name, taken from an I step's outputs."""
     return dict(zip((port.name for port in state_ports(manifest)), outputs[1:] or outputs, strict=True))
@@ -95,15 +88,57 @@ def run_module(tower: nn.Module, role: Role, manifest: Manifest, inputs: dict[st
         return [output.numpy() for output in StepModule(tower, role, manifest.p_encoder)(*tensors)]
 
 
+def run_towers(towers: Towers, manifest: Manifest, inputs: dict[str, Array]) -> Outputs:
+    """What each graph should give. P reads the state that these towers make."""
+    first = run_module(towers["image"], _state_role(manifest), manifest, inputs)
+    inputs = inputs | state_inputs(manifest, first)
+    known: Outputs = {"i": first[:1], "i_cached": first}
+    return {
+        role: known.get(role) or run_module(towers[tower_of(role)], role, manifest, inputs)
+        for role in roles(manifest)
+    }
+
+
 def run_graph(
     bundle: Bundle, role: Role, precision: str, inputs: dict[str, Array], threads: int
 ) -> list[Array]:
     graph = bundle.graph(role, precision)
-    feed = {
-        p.name: inputs[p.name].astype(p.dtype) for p in input_ports(bundle.manifest, role, graph.precision)
-    }
+    ports = input_ports(bundle.manifest, role, graph.precision)
+    feed = {port.name: inputs[port.name].astype(port.dtype) for port in ports}
     outputs: list[Array] = open_session(bundle, graph, threads).run(None, feed)
     return outputs
+
+
+def check_graphs(
+    bundle: Bundle, precision: str, inputs: dict[str, Array], expected: Outputs, threads: int
+) -> tuple[list[str], float]:
+    """A line for each graph's lowest cosine to the torch module, and the I-features' mean 1 - cosine.
+
+    P reads the state that this precision's I graph gives. So a rounded state is judged by the features that
+    come of it: a layer's own cosine counts tokens that no feature depends on.
+    """
+    # FP16 is the FP32 graph with other types, and is slow on a CPU. A mistake in it shows in any row.
+    count = {"fp32": ROWS, "fp16": 1}.get(precision, len(inputs["pixels"]))
+    compared = slice(None if precision == "fp32" else 1)
+    way_out = "" if precision == "fp32" else f" Or leave {precision} out of {mention('precision')}."
+    i_role, lines, error = _state_role(bundle.manifest), [], 0.0
+    for role, outputs in expected.items():
+        part = slice(1 if role == "i" != i_role else count)  # that one is `i_cached` with fewer outputs
+        found = wanted = [rows[part] for rows in outputs]
+        if (graph := bundle.graph(role, precision)).precision == precision:
+            given = {name: rows[part] for name, rows in inputs.items()}
+            found = run_graph(bundle, role, precision, given, threads)
+            cosine = worst_cosine(found[compared], wanted[compared])
+            if not cosine >= MIN_COSINE[precision]:
+                raise ExportError(
+                    f"{graph.file} differs from the torch module: cosine {cosine:.6f}.",
+                    f"The weights overflow, or this version of torch or ONNX Runtime is at fault.{way_out}",
+                )
+            lines.append(f"{graph.file}: cosine {cosine:.6f} to the torch module")
+        if role == i_role:
+            error = float(1 - np.vecdot(found[0], wanted[0]).mean())
+            inputs = inputs | state_inputs(bundle.manifest, found)
+    return lines, error
 
 
 def worst_cosine(outputs: list[Array], expected: list[Array]) -> float:
@@ -116,14 +151,16 @@ def worst_cosine(outputs: list[Array], expected: list[Array]) -> float:
     return float(np.min(cosines))
 
 
-def measure_fidelity(i_features: Floats, p_features: Floats, full: Floats) -> Fidelity:
-    """Each has a row for each scene. `full` is what the full ViT gives for the P-frames."""
+def measure_fidelity(i_features: Floats, p_features: Floats, full: Floats) -> tuple[bool, str]:
+    """Whether the P-features have collapsed, and the figures that show it.
+
+    Each argument has a row for each scene. `full` is what the full ViT gives for the P-frames.
+    """
     cosines = p_features @ full.T
-    return Fidelity(
-        frames=len(full),
-        in_own_scene=int((cosines.argmax(1) == np.arange(len(full))).sum()),
-        cosine=float(cosines.diagonal().mean()),
-        repeat_cosine=float(np.vecdot(i_features, full).mean()),
+    in_own_scene = int((cosines.argmax(1) == np.arange(len(full))).sum())
+    return in_own_scene < len(full) / 2, (
+        f"mean cosine {cosines.diagonal().mean():.3f} to the full ViT (repeating the I-feature: "
+        f"{np.vecdot(i_features, full).mean():.3f}); {in_own_scene} of {len(full)} nearest their own scene"
     )
 
 

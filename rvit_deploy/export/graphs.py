@@ -14,22 +14,25 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 import torch
+from onnx_ir.convenience import get_const_tensor
 from onnx_ir.passes import common
+from onnxscript.optimizer import fold_constants, inline
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from rvit_deploy.bundle import Extent, GraphEntry, Manifest, Role, input_ports, output_ports, read_extents
 from rvit_deploy.errors import OutputError
 from rvit_deploy.model.towers import StepModule
+from rvit_deploy.utils import logger
 
 OPSET = 18
 _HALF, _FULL = ir.DataType.FLOAT16, ir.DataType.FLOAT
+_FLOATS = (_HALF, _FULL)
 _EXACT_IN_HALF = (ir.DataType.BOOL, ir.DataType.UINT8, _HALF)  # token ids are not
 
 
 def write_weights(weights: dict[str, Tensor], path: Path) -> None:
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
-
     try:
         save_file(weights, path)
     except SafetensorError as error:  # how it reports a full disk
@@ -40,13 +43,10 @@ def write_weights(weights: dict[str, Tensor], path: Path) -> None:
 def write_graph(tower: nn.Module, role: Role, manifest: Manifest, entry: GraphEntry, folder: Path) -> None:
     """Trace one FP32 graph. Its weight file must be in `folder` already."""
     inputs = input_ports(manifest, role)
-    example: tuple[Tensor, ...] = tuple(
-        torch.zeros(2, *p.shape, dtype=getattr(torch, p.dtype)) for p in inputs
-    )
     with _quiet():
         program = torch.onnx.export(
             StepModule(tower, role, manifest.p_encoder),
-            example,
+            tuple(torch.zeros(2, *port.shape, dtype=getattr(torch, port.dtype)) for port in inputs),
             input_names=[port.name for port in inputs],
             output_names=[port.name for port in output_ports(manifest, role)],
             opset_version=OPSET,
@@ -94,8 +94,6 @@ def _free_batch_size(model: ir.Model) -> None:
 
 
 def _tidy(model: ir.Model) -> None:
-    from onnxscript.optimizer import fold_constants, inline
-
     inline(model)
     fold_constants(
         model, onnx_shape_inference=True, should_fold=lambda node: False if _reads_weight(node) else None
@@ -126,6 +124,7 @@ def save_graph(model: ir.Model, entry: GraphEntry, folder: Path) -> None:
             shape=ir.Shape(extent.shape),
             name=name,
         )
+    logger.info("Writing %s.", entry.file)
     ir.save(model, folder / entry.file)
 
 
@@ -151,16 +150,12 @@ def narrow(graph: ir.Graph, weights: Mapping[str, ir.DataType], ports: Mapping[s
     for node in list(graph):
         if node.op_type == "Constant":
             continue
-        floats = {
-            index: v for index, v in enumerate(node.inputs) if v is not None and v.dtype in (_HALF, _FULL)
-        }
+        floats = {index: value for index, value in enumerate(node.inputs) if value and value.dtype in _FLOATS}
         if node.op_type == "Cast":
             dtype = _retype_cast(node)
         else:
-            deciding = [value for value in floats.values() if value.name in weights]
-            deciding = deciding or [
-                value for value in floats.values() if ir.convenience.get_const_tensor(value) is None
-            ]
+            variables = [value for value in floats.values() if get_const_tensor(value) is None]
+            deciding = [value for value in floats.values() if value.name in weights] or variables
             is_wide = node in wide or (deciding and all(value.dtype == _FULL for value in deciding))
             dtype = _FULL if is_wide else _HALF
             for index, value in floats.items():
@@ -201,10 +196,9 @@ def _retype_cast(node: ir.Node) -> ir.DataType:
 
 def _convert(value: ir.Value, dtype: ir.DataType, graph: ir.Graph, reader: ir.Node) -> ir.Value:
     name = f"{value.name}_{dtype.name.lower()}"
-    if (constant := ir.convenience.get_const_tensor(value)) is not None:
-        node = ir.node(
-            "Constant", [], {"value": ir.tensor(constant.numpy().astype(dtype.numpy()))}, name=name
-        )
+    if (constant := get_const_tensor(value)) is not None:
+        converted = ir.tensor(constant.numpy().astype(dtype.numpy()))
+        node = ir.node("Constant", [], {"value": converted}, name=name)
     else:
         node = ir.node("Cast", [value], {"to": int(dtype)}, name=name)
     graph.insert_before(reader, node)

@@ -6,7 +6,7 @@ unlike the calibration pictures is not clipped. Calibration only evens out the c
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,13 +15,13 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 import torch
+from onnx_ir.passes import common
 from torch import Tensor, nn
 
 from rvit_deploy.bundle import GraphEntry
 from rvit_deploy.export.graphs import save_graph
 from rvit_deploy.model.backbone import build_tower
 from rvit_deploy.model.towers import ViT
-from rvit_deploy.model.transformer import AttentionPool
 from rvit_deploy.schedules import keep_uniform, to_patches
 from rvit_deploy.utils import Array, Pixels
 
@@ -36,7 +36,6 @@ _FIRST_MLP = ("blocks.0.up", "blocks.0.down")
 _MOST_ERROR_IN_THE_DARK = 0.015
 _READERS = {"norm1": ("query", "key", "value"), "norm2": ("up",)}
 
-Passes = Sequence[Callable[[], Tensor]]
 _RUNTIME_DOMAIN = "com.microsoft"
 
 
@@ -86,7 +85,7 @@ def quantise(original: ViT, pictures: Pixels, kept: int) -> Quantised:
     mean = {name: torch.stack(rows).mean(0) for name, rows in means.items()}
     for index, block in enumerate(vit.blocks):
         for norm, readers in _READERS.items():
-            if isinstance(block, AttentionPool):  # its query reads the probe
+            if block.probe is not None:  # its query reads that
                 readers = tuple(reader for reader in readers if reader != "query")
             names = [f"blocks.{index}.{reader}" for reader in readers]
             centre = mean[names[-1]]  # the last block's query sees only the class token
@@ -95,20 +94,18 @@ def quantise(original: ViT, pictures: Pixels, kept: int) -> Quantised:
             mean |= dict.fromkeys(names, torch.zeros_like(centre))
 
     layers = {name: _round(linear, mean[name], name.endswith(".down")) for name, linear in linears.items()}
-    sensitive: list[str] = []
     with torch.no_grad():
         rounded = _with_layers(vit, layers)
         found = torch.cat([_features(rounded, frame, kept) for frame in frames[::2]])  # neighbours are alike
         error = 1 - (found * torch.cat(exact[::2])).sum(1).mean()
     if not error <= _ERROR_ALLOWED:  # finding the layers at fault takes several times as long
-        errors = _expected_errors(linears, layers, [partial(_features, vit, frame, kept) for frame in frames])
+        errors = _expected_errors(linears, layers, (_features(vit, frame, kept) for frame in frames))
         while sum(errors.values()) > _ERROR_ALLOWED:
-            sensitive.append(max(errors, key=lambda name: errors[name] / layers[name].weight.numel()))
-            del errors[sensitive[-1]], layers[sensitive[-1]]
+            worst = max(errors, key=lambda name: errors[name] / layers[name].weight.numel())
+            del errors[worst], layers[worst]
     if not _error_in_the_dark(vit, layers, torch.tensor(pictures[0])) <= _MOST_ERROR_IN_THE_DARK:
-        sensitive += _FIRST_MLP
         layers = {name: layer for name, layer in layers.items() if name not in _FIRST_MLP}
-    return Quantised(vit, layers, tuple(name for name in linears if name in sensitive))
+    return Quantised(vit, layers, tuple(name for name in linears if name not in layers))
 
 
 def _features(vit: ViT, pixels: Tensor, kept: int) -> Tensor:
@@ -175,7 +172,7 @@ def _with_layers(vit: ViT, layers: dict[str, RoundedLayer]) -> ViT:
 
 
 def _expected_errors(
-    linears: dict[str, nn.Linear], layers: dict[str, RoundedLayer], passes: Passes
+    linears: dict[str, nn.Linear], layers: dict[str, RoundedLayer], passes: Iterable[Tensor]
 ) -> dict[str, float]:
     """The 1 - cosine that rounding each layer would cause, to first order, from one backward pass a picture.
 
@@ -191,8 +188,7 @@ def _expected_errors(
         y.register_hook(partial(add_error, name, layers[name](inputs[0].detach()) - y.detach()))  # type: ignore[no-untyped-call]
 
     with _watching(linears, see), torch.enable_grad():
-        for run in passes:
-            features = run()
+        for features in passes:  # each is computed here, while the hooks are in place
             torch.autograd.backward(features, torch.randn(features.shape, generator=generator))
             rows += len(features)
     return {name: error / rows for name, error in errors.items()}
@@ -208,8 +204,6 @@ def int8_weights(quantised: Quantised) -> dict[str, Tensor]:
 
 def write_int8_graph(source: GraphEntry, entry: GraphEntry, quantised: Quantised, folder: Path) -> None:
     """Write the INT8 version of `source`. `entry`'s weight file must already hold `int8_weights`."""
-    from onnx_ir.passes import common
-
     model = ir.load(folder / source.file)
     graph = model.graph
     graph.opset_imports[_RUNTIME_DOMAIN] = 1

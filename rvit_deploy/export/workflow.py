@@ -1,8 +1,12 @@
 """The `export` workflow: from a backbone's name to a checked bundle and, where possible, its plans."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Annotated, Unpack
+
+from pydantic import PositiveInt
 
 from rvit_deploy.backends import (
     NoGpuError,
@@ -12,29 +16,32 @@ from rvit_deploy.backends import (
     find_gpu,
     is_installed,
 )
-from rvit_deploy.bundle import P_ENCODERS, Bundle, PEncoder, ReductionKind, ReductionOptions
+from rvit_deploy.bundle import Bundle, PEncoder, ReductionOptions, check_reduction
 from rvit_deploy.errors import BackendError, ExportError, RvitError, as_flag
 from rvit_deploy.export.arguments import check_destination, check_precisions, default_destination
-from rvit_deploy.utils import check_choice, logger, require_export
+from rvit_deploy.options import FilePath, Option, validated, with_defaults
+from rvit_deploy.utils import logger, require_export
+
+
+class ExportOptions(ReductionOptions, total=False):
+    """The keywords of `export_bundle`."""
+
+    checkpoint: Annotated[FilePath | None, Option("A file from distill, or an open_clip model's weights.")]
+    random_weights: Annotated[bool, Option("Seeded random weights, for timing and tests.", False)]
+    p_encoder: Annotated[PEncoder | None, Option("By default residual if there is a trained tokenizer.")]
+    precision: Annotated[str | Sequence[str] | None, Option("Of fp32, fp16 and int8. By default all.")]
+    calibration: Annotated[FilePath | None, Option("Videos or pictures for int8, if not the embedded clip.")]
+    build: Annotated[bool, Option("Build plans too, if TensorRT and a GPU are here.", True)]
+    allow_collapse: Annotated[bool, Option("Export even if the P-features have collapsed.", False)]
+    threads: Annotated[PositiveInt | None, Option("By default the cores that the process may use.")]
 
 
 def export_bundle(
-    backbone: str | os.PathLike[str],
-    output: str | os.PathLike[str] | None = None,
+    backbone: FilePath,
+    output: FilePath | None = None,
     *,
-    checkpoint: str | os.PathLike[str] | None = None,
-    random_weights: bool = False,
-    p_encoder: PEncoder | None = None,
-    reduction: ReductionKind | None = None,
-    drop: float | None = None,
-    merge_tokens: int | None = None,
-    resize_pixels: int | None = None,
-    precision: str | Iterable[str] | None = None,
-    calibration: str | os.PathLike[str] | None = None,
-    build: bool = True,
-    allow_collapse: bool = False,
-    threads: int | None = None,
     report: Callable[[str], object] = logger.info,
+    **options: Unpack[ExportOptions],
 ) -> Path:
     """Turn a model into a bundle of graphs, and check them. It needs the `export` extra, and loads torch.
 
@@ -66,11 +73,10 @@ def export_bundle(
         BackendError: The bundle is whole, but its plans could not be built.
         RvitError: The weights cannot be fetched or represented, or a check failed.
     """
-    names = precision.lower().replace(" ", "").split(",") if isinstance(precision, str) else precision
-    precisions, name = None if names is None else check_precisions(names), os.fspath(backbone)
-    asked = ReductionOptions(kind=reduction, merge_tokens=merge_tokens, resize_pixels=resize_pixels)
-    if p_encoder is not None:
-        check_choice("p_encoder", p_encoder, P_ENCODERS)
+    options = with_defaults(ExportOptions, validated(ExportOptions, options))
+    check_reduction(options)
+    precisions = None if options["precision"] is None else check_precisions(options["precision"])
+    name = os.fspath(backbone)
     require_export()
     folder = Path(output or default_destination(name))
     check_destination(folder)
@@ -78,30 +84,28 @@ def export_bundle(
     from rvit_deploy.export.writer import ExportReport, write_bundle
     from rvit_deploy.model.load import PAPER_SIZES, load_backbone
 
+    checkpoint = Path(options["checkpoint"]) if options["checkpoint"] else None
+    load = partial(load_backbone, name, checkpoint=checkpoint, random_weights=options["random_weights"])
+
     def write(p_encoder: PEncoder | None) -> ExportReport:
         logger.info("Loading %s.", name)
         return write_bundle(  # no variable holds the model, so it is freed before plans are built
-            load_backbone(
-                name,
-                checkpoint=Path(checkpoint) if checkpoint else None,
-                random_weights=random_weights,
-                p_encoder=p_encoder,
-                reduction=asked,
-            ),
+            load(p_encoder=p_encoder, reduction=options),
             folder,
-            drop=drop,
+            drop=options["drop"],
             precisions=precisions,
-            calibration=Path(calibration) if calibration else None,
-            allow_collapse=allow_collapse,
-            threads=threads,
+            calibration=options["calibration"],
+            allow_collapse=options["allow_collapse"],
+            threads=options["threads"],
         )
 
-    is_free_to_choose = not (p_encoder or checkpoint or random_weights) and reduction in (None, "drop")
+    names_weights = options["p_encoder"] or checkpoint or options["random_weights"]
+    may_use_hub = name.upper() in PAPER_SIZES and not names_weights and options["reduction"] in (None, "drop")
     written, obstacle = None, ""
     try:
-        written = write(p_encoder)
+        written = write(options["p_encoder"])
     except ExportError as error:
-        if not (is_free_to_choose and name.upper() in PAPER_SIZES):
+        if not may_use_hub:
             raise
         obstacle = error.worded(as_flag)
         logger.warning("%s Exporting the same CLIP weights from the hub, with `cached`.", error.cause)
@@ -112,8 +116,8 @@ def export_bundle(
             f"It has OpenAI's CLIP weights, but not the paper's `residual` P-encoder. {obstacle}\n"
             f"To try for that alone, run: rvit-deploy export --backbone {name} --p-encoder residual"
         )
-    if build and is_installed():
-        _build_if_there_is_a_gpu(written.bundle, threads, report)
+    if options["build"] and is_installed():
+        _build_if_there_is_a_gpu(written.bundle, options["threads"], report)
     return folder
 
 

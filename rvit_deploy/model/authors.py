@@ -1,7 +1,10 @@
 """Fetches and caches the ResidualViT checkpoints that the paper's authors publish."""
 
 import os
+import sys
 from pathlib import Path
+
+import gdown
 
 from rvit_deploy.errors import DownloadError, ExportError, OutputError, mention
 from rvit_deploy.model.backbone import Weights
@@ -16,6 +19,7 @@ _DRIVE_IDS = {
     "L/14": "1LiMYhOhCFb5dkSXnm-Obrc1VnkdV-9Ht",
 }
 _TIMEOUT_SECONDS = (10, 60)  # to connect, and between bytes
+_NOT_A_CHECKPOINT = "the server sent something that is not a checkpoint of plain tensors"
 
 
 def cache_folder() -> Path:
@@ -40,34 +44,18 @@ def read_authors_checkpoint(size: str) -> tuple[Weights, Path]:
     url = f"{mirror.rstrip('/')}/{name}" if mirror else f"https://drive.google.com/uc?id={_DRIVE_IDS[size]}"
     logger.info("Fetching the authors' %s checkpoint into %s.", size, path.parent)
     try:
-        return _download(url, path), path
+        with staged_file(path) as stream:
+            quiet = not sys.stderr.isatty()
+            gdown.download(url, stream, quiet=quiet, use_cookies=False, timeout=_TIMEOUT_SECONDS)
+            stream.flush()
+            return read_tensors(Path(stream.name)), path
     except OutputError as error:
         raise DownloadError(
             str(error), f"Set RVIT_CACHE to another folder, or pass a file as {mention('checkpoint')}."
         ) from error
     except Exception as error:  # gdown passes on the errors of requests
-        cause = (
-            "the server sent something that is not a checkpoint of plain tensors"
-            if isinstance(error, ExportError)
-            else describe_failure(error)
-        )
+        cause = _NOT_A_CHECKPOINT if isinstance(error, ExportError) else describe_failure(error)
         raise DownloadError(
             f"Cannot fetch the authors' {size} checkpoint from {url}: {cause}.",
             f"Download it yourself, and pass it as {mention('checkpoint')}.",
         ) from error
-
-
-def _download(url: str, path: Path) -> Weights:
-    import gdown
-    from tqdm import tqdm
-
-    # `disable=None` draws the bar on a terminal only.
-    with staged_file(path) as stream, tqdm(unit="B", unit_scale=True, leave=False, disable=None) as bar:
-
-        def advance(received: int, total: int | None) -> None:
-            bar.total = total
-            bar.update(received - bar.n)
-
-        gdown.download(url, stream, quiet=True, use_cookies=False, progress=advance, timeout=_TIMEOUT_SECONDS)
-        stream.flush()
-        return read_tensors(Path(stream.name))

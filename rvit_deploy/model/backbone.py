@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self, TypeVar
@@ -13,7 +12,15 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rvit_deploy.bundle import FORMAT_VERSION, Manifest, Preprocessing, ResizeFilter, TextConfig, VisionConfig
+from rvit_deploy.bundle import (
+    FORMAT_VERSION,
+    Manifest,
+    Preprocessing,
+    ResizeFilter,
+    TextConfig,
+    VisionConfig,
+    from_json,
+)
 from rvit_deploy.errors import ExportError
 from rvit_deploy.model.reductions import resize_grid
 from rvit_deploy.model.towers import TextTower, ViT
@@ -48,17 +55,10 @@ class Blueprint:
 
     def __post_init__(self) -> None:
         for tower in filter(None, (self.vision, self.text)):
-            for name, value in asdict(tower).items():
-                is_size = name.endswith(("width", "layers", "heads", "size", "length"))
-                if is_size and not (type(value) is int and value > 0):
-                    raise ValueError(f"{name} is {value!r}")
+            from_json(asdict(tower), type(tower))  # whatever a manifest's reader would refuse
             if tower.width % tower.heads:
                 raise ValueError(f"a width of {tower.width} does not divide into {tower.heads} heads")
-            if not tower.norm_eps >= 0:
-                raise ValueError(f"norm_eps is {tower.norm_eps!r}")
-        if (len(self.mean), len(self.std)) != (3, 3) or not (
-            all(map(math.isfinite, (*self.mean, *self.std))) and min(self.std) > 0
-        ):
+        if not (np.isfinite([self.mean, self.std]).all() and min(self.std) > 0):
             raise ValueError(f"the pixel mean is {self.mean} and the deviation {self.std}")
 
     @property
@@ -84,6 +84,7 @@ class RawWeights:
     text: Weights = field(default_factory=dict)
     classifier: Tensor | None = None
     logit_scale: Tensor | None = None  # its logarithm, as CLIP learns it
+    residual_widths: tuple[int, ...] = ()  # of the tokenizer in `vision`, if the source has one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +99,10 @@ class Backbone:
     random_weights: bool
     logit_scale: float = CLIP_LOGIT_SCALE  # turns cosines of pictures and sentences into logits
     distilled_drop: float | None = None  # the share of patches that `distill` dropped
+
+    @property
+    def towers(self) -> dict[str, nn.Module]:
+        return {"image": self.vision, "text": self.text} if self.text else {"image": self.vision}
 
     def sentence_tokenizer(self) -> SentenceTokenizer:
         assert self.blueprint.text
@@ -114,7 +119,7 @@ def describe(backbone: Backbone, drop: float | None = None) -> Manifest:
         fingerprint=backbone.fingerprint,
         random_weights=backbone.random_weights,
         collapsed=False,
-        p_encoder="residual" if blueprint.vision.residual_widths else "cached",
+        p_encoder=blueprint.vision.p_encoder,
         drop=drop,
         kept_patches=blueprint.vision.kept_patches(drop),
         preprocessing=Preprocessing(
@@ -153,12 +158,11 @@ def assemble(blueprint: Blueprint, raw: RawWeights, source: str, *, random_weigh
             weights = dict(raw.text)
             if blueprint.text.host_embedding:
                 table = _token_table(blueprint.text, weights.pop(_TOKEN_TABLE))
-            text = build_tower(
-                TextTower, blueprint.text, {name: tensor.float() for name, tensor in weights.items()}
-            )
+            text = build_tower(TextTower, blueprint.text, weights).float()
     except (IndexError, KeyError, RuntimeError) as error:
         cause = str(error).splitlines()[-1].strip()[:250]
         raise ExportError(f"The weights of {source} do not fit the model that was named: {cause}") from error
+    log_scale = raw.logit_scale
     return Backbone(
         blueprint=blueprint,
         vision=vision,
@@ -168,9 +172,7 @@ def assemble(blueprint: Blueprint, raw: RawWeights, source: str, *, random_weigh
         fingerprint=fingerprint(blueprint, raw.vision),
         source=source,
         random_weights=random_weights,
-        logit_scale=CLIP_LOGIT_SCALE
-        if raw.logit_scale is None
-        else float(raw.logit_scale.float().exp().mean()),
+        logit_scale=CLIP_LOGIT_SCALE if log_scale is None else float(log_scale.float().exp().mean()),
     )
 
 

@@ -1,7 +1,8 @@
 """The residual tokenizer that `distill` trains: initial weights, saving, loading and attaching."""
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from io import BytesIO
 from pathlib import Path
@@ -10,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from rvit_deploy.bundle import Reduction, ReductionOptions, from_json
+from rvit_deploy.bundle import DropShare, Reduction, ReductionOptions, from_json
 from rvit_deploy.errors import ExportError, OptionError
-from rvit_deploy.model import reductions as resizing
 from rvit_deploy.model.backbone import Backbone, Weights, build_tower, shapes
+from rvit_deploy.model.reductions import fixed_weights
 from rvit_deploy.model.tensors import tensors_of
 from rvit_deploy.model.towers import ViT
 from rvit_deploy.utils import staged_file
@@ -48,13 +49,10 @@ def with_tokenizer(backbone: Backbone, reduction: Reduction, trained: Weights) -
     config = replace(plain, residual_widths=(plain.width,), reduction=reduction)
     weights = dict(backbone.vision.state_dict()) | trained
     if reduction.kind == "resize":
-        fixed = resizing.fixed_weights(config, weights["patch_positions"])
+        fixed = fixed_weights(config, weights["patch_positions"])
         weights |= {f"resizer.{name}": tensor for name, tensor in fixed.items()}
-    return replace(
-        backbone,
-        blueprint=replace(backbone.blueprint, vision=config),
-        vision=build_tower(ViT, config, weights),
-    )
+    blueprint = replace(backbone.blueprint, vision=config)
+    return replace(backbone, blueprint=blueprint, vision=build_tower(ViT, config, weights))
 
 
 def trained_weights(vision: ViT) -> Weights:
@@ -85,41 +83,35 @@ def save_content(path: Path, content: Mapping[str, Any]) -> None:
 
 def check_intact(path: Path) -> None:
     """Verify the archive's checksums, which `torch.load` does not."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            intact = archive.testzip() is None
-    except (OSError, zipfile.BadZipFile):
-        intact = False
-    if not intact:
-        raise ExportError(f"{path} is damaged: it does not match its checksums.")
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        if archive.testzip() is None:
+            return
+    raise ExportError(f"{path} is damaged: it does not match its checksums.")
 
 
 def is_distilled(content: object) -> bool:
     return isinstance(content, Mapping) and content.get("format") == FORMAT
 
 
-def read_reduction(path: Path, content: Any, options: ReductionOptions) -> Reduction:
-    """Validate a distilled file and return its reduction, before any backbone is downloaded."""
+def load_distilled(
+    path: Path, content: Any, options: ReductionOptions, load_plain: Callable[[], Backbone]
+) -> Backbone:
+    """A backbone with a distilled file's tokenizer. The file is validated before anything is downloaded."""
     check_intact(path)
     if (version := content.get("format_version")) != FORMAT_VERSION:
-        raise ExportError(
-            f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. "
-            "Upgrade rvit-deploy."
-        )
+        raise ExportError(f"{path} has format version {version}, not {FORMAT_VERSION}. Upgrade rvit-deploy.")
     try:
-        reduction: Reduction = from_json(content.get("reduction"), Reduction)
-        reduction.settle_drop(from_json(content.get("drop"), float) or None)
+        reduction = from_json(content.get("reduction"), Reduction)
+        drop = from_json(content.get("drop"), DropShare)
+        reduction.settle_drop(drop or None)
     except ValueError as error:
         raise ExportError(f"{path} is damaged: {error}.") from error
-    if not options.allows(reduction):
+    if not reduction.fits(options):
         raise OptionError(
             f"{path} was distilled for {reduction}, and fits no other reduction. "
             "Leave out the reduction's options, or run distill with them."
         )
-    return reduction
-
-
-def attach(backbone: Backbone, reduction: Reduction, path: Path, content: Any) -> Backbone:
+    backbone = load_plain()
     if content.get("fingerprint") != backbone.fingerprint:
         raise ExportError(
             f"{path} was distilled for {content.get('backbone')} ({content.get('fingerprint')}), not for "
@@ -129,8 +121,5 @@ def attach(backbone: Backbone, reduction: Reduction, path: Path, content: Any) -
     expected = untrained_weights(backbone, reduction, 0)
     if shapes(trained) != shapes(expected) or not all(each.isfinite().all() for each in trained.values()):
         raise ExportError(f"{path} is damaged: its tensors are not those of a tokenizer for this backbone.")
-    return replace(
-        with_tokenizer(backbone, reduction, trained),
-        source=f"{backbone.source}, with the tokenizer {path.name}",
-        distilled_drop=float(content["drop"]),
-    )
+    source = f"{backbone.source}, with the tokenizer {path.name}"
+    return replace(with_tokenizer(backbone, reduction, trained), source=source, distilled_drop=drop)

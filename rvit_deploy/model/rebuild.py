@@ -8,7 +8,6 @@ from torch import nn
 from rvit_deploy.bundle import Bundle, Role, read_weight_file
 from rvit_deploy.model.backbone import Tower, build_tower
 from rvit_deploy.model.towers import TextTower, ViT
-from rvit_deploy.utils import check_choice
 
 # These layers stay in FP32 in an FP16 tower. The patch embedding takes raw pixels, so many of its weights
 # would be subnormal, and its bias cancels most of its sum. The resizer feeds it. The others see one token,
@@ -18,14 +17,11 @@ _ALWAYS_FP32 = ("patch_embedding.", "resizer.", "post_norm.", "projection.")
 
 def rebuild_tower(bundle: Bundle, role: Role, precision: str) -> nn.Module:
     """The torch module that matches a graph, on the CPU. Move it with `.to(device)`; never cast it."""
-    config = bundle.manifest.text if role == "text" else bundle.manifest.vision
     arrays = read_weight_file(bundle.verified(bundle.graph(role, precision).weights))
-    assert config
-    return build_tower(
-        TextTower if role == "text" else ViT,
-        config,
-        {name: torch.tensor(array) for name, array in arrays.items()},
-    )
+    weights = {name: torch.tensor(array) for name, array in arrays.items()}
+    if role == "text":
+        return build_tower(TextTower, bundle.manifest.text, weights)
+    return build_tower(ViT, bundle.manifest.vision, weights)
 
 
 def rebuild_vision(bundle: Bundle) -> ViT:
@@ -34,7 +30,6 @@ def rebuild_vision(bundle: Bundle) -> ViT:
 
 def to_precision(tower: Tower, precision: str) -> Tower:
     """A copy whose layers have the dtypes of the fp32 or fp16 graphs. Unchanged weights are shared."""
-    check_choice("precision", precision, ("fp32", "fp16"))
     assert isinstance(tower, ViT | TextTower)
     weights = {
         name: tensor.half() if precision == "fp16" and not name.startswith(_ALWAYS_FP32) else tensor.float()

@@ -1,8 +1,12 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, RepositoryNotFoundError
 
 from rvit_deploy.errors import DownloadError, ExportError
 
@@ -23,8 +27,6 @@ class Repository:
         """
         if not self._on_hub:
             return next(filter(Path.is_file, (Path(self.name, file) for file in files)), None)
-        from huggingface_hub.errors import RepositoryNotFoundError
-
         try:
             path = self._fetch(files)
         except RepositoryNotFoundError as error:
@@ -47,9 +49,9 @@ class Repository:
             raise DownloadError(f"Cannot fetch {self.name}: the hub does not serve its {files[0]}. {_REMEDY}")
         raise ExportError(f"{self.name} has no {' or '.join(files)}.")
 
-    def read_json(self, *files: str) -> dict[str, Any]:
+    def read_json(self, *files: str, required: bool = False) -> dict[str, Any]:
         """The JSON object in one of the alternative `files`, or an empty one if there is no such file."""
-        if not (path := self.find(*files)):
+        if not (path := self.get(*files) if required else self.find(*files)):
             return {}
         try:
             content = json.loads(path.read_bytes())
@@ -60,9 +62,6 @@ class Repository:
         return content
 
     def _fetch(self, files: tuple[str, ...]) -> Path | None:
-        import huggingface_hub as hub
-        from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, RepositoryNotFoundError
-
         cache = {file: hub.try_to_load_from_cache(self.name, file, revision=self._commit) for file in files}
         for cached in cache.values():
             if isinstance(cached, str):
@@ -71,18 +70,12 @@ class Repository:
         for file in (file for file, cached in cache.items() if cached is None):
             url = hub.hf_hub_url(self.name, file, revision=self._commit)
             try:
-                # A download retries for minutes when the hub is out of reach. This fails in seconds.
-                hub.get_hf_file_metadata(url, timeout=_PROBE_SECONDS)
-            except EntryNotFoundError:
-                pass  # the download fails in the same way, and notes that in the cache
+                # A download retries for minutes when the hub is out of reach, and this fails in seconds.
+                with suppress(EntryNotFoundError):  # the download notes that in the cache
+                    hub.get_hf_file_metadata(url, timeout=_PROBE_SECONDS)
+                return Path(hub.hf_hub_download(self.name, file, revision=self._commit))
             except HfHubHTTPError as error:
                 if error.response.status_code != 404 or isinstance(error, RepositoryNotFoundError):
-                    raise
-                continue  # a mirror's plain 404
-            try:
-                return Path(hub.hf_hub_download(self.name, file, revision=self._commit))
-            except EntryNotFoundError as error:
-                if not isinstance(error, HfHubHTTPError):  # not the hub's answer, but the lack of one
                     raise
         return None
 

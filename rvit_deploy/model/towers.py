@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from rvit_deploy.bundle import PEncoder, Role, TextConfig, VisionConfig
 from rvit_deploy.model.reductions import Merger, Resizer
-from rvit_deploy.model.transformer import HIDDEN, AttentionPool, Block, Linear, for_each_row, unit_length
+from rvit_deploy.model.transformer import HIDDEN, Block, Linear, for_each_row, unit_length
 
 
 class ViT(nn.Module):
@@ -27,7 +27,7 @@ class ViT(nn.Module):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.post_norm: nn.Module = nn.LayerNorm(width, config.norm_eps)
         if config.pooling == "attention":  # the last LayerNorm comes before the pool, as its `norm1`
-            self.blocks.append(AttentionPool(config))
+            self.blocks.append(Block(config, pools=True))
             self.post_norm = nn.Identity()
         self.projection = (
             nn.Linear(width, config.feature_size, bias=False) if config.projection else nn.Identity()

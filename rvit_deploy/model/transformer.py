@@ -57,10 +57,13 @@ def unit_length(x: Tensor) -> Tensor:
 
 
 class Block(nn.Module):
-    def __init__(self, config: TransformerConfig) -> None:
+    """One that `pools` has a learned probe as its only query. It gives one token; attention has no skip."""
+
+    def __init__(self, config: TransformerConfig, *, pools: bool = False) -> None:
         super().__init__()
         self.config = config
         width = config.width
+        self.probe = nn.Parameter(torch.empty(1, 1, width)) if pools else None
         self.norm1 = nn.LayerNorm(width, config.norm_eps)
         self.query = Linear(width, width)
         self.key = Linear(width, width)
@@ -101,12 +104,14 @@ class Block(nn.Module):
         """
         normed = self.norm1(x)
         keys, values = self.split_heads(self.key(normed)), self.split_heads(self.value(normed))
-        if first_only:
-            x, normed = x[:, :1], normed[:, :1]
-        x = x + self.attention(normed, keys, values, mask, cache)
-        if merge and not first_only:
-            x = merge(x, keys)
-        return x + self.mlp(x), keys, values
+        if self.probe is not None:
+            x = self.attention(for_each_row(self.probe, normed), keys, values, mask, cache)
+        elif first_only:
+            x = x[:, :1] + self.attention(normed[:, :1], keys, values, mask, cache)
+        else:
+            x = x + self.attention(normed, keys, values, mask, cache)
+            x = merge(x, keys) if merge else x
+        return x + self.down(self.activate(self.up(self.norm2(x)))), keys, values
 
     def attention(
         self, x: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, cache: Sequence[Tensor]
@@ -115,28 +120,3 @@ class Block(nn.Module):
         mixed = attend(self.split_heads(self.query(x)), seen[0], seen[1], mask)
         result: Tensor = self.out(mixed.transpose(1, 2).contiguous().view(-1, x.shape[1], self.config.width))
         return result
-
-    def mlp(self, x: Tensor) -> Tensor:
-        result: Tensor = self.down(self.activate(self.up(self.norm2(x))))
-        return result
-
-
-class AttentionPool(Block):
-    """A last block whose only query is a learned probe. It gives one token; attention has no skip."""
-
-    def __init__(self, config: TransformerConfig) -> None:
-        super().__init__(config)
-        self.probe = nn.Parameter(torch.empty(1, 1, config.width))
-
-    def forward(
-        self,
-        x: Tensor,
-        mask: Tensor | None = None,
-        cache: Sequence[Tensor] = (),
-        first_only: bool = True,
-        merge: Callable[[Tensor, Tensor], Tensor] | None = None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        normed = self.norm1(x)
-        keys, values = self.split_heads(self.key(normed)), self.split_heads(self.value(normed))
-        x = self.attention(for_each_row(self.probe, normed), keys, values, mask, cache)
-        return x + self.mlp(x), keys, values

@@ -75,7 +75,7 @@ def test_a_manifest_that_is_not_one(copy, text):
         (lambda m: m.update(kept_patches=11), "kept_patches does not follow"),
         (lambda m: m.update(p_encoder="cached"), "p_encoder does not agree"),
         (lambda m: m["vision"].update(layers=0), "layers cannot be 0"),
-        (lambda m: m["files"].update({"../x": m["files"]["reference.npz"]}), "is not a file name"),
+        (lambda m: m["files"].update({"../x": m["files"]["reference.npz"]}), "cannot be '../x'"),
         (lambda m: m["files"].pop("i.fp16.onnx"), "i.fp16.onnx has no checksum"),
         (lambda m: m["graphs"]["fp32"]["i"].update(precision="fp16"), "cannot be 'fp16'"),
         (lambda m: m["graphs"]["fp32"].pop("p"), "lists no p graph in fp32"),

@@ -3,10 +3,6 @@ import shutil
 import pytest
 import torch
 
-from rvit_deploy.distillation import corpus, run, trainer
-from rvit_deploy.distillation.recipe import Recipe
-from rvit_deploy.errors import OptionError
-from tests import tiny
 from tests.model import originals
 
 
@@ -20,8 +16,9 @@ from tests.model import originals
         ("--drop nan", "cannot be nan"),
         ("--train-interleave 0", "cannot be 0"),
         ("--learning-rate nan", "cannot be nan"),
-        ("--learning-rate 5e4", "such as 0.02"),
+        ("--learning-rate 5e4", "less than or equal to 1"),
         ("--reduction resize --lora-rank 10000000000", "Give at most 192"),
+        ("--loss ce --batch-size 1", "--batch-size cannot be 1"),
         ("--fps 0", "fps cannot be 0"),
         ("--hold-out 5", "leaves none to train on"),
         ("--device 0", "--backend cpu uses none"),
@@ -34,16 +31,15 @@ def test_a_wrong_call_leaves_nothing(distill, tmp_path, flags, message):
     assert not list(tmp_path.iterdir())
 
 
-def test_captions_that_cannot_teach(distill, videos, captions):
+def test_captions_that_cannot_teach(distill, captions, tmp_path):
     for rows, message in (("z,a cat\n", "No caption belongs"), ("a,a cat\nb,A cat\n", "share one caption")):
         captions.write_text(f"video,caption\n{rows}")
         result = distill("--loss", "ce", "--captions", captions, "--hold-out", 0)
         assert (result.code, message in result.err) == (1, True)
     assert "no caption are not trained on: 3, such as c.mp4" in result.err
-    recipe = Recipe.named(loss="ce")
-    found = corpus.find_videos([str(videos)], recipe)
-    with pytest.raises(OptionError, match="needs a text tower"):
-        run.distill(tiny.backbone("cached", text=False), found, captions.with_name("t"), recipe, threads=1)
+    no_text = originals.transformers_folder(tmp_path / "dino", originals.transformers_model("Dinov2Model"))
+    result = distill("--loss", "ce", "--captions", captions, "--backbone", no_text)
+    assert (result.code, "--loss ce needs a text tower" in result.err) == (2, True)
 
 
 def test_a_bad_video_is_reported_and_a_repeated_one_counts_once(distill, videos, tmp_path):
@@ -74,11 +70,10 @@ def test_a_work_folder_in_the_files_place_is_refused_before_training(distill, tm
 
 
 def test_a_tokenizer_that_gives_nan_is_not_written(distill, tmp_path, monkeypatch):
-    def diverge(self, progress):
-        with torch.no_grad():
-            self._student.vision.residual_tokenizer[0].weight.mul_(1e38)
+    def diverge(student, *_):
+        student.vision.residual_tokenizer[0].weight.mul_(1e38)
 
-    monkeypatch.setattr(trainer.Trainer, "train", diverge)
+    monkeypatch.setattr("rvit_deploy.distillation.run.train", diverge)
     result = distill()
     assert (result.code, "NaN" in result.err, (tmp_path / "out.pt").exists()) == (1, True, False)
 

@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from rvit_deploy import Encoder
-from rvit_deploy.bundle import Reduction, ReductionOptions
-from rvit_deploy.distillation import batches, conditioning, corpus, run, store, trainer
+from rvit_deploy.bundle import Reduction
+from rvit_deploy.distillation import batches, conditioning, corpus, run, store
 from rvit_deploy.distillation.conditioning import NOISE, Muon, Whitening
-from rvit_deploy.distillation.recipe import Recipe
+from rvit_deploy.distillation.recipe import make_recipe
 from rvit_deploy.distillation.report import HeldOut
-from rvit_deploy.distillation.trainer import caption_cross_entropy, squared_error
+from rvit_deploy.distillation.trainer import caption_cross_entropy, squared_error, train
 from rvit_deploy.model import distilled
 from rvit_deploy.model.load import load_backbone
 from tests import tiny
@@ -79,29 +79,26 @@ def test_the_first_ce_loss_is_that_of_open_clips_features_and_temperature(distil
     assert "No video was held out" in result.out
 
 
-@pytest.mark.parametrize("options", [{}, {"kind": "merge"}, {"kind": "resize", "lora_rank": 2}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"reduction": "merge"}, {"reduction": "resize", "lora_rank": 2}], ids=str
+)
 @pytest.mark.parametrize("name", ["fast", "paper"])
 def test_it_learns_and_only_the_tokenizer_and_lora_change(
     model, videos, tmp_path, monkeypatch, options, name
 ):
     teacher, seen = load_backbone(model[1]), {}
-    train = trainer.Trainer.train
 
-    def watched(self, progress):
-        before = {name: tensor.clone() for name, tensor in self._student.vision.state_dict().items()}
-        train(self, progress)
+    def watched(student, *rest):
+        before = {name: tensor.clone() for name, tensor in student.vision.state_dict().items()}
+        train(student, *rest)
         seen.update(
-            {name: torch.equal(before[name], now) for name, now in self._student.vision.state_dict().items()}
+            {name: torch.equal(before[name], now) for name, now in student.vision.state_dict().items()}
         )
 
-    monkeypatch.setattr(trainer.Trainer, "train", watched)
+    monkeypatch.setattr(run, "train", watched)
     monkeypatch.setattr(conditioning, "NOISE", 0.05)  # a seeded model's features lie close together
-    recipe = Recipe.named(
-        name, reduction=ReductionOptions(**options), batch_size=4, epochs=6, learning_rate=0.03, hold_out=0
-    )
-    report = run.distill(
-        teacher, corpus.find_videos([str(videos)], recipe), tmp_path / "t.pt", recipe, threads=1
-    )
+    recipe = make_recipe(recipe=name, batch_size=4, epochs=6, learning_rate=0.03, hold_out=0, **options)
+    report = run.distill([str(videos)], model[1], tmp_path / "t.pt", recipe, backend="cpu", threads=1)
 
     assert 1 - report.trained < 0.9 * (1 - report.untrained)
     changed = {"residual_tokenizer.0.weight", "residual_tokenizer.0.bias"}
@@ -114,13 +111,13 @@ def test_it_learns_and_only_the_tokenizer_and_lora_change(
     assert [path.name for path in tmp_path.iterdir()] == ["t.pt"]
     loaded = load_backbone(model[1], checkpoint=tmp_path / "t.pt")
     assert loaded.fingerprint == teacher.fingerprint
-    assert loaded.vision.config.reduction == recipe.reduction.settle(grid=8, patch_size=8)
+    assert loaded.vision.config.reduction == teacher.vision.config.choose_reduction(options)
 
 
 def test_folding_the_whitening_into_the_layer_changes_no_token():
     generator = torch.Generator().manual_seed(0)
     features = torch.randn(500, 8, generator=generator) * torch.logspace(-1, 1, 8) + 3
-    whitening, layer = Whitening.of(features), torch.nn.Linear(8, 5)
+    whitening, layer = Whitening(features), torch.nn.Linear(8, 5)
     noisy = features + NOISE / 8**0.5 * torch.randn(500, 8, generator=generator)
     torch.testing.assert_close(8 * whitening(noisy).T.cov(), torch.eye(8), atol=0.2, rtol=0)
     tokens = layer(whitening(features))
@@ -188,14 +185,11 @@ def test_the_seed_counts_and_the_size_of_a_pass_does_not(distill, tmp_path, monk
 @pytest.mark.parametrize(("sampling", "counts"), [("constant", {5}), ("random", {1, 2, 3, 4, 5})])
 def test_an_epoch_sees_each_clip_once_with_its_share_of_p_frames(videos, tmp_path, sampling, counts):
     teacher = tiny.backbone("cached", text=False)
-    recipe = Recipe.named(
-        "paper", train_interleave=5, fps=3, sampling=sampling, batch_size=3, hold_out=0, fit="crop"
-    )
-    kept = store.Store(tmp_path, teacher, 1)
-    clips = corpus.gather(
-        corpus.find_videos([str(videos)], recipe), None, kept, recipe, lambda *_: None
-    ).training
-    source = batches.Batches(clips, kept, recipe, teacher.vision, 10)
+    settings = {"train_interleave": 5, "fps": 3, "batch_size": 3, "hold_out": 0, "fit": "crop"}
+    recipe = make_recipe(recipe="paper", sampling=sampling, **settings)
+    found = corpus.find_videos([str(videos)], recipe)
+    training = corpus.gather(found, None, store.Store(tmp_path, teacher, 1), recipe).training
+    source = batches.Batches(training, recipe, teacher.vision, 10)
     passes = [frames for step in range(source.per_epoch) for frames in source.at(step).passes]
     by_clip = Counter(tuple(row.tolist()) for frames in passes for row in frames.i_features)
     assert (len(by_clip), set(by_clip.values())) == (5 * (27 // 6), counts)
@@ -224,10 +218,12 @@ def test_the_comparison_is_what_encode_gives(distill, cli, model, tmp_path):
     assert result.out.endswith(HeldOut(**reported).verdict() + "\n")
 
 
-def test_the_cached_rival_is_what_encode_gives(videos, cached_bundle, tmp_path):
-    teacher, recipe = tiny.backbone("cached", text=False), Recipe.named(epochs=1)
-    found = corpus.find_videos([str(videos)], recipe)
-    held_out = run.distill(teacher, found, tmp_path / "t.pt", recipe, threads=1).held_out
+def test_the_cached_rival_is_what_encode_gives(videos, cached_bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "load_backbone", lambda *_, **__: tiny.backbone("cached", text=False))
+    recipe = make_recipe(epochs=1)
+    held_out = run.distill(
+        [str(videos)], "tiny", tmp_path / "t.pt", recipe, backend="cpu", threads=1
+    ).held_out
     with Encoder(cached_bundle, backend="cpu", threads=1) as encoder:
         ours, full = (
             encoder.encode(*held_out.videos, interleave=n).features.reshape(9, 3, -1) for n in (2, 0)

@@ -1,5 +1,7 @@
 """Export's check in true FP16, and the graphs that it keeps in FP32."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -58,7 +60,8 @@ def test_image_graphs_that_lose_their_signal_to_rounding_stay_in_fp32(tmp_path, 
         raw.vision["blocks.0.out.bias"] += 3000  # LayerNorm removes it, but FP16 then counts in steps of 2
 
     report = tiny.export(variant("cached", change=add_offset), tmp_path, threads=1)
-    assert all(cosine < 0.999 for cosine in report.fp16_cosines.values())
+    cosines = re.findall(r"in true FP16: cosine (\S+)", report.describe())
+    assert [float(cosine) < 0.999 for cosine in cosines] == [True] * 3
     assert precisions(tmp_path) == {"i": "fp32", "i_cached": "fp32", "p": "fp32"}
     assert "under 0.999" in caplog.text
     assert not list(tmp_path.glob("*.fp16.*"))

@@ -13,7 +13,7 @@ from multiply_adds import multiply_adds
 from torch.nn import functional
 
 from rvit_deploy import Encoder, Features
-from rvit_deploy.bundle import MANIFEST, Bundle, Manifest, Reduction, ReductionOptions
+from rvit_deploy.bundle import MANIFEST, Bundle, Manifest, Reduction
 from rvit_deploy.model.distilled import untrained_weights, with_tokenizer
 from rvit_deploy.model.load import load_backbone, read_blueprint
 from rvit_deploy.model.rebuild import rebuild_vision
@@ -143,8 +143,8 @@ def test_merging_keeps_the_weighted_sum_even_with_ties_and_large_values(count, r
 
 def test_defaults_are_the_papers_and_costs_follow_the_multiply_adds():
     for kind, expected in (("merge", {"merge_tokens": 40}), ("resize", {"resize_pixels": 96})):
-        reduction = ReductionOptions(kind=kind).settle(grid=14, patch_size=16)
-        model = replace(read_blueprint("B/16").vision, residual_widths=(768,), reduction=reduction)
+        plain = read_blueprint("B/16").vision
+        model = replace(plain, residual_widths=(768,), reduction=plain.choose_reduction({"reduction": kind}))
         assert model.reduction == Reduction(kind=kind, **expected)
         i_frame, p_frame = multiply_adds(model, model.patches, as_paper=False)
         assert model.p_tokens(model.patches) / model.patches == pytest.approx(p_frame / i_frame, rel=0.12)

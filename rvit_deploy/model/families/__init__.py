@@ -7,6 +7,7 @@ from rvit_deploy.errors import ExportError
 from rvit_deploy.model.backbone import Blueprint, RawWeights
 from rvit_deploy.model.families import clip, siglip, vit
 from rvit_deploy.model.repository import Repository
+from rvit_deploy.model.tensors import unsupported
 
 
 class Family(Protocol):
@@ -29,7 +30,5 @@ _REFUSED = {"siglip2": "a SigLIP 2 NaFlex model, with a varying number of patche
 def family_of(name: str, model_type: str) -> Family:
     if model_type in FAMILIES:
         return FAMILIES[model_type]
-    raise ExportError(
-        f"{name} is {_REFUSED.get(model_type, f'a {model_type!r} model')}, which this model cannot "
-        f"represent. It takes {', '.join(FAMILIES)}, at a fixed resolution."
-    )
+    kind = _REFUSED.get(model_type, f"a {model_type!r} model")
+    raise unsupported(name, f"is {kind}", f"It takes {', '.join(FAMILIES)}, at a fixed resolution.")

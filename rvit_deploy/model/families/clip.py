@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from rvit_deploy.bundle import TextConfig, VisionConfig
-from rvit_deploy.errors import ExportError
 from rvit_deploy.model.backbone import CLIP_MEAN, CLIP_STD, Blueprint, RawWeights
 from rvit_deploy.model.families import hugging_face as hf
 from rvit_deploy.model.repository import Repository
-from rvit_deploy.model.tensors import refuse_leftovers, require, take
+from rvit_deploy.model.tensors import take_towers, under, unsupported
 from rvit_deploy.text.vocabulary import VOCABULARY_SIZE, is_clip_vocabulary
 
 _TOWER = hf.BASE_SIZE | {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
@@ -43,15 +42,9 @@ def read_blueprint(repository: Repository, config: Mapping[str, Any]) -> Bluepri
 
 
 def read_weights(repository: Repository, config: Mapping[str, Any], blueprint: Blueprint) -> RawWeights:
-    state = hf.read_state(repository)
-    raw = RawWeights(
-        vision=take(state, r"(?:vision_model\.)?", _VISION),
-        text=take(state, r"(?:text_model\.)?", _TEXT),
-        logit_scale=state.get("logit_scale"),
-    )
-    require(raw.vision, ["patch_embedding.weight", "class_token", "positions"], repository.name)
-    refuse_leftovers(state, r"logit_scale|.*position_ids|classifier\..*", repository.name)
-    return raw
+    vision, text = under(r"(?:vision_model\.)?", _VISION), under(r"(?:text_model\.)?", _TEXT)
+    ignored = r"logit_scale|.*position_ids|classifier\..*"
+    return take_towers(hf.read_state(repository), repository.name, vision, text, ignored=ignored)
 
 
 def _check_vocabulary(repository: Repository, text: Mapping[str, Any]) -> None:
@@ -64,7 +57,4 @@ def _check_vocabulary(repository: Repository, text: Mapping[str, Any]) -> None:
         or text.get("eos_token_id", 2) not in (2, VOCABULARY_SIZE - 1)
         or (vocabulary and not is_clip_vocabulary(vocabulary))
     ):
-        raise ExportError(
-            f"{repository.name} has a text vocabulary other than CLIP's {VOCABULARY_SIZE} tokens, "
-            "which this model cannot represent."
-        )
+        raise unsupported(repository.name, f"has a text vocabulary other than CLIP's {VOCABULARY_SIZE} ids")

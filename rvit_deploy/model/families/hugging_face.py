@@ -7,7 +7,7 @@ from rvit_deploy.bundle import Activation
 from rvit_deploy.errors import ExportError
 from rvit_deploy.model.backbone import Weights, per_channel
 from rvit_deploy.model.repository import Repository
-from rvit_deploy.model.tensors import in_blocks, read_tensors
+from rvit_deploy.model.tensors import in_blocks, read_tensors, unsupported
 from rvit_deploy.utils import logger
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -54,18 +54,15 @@ TEXT_NAMES = _BLOCKS | {
 def transformer_fields(name: str, tower: Mapping[str, Any], feature_size: int) -> dict[str, Any]:
     """The fields of a TransformerConfig."""
     if tower.get("use_swiglu_ffn"):
-        raise ExportError(f"{name} has a SwiGLU MLP (use_swiglu_ffn), which this model cannot represent.")
-    if tower["hidden_act"] not in _ACTIVATIONS:
-        raise ExportError(
-            f"{name} has the activation {tower['hidden_act']!r}, which this model cannot represent. "
-            f"It takes {', '.join(_ACTIVATIONS)}."
-        )
+        raise unsupported(name, "has a SwiGLU MLP (use_swiglu_ffn)")
+    if (activation := tower["hidden_act"]) not in _ACTIVATIONS:
+        raise unsupported(name, f"has the activation {activation!r}", f"It takes {', '.join(_ACTIVATIONS)}.")
     return {
         "width": tower["hidden_size"],
         "layers": tower["num_hidden_layers"],
         "heads": tower["num_attention_heads"],
         "mlp_width": tower["intermediate_size"],
-        "activation": _ACTIVATIONS[tower["hidden_act"]],
+        "activation": _ACTIVATIONS[activation],
         "norm_eps": tower["layer_norm_eps"],
         "feature_size": feature_size,
     }
@@ -78,25 +75,18 @@ def vision_fields(name: str, tower: Mapping[str, Any], feature_size: int) -> dic
         for side in (tower["image_size"], tower["patch_size"])
     )
     channels = tower.get("num_channels", 3)
+    is_square = isinstance(size, int) and isinstance(patch, int)
     # A few pixels may be left over, as in SigLIP's 384 with patches of 14, if the grid still tells the patch.
-    if (
-        not (isinstance(size, int) and isinstance(patch, int))
-        or size % patch >= size // patch
-        or channels != 3
-    ):
-        raise ExportError(
-            f"{name} has image_size={size}, patch_size={patch} and num_channels={channels}, which this "
-            "model cannot represent. It takes square RGB pictures made of whole patches."
-        )
+    if not is_square or size % patch >= size // patch or channels != 3:
+        shape = f"has image_size={size}, patch_size={patch} and num_channels={channels}"
+        raise unsupported(name, shape, "It takes square RGB pictures made of whole patches.")
     return transformer_fields(name, tower, feature_size) | {"image_size": size, "patch_size": patch}
 
 
 def read_image_processor(repository: Repository) -> dict[str, Any]:
-    path = repository.find("preprocessor_config.json", "processor_config.json")
-    if path and path.name == "processor_config.json":  # transformers 5 nests the settings here
-        nested: dict[str, Any] | None = repository.read_json(path.name).get("image_processor")
-        return nested or repository.read_json("preprocessor_config.json")
-    return repository.read_json(path.name) if path else {}
+    settings = repository.read_json("preprocessor_config.json", "processor_config.json")
+    # transformers 5 nests them in the second file.
+    return settings.get("image_processor") or repository.read_json("preprocessor_config.json")
 
 
 def normalisation(name: str, processor: Mapping[str, Any], mean: Any, std: Any) -> dict[str, Any]:

@@ -4,10 +4,18 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from rvit_deploy.bundle import Activation, TextConfig, VisionConfig
+from rvit_deploy.bundle import TextConfig, VisionConfig
 from rvit_deploy.errors import ExportError
 from rvit_deploy.model.backbone import CLIP_MEAN, CLIP_STD, Blueprint, RawWeights, Weights, per_channel
-from rvit_deploy.model.tensors import in_blocks, refuse_leftovers, require, split_qkv, take
+from rvit_deploy.model.tensors import (
+    in_blocks,
+    refuse_leftovers,
+    require,
+    take,
+    take_towers,
+    under,
+    unsupported,
+)
 from rvit_deploy.options import Fit
 from rvit_deploy.text.vocabulary import VOCABULARY_SIZE
 
@@ -45,6 +53,8 @@ _TEXT = _BLOCKS | {
     "ln_final": "post_norm",
     "text_projection": "projection.weight",
 }
+_TOKENIZERS = ("projection_residual_feature", "proj_head")
+_IGNORED = r"logit_(scale|bias)|(text\.)?attn_mask|input_resolution|context_length|vocab_size"
 
 
 def read_blueprint(name: str, model: Mapping[str, Any], preprocess: Mapping[str, Any]) -> Blueprint:
@@ -63,20 +73,16 @@ def read_blueprint(name: str, model: Mapping[str, Any], preprocess: Mapping[str,
     elif not isinstance(vision["image_size"], int) or vision["image_size"] % (vision["patch_size"] or 1):
         odd.append(f"image_size={vision['image_size']} with patch_size={vision['patch_size']}")
     if odd:
-        raise ExportError(
-            f"{name} has {', '.join(odd[:3])}, which this model cannot represent. "
-            "It takes a plain ViT with a class token, and CLIP's text tower."
-        )
-    activation: Activation = (
-        "quick_gelu" if model.get("quick_gelu") or preprocess.get("quick_gelu") else "gelu"
-    )
+        accepted = "It takes a plain ViT with a class token, and CLIP's text tower."
+        raise unsupported(name, f"has {', '.join(odd[:3])}", accepted)
+    is_quick = model.get("quick_gelu") or preprocess.get("quick_gelu")
 
     def shared(tower: Mapping[str, Any]) -> dict[str, Any]:
         return {
             "width": tower["width"],
             "layers": tower["layers"],
             "mlp_width": int(tower["width"] * tower["mlp_ratio"]),
-            "activation": activation,
+            "activation": "quick_gelu" if is_quick else "gelu",
             "norm_eps": 1e-5,
             "feature_size": model["embed_dim"],
         }
@@ -103,37 +109,25 @@ def read_blueprint(name: str, model: Mapping[str, Any], preprocess: Mapping[str,
     )
 
 
-def read_weights(blueprint: Blueprint, state: Weights, origin: str) -> tuple[Blueprint, RawWeights]:
-    """Rename a state dict. The blueprint comes back with the residual tokenizer, if the dict has one."""
-    state = dict(state)
-    vision, text = take(state, r"visual\.", _VISION), take(state, r"(?:text\.)?", _TEXT)
-    require(vision, ["patch_embedding.weight", "class_token", "positions", "projection.weight"], origin)
-    require(text, ["projection.weight"], origin)
-    for tower in (vision, text):
-        tower["projection.weight"] = tower["projection.weight"].transpose(0, -1)
-        split_qkv(tower)
-
+def read_weights(blueprint: Blueprint, state: Weights, origin: str) -> RawWeights:
+    """Move the tensors out of a state dict, with the residual tokenizer if it has one."""
     # The authors' files hold the tokenizer twice, as a Sequential with a ReLU at each odd index.
-    layers = {r"(\d+)": r"\1"}
-    copies = [
-        take(state, rf"visual\.{name}\.", layers) for name in ("projection_residual_feature", "proj_head")
-    ]
-    tokenizer, widths = copies[0] or copies[1], list[int]()
-    while f"{2 * len(widths)}.weight" in tokenizer:
-        depth = len(widths)
-        require(tokenizer, [f"{2 * depth}.bias"], f"The residual tokenizer of {origin}")
+    copies = [take(state, {rf"visual\.{name}\.(\d+)": r"\1"}) for name in _TOKENIZERS]
+    vision, text = under(r"visual\.", _VISION), under(r"(?:text\.)?", _TEXT)
+    raw = take_towers(state, origin, vision, text, ignored=_IGNORED)
+    for tower in (raw.vision, raw.text):
+        tower["projection.weight"] = require(tower, "projection.weight", origin).transpose(0, -1)
+
+    tokenizer, name = copies[0] or copies[1], f"The residual tokenizer of {origin}"
+    while f"{2 * (depth := len(raw.residual_widths))}.weight" in tokenizer:
+        require(tokenizer, f"{2 * depth}.bias", name)
         for kind in ("weight", "bias"):
-            vision[f"residual_tokenizer.{depth}.{kind}"] = tokenizer.pop(f"{2 * depth}.{kind}")
-        widths.append(len(vision[f"residual_tokenizer.{depth}.weight"]))
-    refuse_leftovers(tokenizer, "", f"The residual tokenizer of {origin}")
-    if widths and widths[-1] != blueprint.vision.width:
+            raw.vision[f"residual_tokenizer.{depth}.{kind}"] = tokenizer.pop(f"{2 * depth}.{kind}")
+        raw.residual_widths += (len(raw.vision[f"residual_tokenizer.{depth}.weight"]),)
+    refuse_leftovers(tokenizer, "", name)
+    if raw.residual_widths and raw.residual_widths[-1] != blueprint.vision.width:
         raise ExportError(
-            f"The residual tokenizer of {origin} makes tokens of width {widths[-1]}, "
-            f"but the backbone's width is {blueprint.vision.width}. Name the backbone that it belongs to."
+            f"{name} makes tokens of width {raw.residual_widths[-1]}, but the backbone's width is "
+            f"{blueprint.vision.width}. Name the backbone that it belongs to."
         )
-    refuse_leftovers(
-        state, r"logit_(scale|bias)|(text\.)?attn_mask|input_resolution|context_length|vocab_size", origin
-    )
-    return blueprint.with_tokenizer(tuple(widths)), RawWeights(
-        vision=vision, text=text, logit_scale=state.get("logit_scale")
-    )
+    return raw

@@ -8,11 +8,10 @@ from functools import cache, partial
 from typing import Any
 
 from rvit_deploy.bundle import ResizeFilter, TextConfig, TokenizerConfig, VisionConfig
-from rvit_deploy.errors import ExportError
 from rvit_deploy.model.backbone import Blueprint, RawWeights
 from rvit_deploy.model.families import hugging_face as hf
 from rvit_deploy.model.repository import Repository
-from rvit_deploy.model.tensors import refuse_leftovers, require, split_qkv, take
+from rvit_deploy.model.tensors import take_towers, under, unsupported
 
 _TOWER = hf.BASE_SIZE | {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -36,13 +35,10 @@ def read_blueprint(repository: Repository, config: Mapping[str, Any]) -> Bluepri
     vision, text = (usual | (config.get(key) or {}) for key, usual in _DEFAULTS.items())
     size, processor = vision["hidden_size"], hf.read_image_processor(repository)
     if not vision["vision_use_head"]:
-        raise ExportError(f"{name} has no pooling head (vision_use_head), which this model cannot represent.")
+        raise unsupported(name, "has no pooling head (vision_use_head)")
     if (resample := processor.get("resample", 3)) not in _PILLOW_FILTERS:
-        raise ExportError(
-            f"{name} resizes with Pillow's filter {resample!r}, which this model cannot represent. "
-            "It takes bilinear (2) and bicubic (3)."
-        )
-    settings = repository.read_json(repository.get("tokenizer_config.json").name)
+        raise unsupported(name, f"has Pillow's filter {resample!r}", "It takes bilinear (2) and bicubic (3).")
+    settings = repository.read_json("tokenizer_config.json", required=True)
     end, padding = (_content(settings[key]) for key in ("eos_token", "pad_token"))
     start = _content(settings["bos_token"]) if settings.get("add_bos_token") else None
     drops_punctuation = settings.get("tokenizer_class") == "SiglipTokenizer"
@@ -74,17 +70,11 @@ def read_blueprint(repository: Repository, config: Mapping[str, Any]) -> Bluepri
 
 
 def read_weights(repository: Repository, config: Mapping[str, Any], blueprint: Blueprint) -> RawWeights:
-    state = hf.read_state(repository)
     pool = {theirs: f"blocks.{blueprint.vision.layers}.{ours}" for theirs, ours in _POOL.items()}
-    raw = RawWeights(
-        vision=take(state, r"vision_model\.", hf.VISION_NAMES | pool),
-        text=take(state, r"text_model\.", hf.TEXT_NAMES | {"head": "projection"}),
-        logit_scale=state.get("logit_scale"),
-    )
-    split_qkv(raw.vision)
-    require(raw.vision, ["patch_embedding.weight", "positions"], repository.name)
-    refuse_leftovers(state, r"logit_(scale|bias)|.*position_ids", repository.name)
-    return raw
+    vision = under(r"vision_model\.", hf.VISION_NAMES | pool)
+    text = under(r"text_model\.", hf.TEXT_NAMES | {"head": "projection"})
+    ignored = r"logit_(scale|bias)|.*position_ids"
+    return take_towers(hf.read_state(repository), repository.name, vision, text, ignored=ignored)
 
 
 def _content(token: str | Mapping[str, str]) -> str:
@@ -92,7 +82,7 @@ def _content(token: str | Mapping[str, str]) -> str:
 
 
 def _read_vocabulary(repository: Repository, drops_punctuation: bool) -> str:
-    content = repository.read_json(repository.get("tokenizer.json").name)
+    content = repository.read_json("tokenizer.json", required=True)
     content |= {"padding": None, "truncation": None}
     if drops_punctuation:  # SiglipTokenizer drops all of it, but the first SigLIP's file spares / < and >
         drop = {"type": "Replace", "pattern": {"Regex": f"[{re.escape(string.punctuation)}]"}, "content": ""}

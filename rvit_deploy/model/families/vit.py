@@ -9,7 +9,7 @@ from rvit_deploy.bundle import VisionConfig
 from rvit_deploy.model.backbone import Blueprint, RawWeights
 from rvit_deploy.model.families import hugging_face as hf
 from rvit_deploy.model.repository import Repository
-from rvit_deploy.model.tensors import in_blocks, refuse_leftovers, require, take
+from rvit_deploy.model.tensors import in_blocks, require, take_towers, under
 from rvit_deploy.utils import logger
 
 _PIXELS = {"vit": (0.5, 0.5), "dinov2": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
@@ -61,19 +61,17 @@ def read_blueprint(repository: Repository, config: Mapping[str, Any]) -> Bluepri
 
 def read_weights(repository: Repository, config: Mapping[str, Any], blueprint: Blueprint) -> RawWeights:
     state = hf.read_state(repository)
-    raw = RawWeights(vision=take(state, r"(?:vit\.|dinov2\.)?", _NAMES))
+    ignored = r".*(position_ids|mask_token)|(.*\.)?(pooler|classifier)\..*"
+    raw = take_towers(state, repository.name, under(r"(?:vit\.|dinov2\.)?", _NAMES), {}, ignored=ignored)
     for name, tensor in list(raw.vision.items()):
         if not config.get("qkv_bias", True) and name.endswith(("query.weight", "key.weight", "value.weight")):
             raw.vision[name.removesuffix("weight") + "bias"] = torch.zeros(len(tensor))
     if blueprint.labels:
-        require(state, ["classifier.weight"], repository.name)
-        raw.classifier = state["classifier.weight"]
+        raw.classifier = require(state, "classifier.weight", repository.name)
     elif "classifier.weight" in state:
         logger.warning(
             "%s is not a ViTForImageClassification, whose classifier reads the class token alone, "
             "so its labels cannot be queries.",
             repository.name,
         )
-    require(raw.vision, ["patch_embedding.weight", "class_token", "positions"], repository.name)
-    refuse_leftovers(state, r".*(position_ids|mask_token)|(.*\.)?(pooler|classifier)\..*", repository.name)
     return raw

@@ -185,9 +185,9 @@ def classifier(tmp_path):
     ("file", "changes", "message"),
     [
         ("config.json", {"num_attention_heads": 5}, "5 heads"),
-        ("config.json", {"num_hidden_layers": 0}, "layers is 0"),
+        ("config.json", {"num_hidden_layers": 0}, "layers cannot be 0"),
         ("config.json", {"num_hidden_layers": 3}, "blocks.2"),
-        ("config.json", {"hidden_size": "32"}, "width is '32'"),
+        ("config.json", {"hidden_size": "32"}, "width cannot be '32'"),
         ("config.json", {"layer_norm_eps": None}, "not valid"),
         ("config.json", {"patch_size": 0}, "not valid"),
         ("config.json", {"id2label": {"0": "cat"}}, "3 classes but 1 labels"),
