@@ -46,4 +46,4 @@ from rvit_deploy.bundle.reader import (
     Bundle,
     describe_file,
 )
-from rvit_deploy.bundle.weight_file import Extent, read_extents, read_weight_file
+from rvit_deploy.bundle.weight_file import Extent, read_extents

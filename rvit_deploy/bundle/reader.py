@@ -30,14 +30,9 @@ def default_bundle() -> Path:
     found = sorted(path.parent for path in DEFAULT_FOLDER.glob(f"[!.]*/{MANIFEST}"))
     if len(found) == 1:
         return found[0]
-    if found:
-        raise OptionError(
-            f"There are several bundles ({', '.join(map(str, found))}).",
-            f"Choose one with {mention('bundle')}.",
-        )
-    raise OptionError(
-        "No bundle was given, and engines/ has none.", f"Pass {mention('bundle')}, or run: rvit-deploy export"
-    )
+    choice = f"several bundles ({', '.join(map(str, found))})" if found else "none"
+    remedy = f"Pass {mention('bundle')}" + ("." if found else ", or run: rvit-deploy export")
+    raise OptionError(f"No bundle was given, and engines/ has {choice}.", remedy)
 
 
 class Bundle:

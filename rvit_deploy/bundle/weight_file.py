@@ -7,10 +7,6 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from rvit_deploy.utils import Array
-
 _DTYPES = {"F32": "<f4", "F16": "<f2", "I8": "i1"}
 
 
@@ -32,12 +28,3 @@ def read_extents(path: Path) -> dict[str, Extent]:
             start, end = entry["data_offsets"]
             extents[name] = Extent(_DTYPES[entry["dtype"]], tuple(entry["shape"]), base + start, end - start)
     return extents
-
-
-def read_weight_file(path: Path) -> dict[str, Array]:
-    """Read-only views of the file's tensors."""
-    data = np.memmap(path, np.uint8, "r")
-    return {
-        name: np.ndarray(extent.shape, extent.dtype, data, extent.offset)
-        for name, extent in read_extents(path).items()
-    }

@@ -3,14 +3,13 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
 from rvit_deploy.batch import STANDARD_INPUT, Found, find_files, match_videos
 from rvit_deploy.distillation.recipe import Recipe
-from rvit_deploy.distillation.store import Cut, Store, Video, digest
+from rvit_deploy.distillation.store import Cut, Store, Video
 from rvit_deploy.errors import OptionError, RvitError, VideoError, mention
 from rvit_deploy.utils import logger
 from rvit_deploy.video import VideoOptions, is_url, source_name
@@ -18,15 +17,6 @@ from rvit_deploy.video import VideoOptions, is_url, source_name
 # Held-out videos are cut as `encode` cuts them by default, since that is how the tokenizer will be used.
 _HELD_OUT_FPS, _HELD_OUT_FRAMES = VideoOptions.fps, 3  # one group of the fixed schedule's default
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _CLIPS_PER_HELD_OUT = 0.2, 100, 20
-
-
-class Corpus(NamedTuple):
-    training: list[Video]
-    held_out: list[Video]
-    unreadable: list[str]
-
-    def training_digest(self) -> str:
-        return digest([(v.file.name, v.clips, v.captions and v.captions.name) for v in self.training])
 
 
 def find_videos(arguments: Iterable[str], recipe: Recipe) -> list[Found]:
@@ -63,8 +53,8 @@ def pair_captions(videos: Sequence[Found], captions: Mapping[str, list[str]]) ->
 
 def gather(
     videos: Sequence[Found], captions: Mapping[Found, list[str]] | None, store: Store, recipe: Recipe
-) -> Corpus:
-    """Split the videos and compute missing teacher features. An unreadable video is logged and skipped."""
+) -> tuple[list[Video], list[Video], list[str]]:
+    """The videos to train on and to hold out, with the teacher's features, and those that are unreadable."""
     assert recipe["fit"]
     to_train = Cut(recipe["fps"], recipe["fit"], recipe["train_interleave"] + 1, recipe["clips_per_video"])
     to_compare = Cut(_HELD_OUT_FPS, recipe["fit"], _HELD_OUT_FRAMES, _CLIPS_PER_HELD_OUT, motion=True)
@@ -101,7 +91,7 @@ def gather(
         raise RvitError(f"No video is left to train on: {causes}. {remedy}")
     if captions is not None and not _has_two_captions(training):
         raise RvitError(f"The training videos share one caption, and {mention('loss', 'ce')} needs more.")
-    return Corpus(training, held_out, unreadable)
+    return training, held_out, unreadable
 
 
 def _count_held_out(videos: int, recipe: Recipe) -> int:

@@ -16,10 +16,10 @@ from rvit_deploy.distillation.batches import Batches
 from rvit_deploy.distillation.corpus import find_videos, gather, pair_captions
 from rvit_deploy.distillation.recipe import Recipe
 from rvit_deploy.distillation.report import TrainingReport, compare, training_cosine
-from rvit_deploy.distillation.store import Store
+from rvit_deploy.distillation.store import Store, digest
 from rvit_deploy.distillation.trainer import DIVERGED, check_same_run, read_state, train
 from rvit_deploy.errors import BackendError, ExportError, OptionError, OutputError, RvitError, mention
-from rvit_deploy.model.distilled import is_distilled, save_distilled, untrained_weights, with_tokenizer
+from rvit_deploy.model.distilled import is_distilled, save_distilled, with_tokenizer
 from rvit_deploy.model.load import load_backbone
 from rvit_deploy.model.tensors import read_content
 from rvit_deploy.utils import check_threads, check_writable, logger
@@ -74,30 +74,30 @@ def distill(
     state = read_state(state_path) if state_path.exists() and not restart else None
     check_same_run(state, run, state_path)
 
-    student = with_tokenizer(teacher, reduction, untrained_weights(teacher, reduction, recipe["seed"]))
+    student = with_tokenizer(teacher, reduction, recipe["seed"])
     with _training_on(chosen, threads):
         for tower in (teacher.vision, student.vision, *([teacher.text] if texts and teacher.text else [])):
             tower.to(chosen)
         store = Store(folder, teacher, threads)
-        corpus = gather(videos, texts, store, recipe)
-        run["videos"] = corpus.training_digest()
+        training, held_out, unreadable = gather(videos, texts, store, recipe)
+        run["videos"] = digest([(v.file.name, v.clips, v.captions and v.captions.name) for v in training])
         check_same_run(state, run, state_path)
 
-        batches = Batches(corpus.training, recipe, student.vision, teacher.vision.config.kept_patches(drop))
+        batches = Batches(training, recipe, student.vision, teacher.vision.config.kept_patches(drop))
         untrained = training_cosine(student.vision, batches)
         train(student, batches, recipe, state or {"run": run, "step": 0, "epoch_loss": 0.0}, state_path)
         trained = training_cosine(student.vision, batches)
         if not math.isfinite(trained):  # no loss follows the last step
             raise RvitError("The last step made the tokenizer give NaN.", DIVERGED)
-        held_out = compare(student.vision, teacher.vision, drop, corpus.held_out) if corpus.held_out else None
+        comparison = compare(student.vision, teacher.vision, drop, held_out) if held_out else None
     report = TrainingReport(
-        training_videos=len(corpus.training),
+        training_videos=len(training),
         training_clips=len(batches.clips),
         steps=batches.steps,
         untrained=untrained,
         trained=trained,
-        held_out=held_out,
-        unreadable=corpus.unreadable,
+        held_out=comparison,
+        unreadable=unreadable,
     )
     save_distilled(output, student, drop, {"settings": settings, "report": asdict(report)})
     state_path.unlink(missing_ok=True)

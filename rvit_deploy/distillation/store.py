@@ -105,13 +105,9 @@ class Store:
 
     def _encode(self, source: str, cut: Cut) -> Iterator[Array]:
         end = None if cut.most_clips is None else (cut.most_clips * cut.frames - 0.5) / cut.fps
-        with open_video(
-            source,
-            VideoOptions(fps=cut.fps, fit=cut.fit, resize=self._teacher.blueprint.resize, end=end),
-            size=self._config.image_size,
-            motion_grid=self._config.grid if cut.motion else None,
-            threads=self._threads,
-        ) as video:
+        options = VideoOptions(fps=cut.fps, fit=cut.fit, resize=self._teacher.blueprint.resize, end=end)
+        size, grid = self._config.image_size, self._config.grid if cut.motion else None
+        with open_video(source, options, size=size, motion_grid=grid, threads=self._threads) as video:
             samples = _whole_clips(iter(video), cut.frames)
             while batch := list(islice(samples, _TEACHER_BATCH)):
                 frames = np.empty(len(batch), self._frame)

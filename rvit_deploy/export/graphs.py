@@ -95,16 +95,14 @@ def _free_batch_size(model: ir.Model) -> None:
 
 def _tidy(model: ir.Model) -> None:
     inline(model)
-    fold_constants(
-        model, onnx_shape_inference=True, should_fold=lambda node: False if _reads_weight(node) else None
-    )
+    fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
     common.RemoveUnusedNodesPass()(model)
     common.RemoveUnusedOpsetsPass()(model)
     common.ClearMetadataAndDocStringPass()(model)  # stack traces, with the exporting machine's paths
 
 
-def _reads_weight(node: ir.Node) -> bool:
-    return any(value is not None and value.is_initializer() for value in node.inputs)
+def _should_fold(node: ir.Node) -> bool | None:
+    return False if any(value is not None and value.is_initializer() for value in node.inputs) else None
 
 
 def _weight_extents(model: ir.Model, weights: Path) -> dict[str, Extent]:

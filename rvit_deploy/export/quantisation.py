@@ -45,14 +45,8 @@ class RoundedLayer(nn.Module):
     def __init__(self, weight: Tensor, scale: Tensor, bias: Tensor, follows_activation: bool) -> None:
         super().__init__()
         self.weight, self.scale, self.bias, self.follows_activation = weight, scale, bias, follows_activation
-
-    @property
-    def zero_point(self) -> int:
-        return 32 if self.follows_activation else 128
-
-    @property
-    def least_step(self) -> float:
-        return -_LEAST_ACTIVATION / self.zero_point if self.follows_activation else 1e-12
+        self.zero_point = 32 if follows_activation else 128
+        self.least_step = -_LEAST_ACTIVATION / self.zero_point if follows_activation else 1e-12
 
     def forward(self, x: Tensor) -> Tensor:
         """The quantised layer in torch, computed as the ONNX graph computes it."""

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -12,15 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rvit_deploy.bundle import (
-    FORMAT_VERSION,
-    Manifest,
-    Preprocessing,
-    ResizeFilter,
-    TextConfig,
-    VisionConfig,
-    from_json,
-)
+from rvit_deploy.bundle import FORMAT_VERSION, Manifest, Preprocessing, ResizeFilter, TextConfig, VisionConfig
 from rvit_deploy.errors import ExportError
 from rvit_deploy.model.reductions import resize_grid
 from rvit_deploy.model.towers import TextTower, ViT
@@ -53,14 +45,6 @@ class Blueprint:
     resize_grid: bool = False  # the position embeddings were learnt at another picture size
     read_vocabulary: Callable[[], str] = field(default=tokenizer_json, compare=False)  # a tokenizer.json
 
-    def __post_init__(self) -> None:
-        for tower in filter(None, (self.vision, self.text)):
-            from_json(asdict(tower), type(tower))  # whatever a manifest's reader would refuse
-            if tower.width % tower.heads:
-                raise ValueError(f"a width of {tower.width} does not divide into {tower.heads} heads")
-        if not (np.isfinite([self.mean, self.std]).all() and min(self.std) > 0):
-            raise ValueError(f"the pixel mean is {self.mean} and the deviation {self.std}")
-
     @property
     def default_fit(self) -> Fit:
         """It shows the whole picture. docs/measurements.md#fit compares the two that do."""
@@ -71,7 +55,7 @@ class Blueprint:
         return replace(self, vision=replace(self.vision, residual_widths=widths))
 
 
-@dataclass(kw_only=True)
+@dataclass
 class RawWeights:
     """Tensors under our modules' names, with the values that the source holds.
 
@@ -157,7 +141,10 @@ def assemble(blueprint: Blueprint, raw: RawWeights, source: str, *, random_weigh
         if blueprint.text:
             weights = dict(raw.text)
             if blueprint.text.host_embedding:
-                table = _token_table(blueprint.text, weights.pop(_TOKEN_TABLE))
+                # FP16 halves a bundle's largest file, and moves a cosine by under 1e-6.
+                table = weights.pop(_TOKEN_TABLE).half().numpy()
+                if table.shape != (blueprint.text.vocabulary_size, blueprint.text.width):
+                    raise RuntimeError(f"{_TOKEN_TABLE} has the shape {list(table.shape)}.")
             text = build_tower(TextTower, blueprint.text, weights).float()
     except (IndexError, KeyError, RuntimeError) as error:
         cause = str(error).splitlines()[-1].strip()[:250]
@@ -174,13 +161,6 @@ def assemble(blueprint: Blueprint, raw: RawWeights, source: str, *, random_weigh
         random_weights=random_weights,
         logit_scale=CLIP_LOGIT_SCALE if log_scale is None else float(log_scale.float().exp().mean()),
     )
-
-
-def _token_table(config: TextConfig, table: Tensor) -> Array:
-    """The token embeddings in FP16: it halves a bundle's largest file, and moves a cosine by under 1e-6."""
-    if table.shape != (config.vocabulary_size, config.width):
-        raise RuntimeError(f"{_TOKEN_TABLE} has the shape {list(table.shape)}.")
-    return table.half().numpy()
 
 
 def shapes(weights: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:

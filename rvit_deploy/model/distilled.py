@@ -1,4 +1,4 @@
-"""The residual tokenizer that `distill` trains: initial weights, saving, loading and attaching."""
+"""The residual tokenizer that `distill` trains: initial weights, saving and loading."""
 
 import zipfile
 from collections.abc import Callable, Mapping
@@ -23,31 +23,25 @@ FORMAT, FORMAT_VERSION = "rvit-deploy residual tokenizer", 1
 TRAINED = ("residual_tokenizer.", "resizer.lora.")
 
 
-def untrained_weights(backbone: Backbone, reduction: Reduction, seed: int) -> Weights:
-    """Initial weights: `nn.Linear`'s distribution, and a LoRA that adds zero.
+def with_tokenizer(backbone: Backbone, reduction: Reduction, seed: int = 0) -> Backbone:
+    """A `residual` backbone that shares the frozen weights of a plain one, and so its fingerprint.
 
-    NumPy draws them, since torch's seed is global.
+    It is untrained: the tokenizer has `nn.Linear`'s distribution, and the LoRA adds zero.
     """
-    config, generator = backbone.blueprint.vision, np.random.default_rng(seed)
+    plain = backbone.vision.config
+    config = replace(plain, residual_widths=(plain.width,), reduction=reduction)
+    generator = np.random.default_rng(seed)  # torch's seed is global
 
     def draw(inputs: int, *shape: int) -> torch.Tensor:
         return torch.from_numpy(generator.uniform(-1, 1, shape) / inputs**0.5).float()
 
-    weights = {
+    weights = dict(backbone.vision.state_dict()) | {
         "residual_tokenizer.0.weight": draw(config.feature_size, config.width, config.feature_size),
         "residual_tokenizer.0.bias": draw(config.feature_size, config.width),
     }
     if rank := reduction.lora_rank:
         weights["resizer.lora.0.weight"] = draw(config.patch_values, rank, config.patch_values)
         weights["resizer.lora.1.weight"] = torch.zeros(config.width, rank)
-    return weights
-
-
-def with_tokenizer(backbone: Backbone, reduction: Reduction, trained: Weights) -> Backbone:
-    """A `residual` backbone that shares the frozen weights of a plain one, and so its fingerprint."""
-    plain = backbone.blueprint.vision
-    config = replace(plain, residual_widths=(plain.width,), reduction=reduction)
-    weights = dict(backbone.vision.state_dict()) | trained
     if reduction.kind == "resize":
         fixed = fixed_weights(config, weights["patch_positions"])
         weights |= {f"resizer.{name}": tensor for name, tensor in fixed.items()}
@@ -118,8 +112,9 @@ def load_distilled(
             f"{backbone.source} ({backbone.fingerprint}). Name that backbone, or run distill on this one."
         )
     trained = {name: tensor.float() for name, tensor in tensors_of(content, path).items()}
-    expected = untrained_weights(backbone, reduction, 0)
+    student = with_tokenizer(backbone, reduction)
+    expected = trained_weights(student.vision)
     if shapes(trained) != shapes(expected) or not all(each.isfinite().all() for each in trained.values()):
         raise ExportError(f"{path} is damaged: its tensors are not those of a tokenizer for this backbone.")
-    source = f"{backbone.source}, with the tokenizer {path.name}"
-    return replace(with_tokenizer(backbone, reduction, trained), source=source, distilled_drop=drop)
+    student.vision.load_state_dict(trained, strict=False)
+    return replace(student, source=f"{backbone.source}, with the tokenizer {path.name}", distilled_drop=drop)

@@ -1,12 +1,14 @@
 """Finds the weights that a backbone's name refers to, and decides which P-encoder they support."""
 
+import math
 import os
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from rvit_deploy.bundle import PEncoder, ReductionOptions
+from rvit_deploy.bundle import PEncoder, ReductionOptions, from_json
 from rvit_deploy.errors import DownloadError, ExportError, OptionError, mention
 from rvit_deploy.model import distilled
 from rvit_deploy.model.authors import read_authors_checkpoint
@@ -60,8 +62,7 @@ def load_backbone(
             f"Pass as {mention('checkpoint')} the file of: rvit-deploy distill VIDEOS --reduction {kind} ...",
         )
     plain = load_plain()
-    chosen = plain.vision.config.choose_reduction(options)
-    return distilled.with_tokenizer(plain, chosen, distilled.untrained_weights(plain, chosen, 0))
+    return distilled.with_tokenizer(plain, plain.vision.config.choose_reduction(options))
 
 
 def _load_whole(
@@ -134,14 +135,25 @@ def _in_repository(repository: Repository) -> _Source:
             family = family_of(name, config["model_type"])
             blueprint = family.read_blueprint(repository, config)
             read_weights = partial(family.read_weights, repository, config, blueprint)
-            return _Source(blueprint, read_weights, is_open_clip=False)
-        if not (config := repository.read_json("open_clip_config.json")):
+        elif own := repository.read_json("open_clip_config.json"):
+            blueprint = from_open_clip.read_blueprint(name, own["model_cfg"], own.get("preprocess_cfg", {}))
+            read_weights = partial(_read_open_clip, repository, blueprint, name)
+        else:
             raise ExportError(f"{name} is not a transformers or an open_clip model: it names no model_type.")
-        blueprint = from_open_clip.read_blueprint(name, config["model_cfg"], config.get("preprocess_cfg", {}))
+        _validate(blueprint)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ExportError(f"The configuration of {name} is not valid: {cause}.") from error
-    return _Source(blueprint, partial(_read_open_clip, repository, blueprint, name))
+    return _Source(blueprint, read_weights, is_open_clip="model_type" not in config)
+
+
+def _validate(blueprint: Blueprint) -> None:
+    for tower in filter(None, (blueprint.vision, blueprint.text)):
+        from_json(asdict(tower), type(tower))  # whatever a manifest's reader would refuse
+        if tower.width % tower.heads:
+            raise ValueError(f"a width of {tower.width} does not divide into {tower.heads} heads")
+    if not all(map(math.isfinite, blueprint.mean + blueprint.std)) or min(blueprint.std) <= 0:
+        raise ValueError(f"the pixel mean is {blueprint.mean} and the deviation {blueprint.std}")
 
 
 def _in_open_clip(name: str) -> _Source:

@@ -2,10 +2,11 @@
 
 from typing import cast
 
+import numpy as np
 import torch
 from torch import nn
 
-from rvit_deploy.bundle import Bundle, Role, read_weight_file
+from rvit_deploy.bundle import Bundle, Role, read_extents
 from rvit_deploy.model.backbone import Tower, build_tower
 from rvit_deploy.model.towers import TextTower, ViT
 
@@ -17,8 +18,12 @@ _ALWAYS_FP32 = ("patch_embedding.", "resizer.", "post_norm.", "projection.")
 
 def rebuild_tower(bundle: Bundle, role: Role, precision: str) -> nn.Module:
     """The torch module that matches a graph, on the CPU. Move it with `.to(device)`; never cast it."""
-    arrays = read_weight_file(bundle.verified(bundle.graph(role, precision).weights))
-    weights = {name: torch.tensor(array) for name, array in arrays.items()}
+    path = bundle.verified(bundle.graph(role, precision).weights)
+    data = np.memmap(path, np.uint8, "r")
+    weights = {
+        name: torch.tensor(np.ndarray(extent.shape, extent.dtype, data, extent.offset))
+        for name, extent in read_extents(path).items()
+    }
     if role == "text":
         return build_tower(TextTower, bundle.manifest.text, weights)
     return build_tower(ViT, bundle.manifest.vision, weights)

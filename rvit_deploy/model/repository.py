@@ -10,6 +10,8 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, Repositor
 
 from rvit_deploy.errors import DownloadError, ExportError
 
+Settings = dict[str, Any]  # a JSON object
+
 _PROBE_SECONDS = 5
 _REMEDY = "Check the name and the network, or give a folder with the model's files."
 
@@ -49,7 +51,7 @@ class Repository:
             raise DownloadError(f"Cannot fetch {self.name}: the hub does not serve its {files[0]}. {_REMEDY}")
         raise ExportError(f"{self.name} has no {' or '.join(files)}.")
 
-    def read_json(self, *files: str, required: bool = False) -> dict[str, Any]:
+    def read_json(self, *files: str, required: bool = False) -> Settings:
         """The JSON object in one of the alternative `files`, or an empty one if there is no such file."""
         if not (path := self.get(*files) if required else self.find(*files)):
             return {}

@@ -13,6 +13,7 @@ from rvit_deploy.errors import ExportError
 from rvit_deploy.model.backbone import RawWeights, Weights
 
 Names = dict[str, str]  # from a pattern of their tensors' names to ours
+Layout = tuple[str, Names]  # a tower's prefix and names
 # What DistributedDataParallel and torch.compile put before each name.
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
 
@@ -55,20 +56,16 @@ def tensors_of(content: object, path: Path) -> Weights:
     return {_WRAPPERS.sub("", str(name)): tensor.detach() for name, tensor in tensors.items()}
 
 
-def under(prefix: str, names: Names) -> Names:
-    return {prefix + theirs: ours for theirs, ours in names.items()}
-
-
 def in_blocks(pattern: str, names: Names) -> Names:
     """Expand one block's names to every numbered block under `pattern`."""
     return {rf"{pattern}\.(\d+)\.{theirs}": rf"blocks.\1.{ours}" for theirs, ours in names.items()}
 
 
-def take(source: Weights, names: Names) -> Weights:
-    """Move out of `source` each tensor whose name is a pattern of `names`, and perhaps a suffix."""
+def take(source: Weights, prefix: str, names: Names) -> Weights:
+    """Move out of `source` each tensor whose name is `prefix`, a pattern of `names`, and perhaps a suffix."""
     taken = {}
     for pattern, ours in names.items():
-        matcher = re.compile(rf"{pattern}(?P<suffix>[._]weight|[._]bias|)")
+        matcher = re.compile(rf"{prefix}{pattern}(?P<suffix>[._]weight|[._]bias|)")
         for name in list(source):
             if match := matcher.fullmatch(name):
                 taken[match.expand(ours) + match["suffix"].replace("_", ".")] = source.pop(name)
@@ -79,9 +76,9 @@ def take(source: Weights, names: Names) -> Weights:
     return taken
 
 
-def take_towers(state: Weights, origin: str, vision: Names, text: Names, *, ignored: str) -> RawWeights:
+def take_towers(state: Weights, origin: str, vision: Layout, text: Layout, *, ignored: str) -> RawWeights:
     """Move both towers out of `state`. What stays there must match `ignored`."""
-    raw = RawWeights(vision=take(state, vision), text=take(state, text), logit_scale=state.get("logit_scale"))
+    raw = RawWeights(take(state, *vision), take(state, *text), logit_scale=state.get("logit_scale"))
     require(raw.vision, "patch_embedding.weight", origin)
     refuse_leftovers(state, ignored, origin)
     return raw

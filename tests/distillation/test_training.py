@@ -63,7 +63,7 @@ def test_the_first_ce_loss_is_that_of_open_clips_features_and_temperature(distil
     result = distill(*flags.split(), "--captions", tmp_path / "c.jsonl")
 
     plain = load_backbone(folder)
-    student = distilled.with_tokenizer(plain, Reduction(), distilled.untrained_weights(plain, Reduction(), 0))
+    student = distilled.with_tokenizer(plain, Reduction())
     texts = clip.encode_text(open_clip.tokenize(sorted(set(names.values()))), normalize=True)
     losses = []
     for name in names:
@@ -188,7 +188,7 @@ def test_an_epoch_sees_each_clip_once_with_its_share_of_p_frames(videos, tmp_pat
     settings = {"train_interleave": 5, "fps": 3, "batch_size": 3, "hold_out": 0, "fit": "crop"}
     recipe = make_recipe(recipe="paper", sampling=sampling, **settings)
     found = corpus.find_videos([str(videos)], recipe)
-    training = corpus.gather(found, None, store.Store(tmp_path, teacher, 1), recipe).training
+    training, *_ = corpus.gather(found, None, store.Store(tmp_path, teacher, 1), recipe)
     source = batches.Batches(training, recipe, teacher.vision, 10)
     passes = [frames for step in range(source.per_epoch) for frames in source.at(step).passes]
     by_clip = Counter(tuple(row.tolist()) for frames in passes for row in frames.i_features)

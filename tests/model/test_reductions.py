@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from rvit_deploy import Encoder, Features
 from rvit_deploy.bundle import MANIFEST, Bundle, Manifest, Reduction
-from rvit_deploy.model.distilled import untrained_weights, with_tokenizer
+from rvit_deploy.model.distilled import with_tokenizer
 from rvit_deploy.model.load import load_backbone, read_blueprint
 from rvit_deploy.model.rebuild import rebuild_vision
 from rvit_deploy.model.reductions import Merger
@@ -39,11 +39,12 @@ def normalised(frames):
 
 def trained(backbone, reduction):
     """Large enough that the I-feature and the LoRA both count."""
-    weights = untrained_weights(backbone, reduction, 0)
+    student = with_tokenizer(backbone, reduction)
+    weights = student.vision.state_dict()
     weights["residual_tokenizer.0.weight"] *= 5
     if reduction.lora_rank:
         weights["resizer.lora.1.weight"].normal_(generator=torch.Generator().manual_seed(0))
-    return with_tokenizer(backbone, reduction, weights)
+    return student
 
 
 def p_features(vit, i_frames, p_frames):

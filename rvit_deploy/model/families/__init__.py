@@ -6,20 +6,18 @@ from typing import Any, Protocol
 from rvit_deploy.errors import ExportError
 from rvit_deploy.model.backbone import Blueprint, RawWeights
 from rvit_deploy.model.families import clip, siglip, vit
-from rvit_deploy.model.repository import Repository
+from rvit_deploy.model.repository import Repository, Settings
 from rvit_deploy.model.tensors import unsupported
 
 
 class Family(Protocol):
     """A module that reads one kind of `transformers` model, given its files and its `config.json`."""
 
-    def read_blueprint(self, repository: Repository, config: Mapping[str, Any]) -> Blueprint:
+    def read_blueprint(self, repository: Repository, config: Settings) -> Blueprint:
         """The model's shape and preprocessing. It fetches no weights, so a refusal is quick."""
 
-    def read_weights(
-        self, repository: Repository, config: Mapping[str, Any], blueprint: Blueprint
-    ) -> RawWeights:
-        """Its tensors, under our modules' names."""
+    def read_weights(self, repository: Repository, config: Settings, blueprint: Blueprint) -> RawWeights:
+        """Its tensors our modules' names."""
 
 
 # By `model_type`. SigLIP 2's fixed-resolution models are of the type `siglip` too.

@@ -1,20 +1,15 @@
 """CLIP, as `transformers` stores it."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from rvit_deploy.bundle import TextConfig, VisionConfig
 from rvit_deploy.model.backbone import CLIP_MEAN, CLIP_STD, Blueprint, RawWeights
 from rvit_deploy.model.families import hugging_face as hf
-from rvit_deploy.model.repository import Repository
-from rvit_deploy.model.tensors import take_towers, under, unsupported
+from rvit_deploy.model.repository import Repository, Settings
+from rvit_deploy.model.tensors import take_towers, unsupported
 from rvit_deploy.text.vocabulary import VOCABULARY_SIZE, is_clip_vocabulary
 
-_TOWER = hf.BASE_SIZE | {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "vision_config": _TOWER | {"image_size": 224, "patch_size": 32},
-    "text_config": _TOWER | {"hidden_size": 512, "num_attention_heads": 8, "intermediate_size": 2048},
-}
+_TOWER: Settings = hf.BASE_SIZE | {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
+_USUAL_VISION = _TOWER | {"image_size": 224, "patch_size": 32}
+_USUAL_TEXT = _TOWER | {"hidden_size": 512, "num_attention_heads": 8, "intermediate_size": 2048}
 _VISION = hf.VISION_NAMES | {
     "embeddings.class_embedding": "class_token",
     "pre_layrnorm": "pre_norm",  # sic
@@ -24,11 +19,10 @@ _VISION = hf.VISION_NAMES | {
 _TEXT = hf.TEXT_NAMES | {"text_projection": "projection"}
 
 
-def read_blueprint(repository: Repository, config: Mapping[str, Any]) -> Blueprint:
+def read_blueprint(repository: Repository, config: Settings) -> Blueprint:
     name, size = repository.name, config.get("projection_dim", 512)
-    vision, text = (
-        usual | (config.get(f"{key}_dict") or config.get(key) or {}) for key, usual in _DEFAULTS.items()
-    )
+    vision = _USUAL_VISION | (config.get("vision_config_dict") or config.get("vision_config") or {})
+    text = _USUAL_TEXT | (config.get("text_config_dict") or config.get("text_config") or {})
     _check_vocabulary(repository, text)
     return Blueprint(
         vision=VisionConfig(**hf.vision_fields(name, vision, size), pre_norm=True, projection=True),
@@ -41,13 +35,13 @@ def read_blueprint(repository: Repository, config: Mapping[str, Any]) -> Bluepri
     )
 
 
-def read_weights(repository: Repository, config: Mapping[str, Any], blueprint: Blueprint) -> RawWeights:
-    vision, text = under(r"(?:vision_model\.)?", _VISION), under(r"(?:text_model\.)?", _TEXT)
+def read_weights(repository: Repository, config: Settings, blueprint: Blueprint) -> RawWeights:
+    vision, text = (r"(?:vision_model\.)?", _VISION), (r"(?:text_model\.)?", _TEXT)
     ignored = r"logit_scale|.*position_ids|classifier\..*"
     return take_towers(hf.read_state(repository), repository.name, vision, text, ignored=ignored)
 
 
-def _check_vocabulary(repository: Repository, text: Mapping[str, Any]) -> None:
+def _check_vocabulary(repository: Repository, text: Settings) -> None:
     vocabulary = repository.read_json("vocab.json", "tokenizer.json")
     if isinstance(vocabulary.get("model"), dict):  # in vocab.json, "model" is a token
         vocabulary = vocabulary["model"].get("vocab")

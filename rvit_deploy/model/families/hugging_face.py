@@ -1,12 +1,11 @@
 """What the `transformers` families share: tower settings, image processors and weight files."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from rvit_deploy.bundle import Activation
 from rvit_deploy.errors import ExportError
 from rvit_deploy.model.backbone import Weights, per_channel
-from rvit_deploy.model.repository import Repository
+from rvit_deploy.model.repository import Repository, Settings
 from rvit_deploy.model.tensors import in_blocks, read_tensors, unsupported
 from rvit_deploy.utils import logger
 
@@ -51,7 +50,7 @@ TEXT_NAMES = _BLOCKS | {
 }
 
 
-def transformer_fields(name: str, tower: Mapping[str, Any], feature_size: int) -> dict[str, Any]:
+def transformer_fields(name: str, tower: Settings, feature_size: int) -> Settings:
     """The fields of a TransformerConfig."""
     if tower.get("use_swiglu_ffn"):
         raise unsupported(name, "has a SwiGLU MLP (use_swiglu_ffn)")
@@ -68,7 +67,7 @@ def transformer_fields(name: str, tower: Mapping[str, Any], feature_size: int) -
     }
 
 
-def vision_fields(name: str, tower: Mapping[str, Any], feature_size: int) -> dict[str, Any]:
+def vision_fields(name: str, tower: Settings, feature_size: int) -> Settings:
     """The fields of `transformer_fields`, with `image_size` and `patch_size`."""
     size, patch = (
         side[0] if isinstance(side, list) and len(set(side)) == 1 else side
@@ -83,13 +82,13 @@ def vision_fields(name: str, tower: Mapping[str, Any], feature_size: int) -> dic
     return transformer_fields(name, tower, feature_size) | {"image_size": size, "patch_size": patch}
 
 
-def read_image_processor(repository: Repository) -> dict[str, Any]:
+def read_image_processor(repository: Repository) -> Settings:
     settings = repository.read_json("preprocessor_config.json", "processor_config.json")
     # transformers 5 nests them in the second file.
     return settings.get("image_processor") or repository.read_json("preprocessor_config.json")
 
 
-def normalisation(name: str, processor: Mapping[str, Any], mean: Any, std: Any) -> dict[str, Any]:
+def normalisation(name: str, processor: Settings, mean: Any, std: Any) -> Settings:
     """A Blueprint's `mean` and `std`, from the image processor, or else the family's usual ones."""
     if not processor:
         logger.warning("%s has no preprocessor_config.json: using its family's usual preprocessing.", name)

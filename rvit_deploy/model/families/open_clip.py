@@ -1,21 +1,12 @@
 """Reads open_clip's configurations and state dicts, and the authors' checkpoints, which extend them."""
 
-from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
 
 from rvit_deploy.bundle import TextConfig, VisionConfig
 from rvit_deploy.errors import ExportError
 from rvit_deploy.model.backbone import CLIP_MEAN, CLIP_STD, Blueprint, RawWeights, Weights, per_channel
-from rvit_deploy.model.tensors import (
-    in_blocks,
-    refuse_leftovers,
-    require,
-    take,
-    take_towers,
-    under,
-    unsupported,
-)
+from rvit_deploy.model.repository import Settings
+from rvit_deploy.model.tensors import in_blocks, refuse_leftovers, require, take, take_towers, unsupported
 from rvit_deploy.options import Fit
 from rvit_deploy.text.vocabulary import VOCABULARY_SIZE
 
@@ -57,7 +48,7 @@ _TOKENIZERS = ("projection_residual_feature", "proj_head")
 _IGNORED = r"logit_(scale|bias)|(text\.)?attn_mask|input_resolution|context_length|vocab_size"
 
 
-def read_blueprint(name: str, model: Mapping[str, Any], preprocess: Mapping[str, Any]) -> Blueprint:
+def read_blueprint(name: str, model: Settings, preprocess: Settings) -> Blueprint:
     from open_clip import CLIPTextCfg, CLIPVisionCfg
 
     odd = [key for key in model if key not in _MODEL_SETTINGS]
@@ -77,7 +68,7 @@ def read_blueprint(name: str, model: Mapping[str, Any], preprocess: Mapping[str,
         raise unsupported(name, f"has {', '.join(odd[:3])}", accepted)
     is_quick = model.get("quick_gelu") or preprocess.get("quick_gelu")
 
-    def shared(tower: Mapping[str, Any]) -> dict[str, Any]:
+    def shared(tower: Settings) -> Settings:
         return {
             "width": tower["width"],
             "layers": tower["layers"],
@@ -112,18 +103,16 @@ def read_blueprint(name: str, model: Mapping[str, Any], preprocess: Mapping[str,
 def read_weights(blueprint: Blueprint, state: Weights, origin: str) -> RawWeights:
     """Move the tensors out of a state dict, with the residual tokenizer if it has one."""
     # The authors' files hold the tokenizer twice, as a Sequential with a ReLU at each odd index.
-    copies = [take(state, {rf"visual\.{name}\.(\d+)": r"\1"}) for name in _TOKENIZERS]
-    vision, text = under(r"visual\.", _VISION), under(r"(?:text\.)?", _TEXT)
-    raw = take_towers(state, origin, vision, text, ignored=_IGNORED)
+    copies = [take(state, rf"visual\.{name}\.", {r"(\d+)": r"\1"}) for name in _TOKENIZERS]
+    raw = take_towers(state, origin, (r"visual\.", _VISION), (r"(?:text\.)?", _TEXT), ignored=_IGNORED)
     for tower in (raw.vision, raw.text):
         tower["projection.weight"] = require(tower, "projection.weight", origin).transpose(0, -1)
 
     tokenizer, name = copies[0] or copies[1], f"The residual tokenizer of {origin}"
-    while f"{2 * (depth := len(raw.residual_widths))}.weight" in tokenizer:
-        require(tokenizer, f"{2 * depth}.bias", name)
-        for kind in ("weight", "bias"):
-            raw.vision[f"residual_tokenizer.{depth}.{kind}"] = tokenizer.pop(f"{2 * depth}.{kind}")
-        raw.residual_widths += (len(raw.vision[f"residual_tokenizer.{depth}.weight"]),)
+    layers = {str(2 * depth): f"residual_tokenizer.{depth}" for depth in range(len(tokenizer))}
+    renamed = take(tokenizer, "", layers)
+    raw.vision |= renamed
+    raw.residual_widths = tuple(len(tensor) for key, tensor in renamed.items() if key.endswith("weight"))
     refuse_leftovers(tokenizer, "", name)
     if raw.residual_widths and raw.residual_widths[-1] != blueprint.vision.width:
         raise ExportError(

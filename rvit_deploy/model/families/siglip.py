@@ -3,21 +3,17 @@
 import json
 import re
 import string
-from collections.abc import Mapping
 from functools import cache, partial
-from typing import Any
 
 from rvit_deploy.bundle import ResizeFilter, TextConfig, TokenizerConfig, VisionConfig
 from rvit_deploy.model.backbone import Blueprint, RawWeights
 from rvit_deploy.model.families import hugging_face as hf
-from rvit_deploy.model.repository import Repository
-from rvit_deploy.model.tensors import take_towers, under, unsupported
+from rvit_deploy.model.repository import Repository, Settings
+from rvit_deploy.model.tensors import take_towers, unsupported
 
-_TOWER = hf.BASE_SIZE | {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "vision_config": _TOWER | {"image_size": 224, "patch_size": 16, "vision_use_head": True},
-    "text_config": _TOWER | {"vocab_size": 32000, "max_position_embeddings": 64},
-}
+_TOWER: Settings = hf.BASE_SIZE | {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
+_USUAL_VISION = _TOWER | {"image_size": 224, "patch_size": 16, "vision_use_head": True}
+_USUAL_TEXT = _TOWER | {"vocab_size": 32000, "max_position_embeddings": 64}
 _PILLOW_FILTERS: dict[int, ResizeFilter] = {2: "bilinear", 3: "bicubic"}
 _POOL = {
     "post_layernorm": "norm1",
@@ -30,9 +26,10 @@ _POOL = {
 }
 
 
-def read_blueprint(repository: Repository, config: Mapping[str, Any]) -> Blueprint:
+def read_blueprint(repository: Repository, config: Settings) -> Blueprint:
     name = repository.name
-    vision, text = (usual | (config.get(key) or {}) for key, usual in _DEFAULTS.items())
+    vision = _USUAL_VISION | (config.get("vision_config") or {})
+    text = _USUAL_TEXT | (config.get("text_config") or {})
     size, processor = vision["hidden_size"], hf.read_image_processor(repository)
     if not vision["vision_use_head"]:
         raise unsupported(name, "has no pooling head (vision_use_head)")
@@ -69,15 +66,15 @@ def read_blueprint(repository: Repository, config: Mapping[str, Any]) -> Bluepri
     )
 
 
-def read_weights(repository: Repository, config: Mapping[str, Any], blueprint: Blueprint) -> RawWeights:
+def read_weights(repository: Repository, config: Settings, blueprint: Blueprint) -> RawWeights:
     pool = {theirs: f"blocks.{blueprint.vision.layers}.{ours}" for theirs, ours in _POOL.items()}
-    vision = under(r"vision_model\.", hf.VISION_NAMES | pool)
-    text = under(r"text_model\.", hf.TEXT_NAMES | {"head": "projection"})
+    vision = (r"vision_model\.", hf.VISION_NAMES | pool)
+    text = (r"text_model\.", hf.TEXT_NAMES | {"head": "projection"})
     ignored = r"logit_(scale|bias)|.*position_ids"
     return take_towers(hf.read_state(repository), repository.name, vision, text, ignored=ignored)
 
 
-def _content(token: str | Mapping[str, str]) -> str:
+def _content(token: str | Settings) -> str:
     return token if isinstance(token, str) else token["content"]
 
 

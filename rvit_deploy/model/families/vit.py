@@ -1,20 +1,17 @@
 """ViT and DINOv2, which have no text tower. A ViT classifier's labels serve as queries."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 
 from rvit_deploy.bundle import VisionConfig
 from rvit_deploy.model.backbone import Blueprint, RawWeights
 from rvit_deploy.model.families import hugging_face as hf
-from rvit_deploy.model.repository import Repository
-from rvit_deploy.model.tensors import in_blocks, require, take_towers, under
+from rvit_deploy.model.repository import Repository, Settings
+from rvit_deploy.model.tensors import in_blocks, require, take_towers
 from rvit_deploy.utils import logger
 
 _PIXELS = {"vit": (0.5, 0.5), "dinov2": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
 _TOWER = hf.BASE_SIZE | {"hidden_act": "gelu"}
-_DEFAULTS: dict[str, dict[str, Any]] = {
+_DEFAULTS: dict[str, Settings] = {
     "vit": _TOWER | {"layer_norm_eps": 1e-12, "image_size": 224, "patch_size": 16},
     "dinov2": _TOWER | {"layer_norm_eps": 1e-6, "patch_size": 14, "mlp_ratio": 4},
 }
@@ -41,7 +38,7 @@ _NAMES = in_blocks(
 }
 
 
-def read_blueprint(repository: Repository, config: Mapping[str, Any]) -> Blueprint:
+def read_blueprint(repository: Repository, config: Settings) -> Blueprint:
     name, family = repository.name, config["model_type"]
     vision = _DEFAULTS[family] | dict(config)
     if family == "dinov2":
@@ -59,10 +56,10 @@ def read_blueprint(repository: Repository, config: Mapping[str, Any]) -> Bluepri
     )
 
 
-def read_weights(repository: Repository, config: Mapping[str, Any], blueprint: Blueprint) -> RawWeights:
+def read_weights(repository: Repository, config: Settings, blueprint: Blueprint) -> RawWeights:
     state = hf.read_state(repository)
     ignored = r".*(position_ids|mask_token)|(.*\.)?(pooler|classifier)\..*"
-    raw = take_towers(state, repository.name, under(r"(?:vit\.|dinov2\.)?", _NAMES), {}, ignored=ignored)
+    raw = take_towers(state, repository.name, (r"(?:vit\.|dinov2\.)?", _NAMES), ("", {}), ignored=ignored)
     for name, tensor in list(raw.vision.items()):
         if not config.get("qkv_bias", True) and name.endswith(("query.weight", "key.weight", "value.weight")):
             raw.vision[name.removesuffix("weight") + "bias"] = torch.zeros(len(tensor))

@@ -135,12 +135,11 @@ def test_cached_equals_the_reference_on_changing_frames(model, encoder):
     "reduction", [Reduction(), Reduction(kind="merge"), Reduction(kind="resize", resize_pixels=SEEN)], ids=str
 )
 def test_residual_equals_the_reference(model, backbone, reduction):
-    weights = distilled.untrained_weights(backbone, reduction, 0)
-    vit, tower = distilled.with_tokenizer(backbone, reduction, weights).vision, model.vision_model
+    vit, tower = distilled.with_tokenizer(backbone, reduction).vision, model.vision_model
     first, second = frames(2)
     positions = torch.tensor([63, 0, 9, 30]) if reduction.kind == "drop" else torch.arange(PATCHES)
     i_feature = torch.nn.functional.normalize(full(model, first[None]))
-    token = torch.nn.functional.linear(i_feature, *weights.values())
+    token = torch.nn.functional.linear(i_feature, *distilled.trained_weights(vit).values())
     x = tower.encoder(torch.cat([token, tokens(model, second)[positions]])[None]).last_hidden_state
     ours = vit.p_residual(cut(second)[positions][None], positions[None], i_feature)
     assert_same(ours, tower.head(tower.post_layernorm(x)))
