@@ -31,8 +31,12 @@ class ReductionOptions(TypedDict, total=False):
 
     reduction: Annotated[ReductionKind | None, Option("How a P-frame gets fewer tokens. By default drop.")]
     drop: Annotated[DropShare | None, Option(f"Under drop: the share of patches. By default {DEFAULT_DROP}.")]
-    merge_tokens: Annotated[NonNegativeInt | None, Option("Under merge: how many a layer. By default 20%.")]
-    resize_pixels: Annotated[NonNegativeInt | None, Option("Under resize: the side. By default about 3/7.")]
+    merge_tokens: Annotated[
+        NonNegativeInt | None, Option("Under merge: how many each layer merges. By default 40 of 196.")
+    ]
+    resize_pixels: Annotated[
+        NonNegativeInt | None, Option("Under resize: a P-frame's side. By default about 96 of 224.")
+    ]
 
 
 def check_reduction(options: Mapping[str, Any]) -> None:
