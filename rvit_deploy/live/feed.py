@@ -4,22 +4,20 @@ import math
 import threading
 import time
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
+from rvit_deploy.options import LiveOptions
 from rvit_deploy.runtime import Pipeline, Settings, log_warnings, why_no_motion
-from rvit_deploy.utils import ClosableQueue
+from rvit_deploy.utils import POLL_SECONDS, ClosableQueue
 from rvit_deploy.video import Sample, Source, describe_source_file, source_name
 
-# Stopping only sets a flag, so that a signal handler may do it. Every wait looks at the flag this often.
-POLL_SECONDS = 0.1
 # A thread that waits in FFmpeg cannot be woken. It is left to end at its timeout, or with its pipe.
 JOIN_SECONDS = 1.0
 _READ_AHEAD = 32
 
 
-@dataclass(frozen=True)
-class Arrival:
+class Arrival(NamedTuple):
     """A sample, with the `time.monotonic` at which its frame arrived and at which it was queued."""
 
     sample: Sample
@@ -30,35 +28,39 @@ class Arrival:
 class Feed(ABC):
     """The base of the reader threads.
 
-    `without_motion` is set before the first sample, and `error` and `end_seconds` before `ended`.
+    `without_motion` is set before the first sample, and `error` and `end_seconds` before `ended`. Stopping
+    only sets a flag, so that a signal handler may do it. Every wait looks at the flag each POLL_SECONDS.
     """
 
-    def __init__(
-        self, pipeline: Pipeline, source: Source, settings: Settings, limit: float = math.inf
-    ) -> None:
-        self.queue = ClosableQueue[Arrival](limit)
-        self._pipeline, self._source, self._settings = pipeline, source, settings
-        self.name = source_name(source)
+    is_live: ClassVar[bool]
+
+    def __init__(self, pipeline: Pipeline, source: Source, settings: Settings, options: LiveOptions) -> None:
+        self.pipeline, self._source, self.settings = pipeline, source, settings
+        self.name, self.max_delay_seconds = source_name(source), options["max_delay_seconds"]
+        self.queue = ClosableQueue[Arrival](math.inf if self.is_live else _READ_AHEAD)
         self.without_motion: str | None = None
         self.error: BaseException | None = None
         self.end_seconds: float | None = None
         self.stopping = self.ended = self.interrupted = False
         self.news = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="rvit-feed", daemon=True)
-
-    def start(self) -> None:
-        self._thread.start()
+        self.thread = threading.Thread(target=self._run, name="rvit-feed", daemon=True)
 
     def close(self) -> None:
         self.stopping = True
         self.queue.close()
         self.queue.take()
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join(JOIN_SECONDS)
+        if self.thread.is_alive() and self.thread is not threading.current_thread():
+            self.thread.join(JOIN_SECONDS)
 
     @property
-    def is_empty(self) -> bool:
-        return not self.queue.items
+    def is_over(self) -> bool:
+        # A live feed soon ends once it is stopped. Any other may be waiting for its pipe.
+        return self.ended or (self.stopping and not self.is_live)
+
+    def wait_for_news(self) -> None:
+        self.news.wait(POLL_SECONDS)
+        self.news.clear()
+        self.pipeline.batcher.check_open()
 
     @abstractmethod
     def describe(self) -> tuple[dict[str, Any], list[str]]:
@@ -80,18 +82,17 @@ class Feed(ABC):
 class FileFeed(Feed):
     """Reads the same samples as `encode`. It drops none: reading blocks while the queue is full."""
 
-    def __init__(self, pipeline: Pipeline, source: Source, settings: Settings) -> None:
-        super().__init__(pipeline, source, settings, _READ_AHEAD)
-        self._metadata: dict[str, Any] = {}
-        self._warnings: list[str] = []
+    is_live = False
+    _metadata: Mapping[str, Any] = {}
+    _warnings: Sequence[str] = ()
 
     def describe(self) -> tuple[dict[str, Any], list[str]]:
-        return self._metadata, list(self._warnings)
+        return dict(self._metadata), list(self._warnings)
 
     def _read(self) -> None:
         source_file = describe_source_file(self._source)
-        with self._pipeline.open_video(self._source, self._settings) as video:
-            self.without_motion = why_no_motion(video.has_motion, video.codec, self._settings)
+        with self.pipeline.open_video(self._source, self.settings) as video:
+            self.without_motion = why_no_motion(video.has_motion, video.codec, self.settings)
             for sample in video:
                 self._metadata = self._metadata or {"source_file": source_file, "video": dict(video.details)}
                 self._warnings = list(video.warnings)

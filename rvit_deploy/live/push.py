@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rvit_deploy.errors import OptionError
+from rvit_deploy.errors import OptionError, mention
 from rvit_deploy.features import GAP_STEPS, Features
 from rvit_deploy.runtime import DECODED_FRAME, FRAMES, Pipeline, Settings
 from rvit_deploy.utils import Floats, Pixels, check_number, logger, utc_text
@@ -144,9 +144,8 @@ class FramePicker:
         if self._seen is None:
             return True
         if seconds <= self._seen:
-            raise OptionError(
-                f"time_seconds is {seconds!r}, after a frame at {self._seen!r}. Times must rise."
-            )
+            cause = f"{mention('time_seconds')} is {seconds!r}, after a frame at {self._seen!r}."
+            raise OptionError(cause, "Times must rise.")
         interval = seconds - self._seen
         next_is_too_late = seconds + interval - self._kept > 0.95 * GAP_STEPS * self._step
         return seconds + interval / 2 >= self._due or next_is_too_late
@@ -181,9 +180,7 @@ def _per_patch(motion: ArrayLike, shape: Shape, options: VideoOptions, size: int
         summed: Floats = np.add.reduceat(axis.patch_shares(size, grid, 1, pixels), firsts, axis=1)
         return summed
 
-    down, across = (
-        shares(layout.y, shape.height, cells.shape[0]),
-        shares(layout.x, shape.width, cells.shape[1]),
-    )
+    down = shares(layout.y, shape.height, cells.shape[0])
+    across = shares(layout.x, shape.width, cells.shape[1])
     patches: Floats = np.einsum("ic,jc->ij", np.einsum("ir,rc->ic", down, cells), across)
     return patches

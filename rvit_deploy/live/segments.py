@@ -51,10 +51,8 @@ def into_segments(parts: Iterable[Features | None], seconds: float) -> Iterator[
 
 def _numbers(part: Features, seconds: float, later: float = 0) -> Array:
     """The segment number of each row, or of the time `later` seconds after it."""
-    numbers: Array = np.floor(
-        (part.times_seconds + later - part.metadata["settings"]["start"]) / seconds + 1e-6
-    )
-    return numbers
+    start: float = part.metadata["settings"]["start"]
+    return np.floor((part.times_seconds + later - start) / seconds + 1e-6)
 
 
 def _split(part: Features, numbers: Array) -> Iterator[Features]:

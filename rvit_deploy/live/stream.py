@@ -3,13 +3,13 @@
 import math
 import time
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import AbstractContextManager, closing
 
 from rvit_deploy.errors import RvitError, VideoError
 from rvit_deploy.features import Features
 from rvit_deploy.live.camera import CameraFeed
-from rvit_deploy.live.feed import POLL_SECONDS, Feed, FileFeed
+from rvit_deploy.live.feed import Feed, FileFeed
 from rvit_deploy.options import LiveOptions, with_defaults
 from rvit_deploy.runtime import Pipeline, RowCollector, Settings
 from rvit_deploy.video import Source, Still, is_camera
@@ -33,17 +33,10 @@ class Stream(Iterator[Features], AbstractContextManager["Stream"]):
         self, pipeline: Pipeline, source: Source, settings: Settings, options: Mapping[str, object]
     ) -> None:
         live = with_defaults(LiveOptions, options)
-        delay, timeout = live["max_delay_seconds"], live["timeout_seconds"]
-        self._feed: Feed
-        if is_live(source, live["live"]):
-            self._feed = CameraFeed(
-                pipeline, source, settings, max_delay_seconds=delay, timeout_seconds=timeout
-            )
-        else:
-            self._feed = FileFeed(pipeline, source, settings)
+        kind = CameraFeed if is_live(source, live["live"]) else FileFeed
+        self._feed, self._stills = kind(pipeline, source, settings, live), deque[Still]()
         # It does not refer to this object, so leaving a `for` loop closes it at once.
-        collector = _Collector(pipeline, self._feed, settings, delay)
-        self._events, self._stills = collector.events(), collector.stills
+        self._events = _run(self._feed, self._stills)
 
     def __next__(self) -> Features:
         """Wait for the next rows.
@@ -86,85 +79,66 @@ def take_stills(stream: Stream, rows: int) -> list[Still]:
     return [stream._stills.popleft() for _ in range(rows)]
 
 
-class _Collector:
-    def __init__(self, pipeline: Pipeline, feed: Feed, settings: Settings, max_delay_seconds: float) -> None:
-        self._pipeline, self._feed, self._settings, self._delay = pipeline, feed, settings, max_delay_seconds
-        self._live = isinstance(feed, CameraFeed)
-        self._warnings: list[str] = []
-        self.stills: deque[Still] = deque()
+def _run(feed: Feed, stills: deque[Still]) -> Generator[Features | None, None, None]:
+    feed.pipeline.batcher.check_open()
+    with closing(feed):
+        feed.pipeline.warm_up(feed.settings)
+        feed.thread.start()
+        while not (feed.queue.items or feed.is_over):
+            feed.wait_for_news()
+        if feed.queue.items:
+            yield from _encode(feed, stills)
+        elif feed.error is None and not feed.stopping:
+            raise VideoError(f"{feed.name}: It gave no picture between start and end.")
+        feed.describe()  # logs what happened after the last row
+        if feed.error is not None:
+            raise feed.error
 
-    def events(self) -> Generator[Features | None, None, None]:
-        feed = self._feed
-        self._pipeline.batcher.check_open()
-        with closing(feed), ExitStack() as cleanup:
-            self._pipeline.warm_up(self._settings)
-            feed.start()
-            while feed.is_empty and not self._is_over():
-                self._wait()
-            if not feed.is_empty:
-                self._settings, self._warnings = self._pipeline.settle_keep(
-                    self._settings, feed.without_motion
-                )
-                rows = cleanup.enter_context(
-                    self._pipeline.row_collector(
-                        self._settings,
-                        lasting=True,
-                        live=self._live,
-                        on_row=feed.news.set,
-                    )
-                )
-                try:
-                    yield from self._follow(rows)
-                except RvitError:
-                    if rows.ready:
-                        yield self._part(rows, rows.ready)
-                    raise
-                cleanup.close()
-                if rows.ready:
-                    yield self._part(rows, rows.ready, feed.end_seconds)
-            elif feed.error is None and not feed.stopping:
-                raise VideoError(f"{feed.name}: It gave no picture between start and end.")
-            feed.describe()  # logs what happened after the last row
-            if feed.error is not None:
-                raise feed.error
 
-    def _follow(self, rows: RowCollector) -> Iterator[Features | None]:
-        feed, said_outage = self._feed, False
-        # A live stream keeps little in the backend's queue, where it could no longer be dropped.
-        room = math.ceil(self._settings.video.fps * (self._delay + 1)) + 1
-        while True:
-            over, interrupted = self._is_over(), feed.interrupted
-            at_a_pause = over or (interrupted and not said_outage)
-            most = max(0, room - rows.unfinished) if self._live and not at_a_pause else None
-            for each in feed.queue.take(most):
-                if each.sample.still:
-                    self.stills.append(each.sample.still)
-                rows.add(each.sample, within_seconds=each.arrived + self._delay - time.monotonic())
-            if at_a_pause:
-                rows.finish()
-            if over:
-                return
-            rows.collect()
-            # A file tells its duration and damage only at its end, so a row is kept to carry them.
-            count = rows.ready - (not self._live and not rows.unfinished)
-            if count > 0:
-                yield self._part(rows, count)
-            if at_a_pause:
-                yield None
-            said_outage = interrupted
-            if feed.is_empty or (self._live and rows.unfinished >= room):
-                self._wait()
+def _encode(feed: Feed, stills: deque[Still]) -> Iterator[Features | None]:
+    settings, keep_warnings = feed.pipeline.settle_keep(feed.settings, feed.without_motion)
 
-    def _is_over(self) -> bool:
-        # A live feed soon ends once it is stopped. Any other may be waiting for its pipe.
-        return self._feed.ended or (self._feed.stopping and not self._live)
-
-    def _wait(self) -> None:
-        self._feed.news.wait(POLL_SECONDS)
-        self._feed.news.clear()
-        self._pipeline.batcher.check_open()
-
-    def _part(self, rows: RowCollector, count: int, end_seconds: float | None = None) -> Features:
-        about_source, warnings = self._feed.describe()
-        metadata = self._pipeline.metadata(self._feed.name, self._settings, self._warnings + warnings)
+    def part(count: int, end_seconds: float | None = None) -> Features:
+        about_source, warnings = feed.describe()
+        metadata = feed.pipeline.metadata(feed.name, settings, keep_warnings + warnings)
         return rows.take(metadata | about_source, count=count, end_seconds=end_seconds)
+
+    with feed.pipeline.row_collector(settings, lasting=True, live=feed.is_live, on_row=feed.news.set) as rows:
+        try:
+            yield from _follow(feed, rows, stills, part)
+        except RvitError:
+            if rows.ready:
+                yield part(rows.ready)
+            raise
+    if rows.ready:
+        yield part(rows.ready, feed.end_seconds)
+
+
+def _follow(
+    feed: Feed, rows: RowCollector, stills: deque[Still], part: Callable[[int], Features]
+) -> Iterator[Features | None]:
+    delay, outage_is_known = feed.max_delay_seconds, False
+    # A live stream keeps little in the backend's queue, where it could no longer be dropped.
+    room = math.ceil(feed.settings.video.fps * (delay + 1)) + 1
+    while True:
+        over, interrupted = feed.is_over, feed.interrupted
+        at_a_pause = over or (interrupted and not outage_is_known)
+        most = max(0, room - rows.unfinished) if feed.is_live and not at_a_pause else None
+        for each in feed.queue.take(most):
+            if each.sample.still:
+                stills.append(each.sample.still)
+            rows.add(each.sample, within_seconds=each.arrived + delay - time.monotonic())
+        if at_a_pause:
+            rows.finish()
+        if over:
+            return
+        rows.collect()
+        # A file tells its duration and damage only at its end, so a row is kept to carry them.
+        count = rows.ready - (not feed.is_live and not rows.unfinished)
+        if count > 0:
+            yield part(count)
+        if at_a_pause:
+            yield None
+        outage_is_known = interrupted
+        if not feed.queue.items or (feed.is_live and rows.unfinished >= room):
+            feed.wait_for_news()

@@ -1,8 +1,9 @@
 """What the quality schedule remembers of a video: its latest anchors, and the scale of its errors."""
 
-import math
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -12,18 +13,11 @@ from rvit_deploy.schedules.cuts import CutFinder
 from rvit_deploy.schedules.kriging import Kriging
 from rvit_deploy.utils import Array, Floats, Pixels, load_arrays
 
-# With this many frames, a pass has earned its time if it removes the error that each of them is allowed.
-# It is then run although the mean is already good enough, which also tests a scale that may be too low.
-PRICE_FRAMES = 6
-# Each this many frames get a pass at least. A file is planned as many at a time.
-WINDOW_FRAMES = 32
-# How much unspent budget is kept, so that a still night does not buy a day at full cost.
-_SAVINGS_SECONDS = 60
 # How many anchors of the current shot are kept for later frames.
 _KEPT = 8
 # The bundle's scale counts as much as anchors with this much expected error, about half an anchor's.
 _PRIOR_WEIGHT = 0.1
-# An anchor's say in a frame's scale halves over this many frames.
+# An anchor's weight in a frame's scale halves over this many frames.
 _HALF_LIFE = 16
 # Passes stop when the estimate happens to be low, so the real error is about this much larger.
 _MARGIN = 1.2
@@ -37,18 +31,6 @@ _CLEAR_CHANGE, _RESTLESS_SHARE, _RESTLESS_STEPS = 1.0, 0.2, 32
 # share of what the clip's scenes do. It is fitted on the tuning clips of docs/measurements.md.
 _WITHIN_SHOTS = 0.6
 _LEAST_SCALE = 1e-6
-
-
-class Budget:
-    """How many more full passes a mean cost of `share` allows. Forced passes may leave it in debt."""
-
-    def __init__(self, share: float | None, fps: float) -> None:
-        self._share = math.inf if share is None else share
-        self._most_saved = max(1.0, self._share * fps * _SAVINGS_SECONDS)
-        self.passes = 0.0
-
-    def earn(self, frames: int) -> None:
-        self.passes = min(self.passes, self._most_saved) + self._share * frames + 1e-9
 
 
 @dataclass(frozen=True)
@@ -117,8 +99,8 @@ class Anchors:
             return np.full(len(frames), _MARGIN * self._scale)
         found, expected = kriging.cross_validate(self.features)
         indices = np.array([frame.index for frame in frames])
-        say = 0.5 ** (abs(indices[:, None] - indices[kriging.anchors]) / _HALF_LIFE)
-        scales: Array = (say @ found + _PRIOR_WEIGHT * self._scale) / (say @ expected + _PRIOR_WEIGHT)
+        weights = 0.5 ** (abs(indices[:, None] - indices[kriging.anchors]) / _HALF_LIFE)
+        scales: Array = (weights @ found + _PRIOR_WEIGHT * self._scale) / (weights @ expected + _PRIOR_WEIGHT)
         return _MARGIN * scales
 
     def short_events(self, new: list[Frame]) -> list[int]:
@@ -166,7 +148,8 @@ class Anchors:
         last = max(range(len(self.frames)), key=lambda at: self.frames[at].index)
         wanted = np.zeros(len(kriging.errors))
         wanted[kriging.anchors] = [frame.shot == self.frames[last].shot for frame in self.frames]
-        few = kriging.without_anchors()
+        few = copy(kriging)
+        few.clear()
         few.add(kriging.anchors[last])
         while len(few.anchors) < min(_KEPT, wanted.sum()):
             few.add(few.best_anchor(wanted))
@@ -174,6 +157,7 @@ class Anchors:
         self.frames, self._rows = [self.frames[at] for at in kept], [self._rows[at] for at in kept]
 
 
+@lru_cache(maxsize=4)  # each video, and each span after a gap, asks for it
 def read_calibration(bundle: Bundle) -> QualityCalibration:
     """A bundle of format 1 has none, but its reference has the same frames and their features."""
     if bundle.manifest.quality:

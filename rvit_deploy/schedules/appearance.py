@@ -1,10 +1,8 @@
 """Describes a frame by its pixels: an appearance that tells cuts, and a sketch that follows features.
 
 Features ignore exposure and small shifts, and plain pixel differences do not. So a frame is described by
-where it has texture, how much it has, and which colours. The constants were fitted to dinov2-small on the
-tuning clips of docs/measurements.md.
-
-The weights were fitted to SigLIP 2 on the tuning clips of docs/measurements.md.
+where it has texture, how much it has, and which colours. On the tuning clips of docs/measurements.md, the
+appearance's constants were fitted to dinov2-small, and the sketch's to SigLIP 2.
 """
 
 from dataclasses import dataclass

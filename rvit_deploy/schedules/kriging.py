@@ -23,23 +23,17 @@ class Kriging:
     def __init__(self, distances: Array, indices: Array, shots: Array) -> None:
         apart = distances + _DRIFT * np.sqrt(abs(indices[:, None] - indices))
         self._covariance = (_SILL - apart) * (shots[:, None] == shots)
-        self._left = self._covariance.copy()  # what the anchors do not explain
+        self.clear()
+
+    def clear(self) -> None:
+        self._left = self._covariance  # what the anchors do not explain
         self.anchors: list[int] = []
 
     def add(self, anchor: int) -> None:
-        column = self._left[anchor].copy()
-        self._left -= np.outer(column, column / column[anchor])
-        self.anchors.append(anchor)
-
-    def copy(self) -> "Kriging":
-        other = object.__new__(Kriging)
-        other._covariance, other._left, other.anchors = self._covariance, self._left.copy(), [*self.anchors]
-        return other
-
-    def without_anchors(self) -> "Kriging":
-        other = self.copy()
-        other._left, other.anchors = self._covariance.copy(), []
-        return other
+        """It changes no array or list in place, so `copy.copy` gives an independent Kriging."""
+        column = self._left[anchor]
+        self._left = self._left - np.outer(column, column / column[anchor])
+        self.anchors = [*self.anchors, anchor]
 
     @property
     def errors(self) -> Array:
@@ -55,7 +49,8 @@ class Kriging:
 
     def predict(self, frames: Sequence[int], features: Array) -> Array:
         """Unit rows for `frames`, given the anchors' features."""
-        weights = np.linalg.solve(self._of_anchors(), self._covariance[np.ix_(self.anchors, frames)])
+        known = self._covariance[self.anchors]
+        weights = np.linalg.solve(known[:, self.anchors], known[:, frames])
         rows = np.einsum("af,ad->fd", weights.astype(features.dtype), features)
         unit: Array = rows / np.linalg.norm(rows, axis=1, keepdims=True)
         return unit
@@ -65,13 +60,9 @@ class Kriging:
 
         Both are 0 for an anchor that is alone in its shot.
         """
-        inverse = np.linalg.inv(self._of_anchors())
+        inverse = np.linalg.inv(self._covariance[np.ix_(self.anchors, self.anchors)])
         expected = 1 / inverse.diagonal() / 2
         residuals = inverse * 2 * expected[:, None]  # as weights of the anchors
         products = np.vecdot(features[:, None], features, dtype=np.float64)
         found = np.einsum("ij,ij->i", residuals @ products, residuals) / 2
         return found * (expected < UNKNOWN), expected * (expected < UNKNOWN)
-
-    def _of_anchors(self) -> Array:
-        covariance: Array = self._covariance[np.ix_(self.anchors, self.anchors)]
-        return covariance

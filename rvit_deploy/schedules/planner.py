@@ -8,7 +8,6 @@ import numpy as np
 
 from rvit_deploy.bundle import PEncoder
 from rvit_deploy.options import Keep
-from rvit_deploy.schedules import planner as strategies
 from rvit_deploy.utils import Array, Floats, Indices, Pixels
 
 Kind: TypeAlias = Literal["I", "P", "S"]  # a full pass, a partial one, or none
@@ -41,12 +40,14 @@ class Planner:
         self._reference: Pixels = np.empty(0, np.uint8)  # the pixels that the slot's state stands for
 
     def coverage(self, pixels: Pixels) -> float:
-        """The share of the change, since the patches were last encoded, that a P pass could cover."""
-        return strategies.coverage(strategies.to_patches(pixels, self._grid), self._reference, self._kept)
+        """The share of the squared change, since the patches were last encoded, that a P pass could cover."""
+        change = _difference(to_patches(pixels, self._grid), self._reference)
+        energy = np.sort(change.astype(np.float64) ** 2)
+        return float(energy[-self._kept :].sum() / (energy.sum() + 1))
 
     def plan(self, kind: Kind, pixels: Pixels, motion: Floats | None = None) -> PlannedFrame:
         self._index += 1
-        patches = strategies.to_patches(pixels, self._grid)
+        patches = to_patches(pixels, self._grid)
         if kind == "I":
             self._reference = patches
             return PlannedFrame("I", {"pixels": pixels}, starts_group=True)
@@ -68,15 +69,16 @@ class Planner:
         match self._keep:
             case "motion":
                 assert motion is not None
-                return strategies.keep_moving(motion, patches, self._reference, self._kept)
+                return keep_moving(motion, patches, self._reference, self._kept)
             case "change":
-                return strategies.keep_changed(patches, self._reference, self._kept)
+                return keep_changed(patches, self._reference, self._kept)
             case "center":
-                return strategies.keep_center(self._grid, self._kept)
+                offsets = (2 * np.arange(self._grid) - (self._grid - 1)) ** 2
+                return _largest(self._kept, -np.add.outer(offsets, offsets).ravel())
             case "uniform":
-                return strategies.keep_uniform(self._grid, self._kept)
+                return keep_uniform(self._grid, self._kept)
             case "random":
-                return strategies.keep_random(self._grid, self._kept, self._index)
+                return _largest(self._kept, np.random.default_rng(self._index).random(self._grid**2))
 
 
 def to_patches(pixels: Pixels, grid: int) -> Pixels:
@@ -90,20 +92,9 @@ def keep_changed(patches: Pixels, reference: Pixels, kept: int) -> Indices:
     return _largest(kept, _difference(patches, reference))
 
 
-def coverage(patches: Pixels, reference: Pixels, kept: int) -> float:
-    """The share of the squared change that lies in the `kept` most changed patches."""
-    energy = np.sort(_difference(patches, reference).astype(np.float64) ** 2)
-    return float(energy[-kept:].sum() / (energy.sum() + 1))
-
-
 def keep_moving(motion: Floats, patches: Pixels, reference: Pixels, kept: int) -> Indices:
     # Pixels break ties, which are common: a still background has no motion at all.
     return _largest(kept, motion.ravel(), _difference(patches, reference))
-
-
-def keep_center(grid: int, kept: int) -> Indices:
-    offsets = (2 * np.arange(grid) - (grid - 1)) ** 2
-    return _largest(kept, -np.add.outer(offsets, offsets).ravel())
 
 
 def keep_uniform(grid: int, kept: int) -> Indices:
@@ -113,10 +104,6 @@ def keep_uniform(grid: int, kept: int) -> Indices:
     return np.concatenate(
         [row * grid + _spread(count, grid) for row, count in zip(_spread(rows, grid), counts, strict=True)]
     )
-
-
-def keep_random(grid: int, kept: int, frame_index: int) -> Indices:
-    return _largest(kept, np.random.default_rng(frame_index).random(grid * grid))
 
 
 def _spread(count: int, size: int) -> Indices:

@@ -1,28 +1,29 @@
 """The quality schedule: the fewest passes that keep a mean cosine to the full model.
 
-It works on one window of frames at a time. Pixels say which frames would explain the others best. Those get
-a pass, their features say how large the remaining error is, and this repeats until it is small enough.
+It works on one window of frames at a time. Pixels show which frames would explain the others best. Those get
+a pass, their features show how large the remaining error is, and this repeats until it is small enough.
 """
 
 import math
-from collections.abc import Generator
+from collections.abc import Iterator
 from concurrent.futures import Future
+from copy import copy
+from typing import NamedTuple
 
 from rvit_deploy.errors import OptionError, mention
-from rvit_deploy.schedules.anchors import (
-    PRICE_FRAMES,
-    WINDOW_FRAMES,
-    Anchors,
-    Budget,
-    Frame,
-    Frames,
-    read_calibration,
-)
+from rvit_deploy.schedules.anchors import Anchors, Frame, Frames, read_calibration
 from rvit_deploy.schedules.kriging import UNKNOWN, Kriging
 from rvit_deploy.schedules.planner import PlannedFrame, Planner
 from rvit_deploy.schedules.protocol import Passes, Row, Schedule, Setup
 from rvit_deploy.utils import Array, Floats, Pixels
 
+# With this many frames, a pass has earned its time if it removes the error that each of them is allowed.
+# It is then run although the mean is already good enough, which also tests a scale that may be too low.
+_PRICE_FRAMES = 6
+# Each this many frames get a pass at least. A file is planned as many at a time.
+WINDOW_FRAMES = 32
+# How much unspent budget is kept, so that a still night does not buy a day at full cost.
+_SAVINGS_SECONDS = 60
 # A round runs this share of the passes that seem needed, and then looks again.
 _ROUND_SHARE = 0.6
 # A frame may spend this share of the error that earlier ones were allowed, and did not have.
@@ -40,74 +41,82 @@ def make(setup: Setup, passes: Passes) -> Schedule:
             f"quality cannot be {quality:g} in {setup.precision}, which reaches {most:g} at most.",
             f"Ask for less, or use {mention('precision', 'fp32')}.",
         )
-    target = {"fps": options["fps"], "allowed_error": max(1 - quality - loss, 0.0), "scale": known.scale}
+    target = Target(options["fps"], max(1 - quality - loss, 0.0), known.scale, options["budget"] or math.inf)
     if not setup.live:
-        return QualitySchedule(passes, **target, budget=options["budget"])
+        return QualitySchedule(passes, target)
     planner = setup.planner() if setup.bundle.manifest.p_encoder == "cached" else None
-    return LiveQualitySchedule(passes, planner, **target, budget=options["budget"])
+    return LiveQualitySchedule(passes, target, planner)
 
 
-class QualitySchedule:
+class Target(NamedTuple):
+    fps: float
+    allowed_error: float  # each frame's 1 - cosine
+    scale: float  # the bundle's ratio of an error to the distance of two sketches
+    budget: float = math.inf  # the most mean cost, as a share of a full pass
+
+
+class _Base:
+    def __init__(self, passes: Passes, target: Target) -> None:
+        self._passes, self._target, self._allowed = passes, target, target.allowed_error
+        self._frames, self._anchors = Frames(target.fps), Anchors(target.scale)
+        self._price = _PRICE_FRAMES * self._allowed
+        self._savings = 0.0  # the error that earlier frames were allowed, and did not have
+        self._credit = 0.0  # how many more full passes the budget allows. Forced passes may leave a debt.
+
+    def _earn_credit(self, frames: int) -> None:
+        most_saved = max(1.0, self._target.budget * self._target.fps * _SAVINGS_SECONDS)
+        self._credit = min(self._credit, most_saved) + self._target.budget * frames + 1e-9
+
+
+class QualitySchedule(_Base):
     """Holds two windows at most: one whose passes run, and one that fills meanwhile.
 
     Each decision waits for the features that it needs, so the rows do not depend on timing.
     """
 
-    def __init__(
-        self, passes: Passes, *, fps: float, allowed_error: float, scale: float, budget: float | None = None
-    ) -> None:
-        self._passes, self._allowed, self._budget = passes, allowed_error, Budget(budget, fps)
-        self._frames, self._anchors = Frames(fps), Anchors(scale)
-        self._savings = 0.0  # the error that earlier windows were allowed, and did not have
+    def __init__(self, passes: Passes, target: Target) -> None:
+        super().__init__(passes, target)
         self._filling: list[Frame] = []
-        self._rounds: Generator[list[Future[Floats]], None, list[Row]] | None = None
+        self._rounds: Iterator[list[Future[Floats]]] = iter(())
         self._running: list[Future[Floats]] = []
+        self._ready: list[Row] = []
 
     def add(self, pixels: Pixels, motion: Floats | None = None) -> list[Row]:
         self._filling.append(self._frames.describe(pixels))
-        if len(self._filling) < WINDOW_FRAMES:
-            return self._advance(wait=False)
-        return self._advance(wait=True) + self._start_window()
-
-    def finish(self) -> list[Row]:
-        return self._advance(wait=True) + self._start_window() + self._advance(wait=True)
-
-    def _start_window(self) -> list[Row]:
-        if self._filling:
-            self._rounds, self._filling = self._plan(self._filling), []
+        if len(self._filling) == WINDOW_FRAMES:
+            self._start_window()
         return self._advance(wait=False)
 
-    def _advance(self, *, wait: bool) -> list[Row]:
-        while self._rounds and (wait or all(future.done() for future in self._running)):
-            try:
-                self._running = next(self._rounds)
-            except StopIteration as finished:
-                self._rounds, self._running = None, []
-                planned: list[Row] = finished.value
-                return planned
-        return []
+    def finish(self) -> list[Row]:
+        if self._filling:
+            self._start_window()
+        return self._advance(wait=True)
 
-    def _plan(self, window: list[Frame]) -> Generator[list[Future[Floats]], None, list[Row]]:
-        """Yields each round's passes once they have started, and returns the window's rows."""
+    def _start_window(self) -> None:
+        self._ready = self._advance(wait=True)
+        self._rounds, self._filling = self._plan(self._filling), []
+
+    def _advance(self, *, wait: bool) -> list[Row]:
+        while (wait or all(each.done() for each in self._running)) and (passes := next(self._rounds, None)):
+            self._running = passes
+        ready, self._ready = self._ready, []
+        return ready
+
+    def _plan(self, window: list[Frame]) -> Iterator[list[Future[Floats]]]:
+        """Yields each round's passes once they have started, and at last makes the window's rows ready."""
         anchors = self._anchors
         earlier = len(anchors.frames)
         frames, kriging = anchors.begin(window)
         allowance = self._allowed * len(window) + self._savings
-        self._budget.earn(len(window))
+        self._earn_credit(len(window))
         while True:
             scales = anchors.scales(frames, kriging)
             scales[:earlier] = 0
-            chosen = _choose(
-                kriging.copy(),
-                scales,
-                allowance,
-                PRICE_FRAMES * self._allowed,
-                least=len(kriging.anchors) == earlier,
-                most=(most := int(min(max(self._budget.passes, 0), len(window)))),
-            )
+            least, most = len(kriging.anchors) == earlier, int(min(max(self._credit, 0), len(window)))
+            chosen = _choose(copy(kriging), scales, allowance, self._price, least=least, most=most)
             if not (chosen := chosen or [earlier + at for at in anchors.short_events(window)[:most]]):
                 break
-            self._budget.passes -= len(chosen)
+            self._credit -= len(chosen)
             passes = [self._passes.put(PlannedFrame("I", {"pixels": frames[at].pixels})) for at in chosen]
             self._passes.flush()
             yield passes
@@ -122,7 +131,7 @@ class QualitySchedule:
         rows = dict(zip(places, kriging.predict(places, anchors.features), strict=True))
         rows |= zip(kriging.anchors, anchors.features, strict=True)
         anchors.forget(kriging)
-        return [Row.known("I" if at in kriging.anchors else "S", rows[at]) for at in places]
+        self._ready += [Row.known("I" if at in kriging.anchors else "S", rows[at]) for at in places]
 
 
 def _choose(
@@ -144,26 +153,16 @@ def _choose(
     return chosen[: max(2, math.ceil(_ROUND_SHARE * len(chosen)))]
 
 
-class LiveQualitySchedule:
+class LiveQualitySchedule(_Base):
     """Fills a row from earlier anchors while the expected error allows, and else runs a pass.
 
     Without a `planner` it runs no P passes.
     """
 
-    def __init__(
-        self,
-        passes: Passes,
-        planner: Planner | None,
-        *,
-        fps: float,
-        allowed_error: float,
-        scale: float,
-        budget: float | None = None,
-    ) -> None:
-        self._passes, self._planner, self._allowed = passes, planner, allowed_error
-        self._frames, self._anchors = Frames(fps), Anchors(scale)
-        self._savings = self._since_anchor = 0.0  # sums of errors
-        self._budget, self._may_run_p = Budget(budget, fps), False
+    def __init__(self, passes: Passes, target: Target, planner: Planner | None) -> None:
+        super().__init__(passes, target)
+        self._planner, self._may_run_p = planner, False
+        self._since_anchor = 0.0  # the sum of the errors
         self._running: tuple[Frame, Kriging, Future[Floats]] | None = None
 
     def add(self, pixels: Pixels, motion: Floats | None = None) -> list[Row]:
@@ -171,25 +170,23 @@ class LiveQualitySchedule:
         self._take_anchor()
         frames, kriging = anchors.begin([frame])
         error = float((anchors.scales(frames, kriging) * kriging.errors)[-1])
-        limit, price = self._allowed + _SPENT_SHARE * self._savings, PRICE_FRAMES * self._allowed
+        limit, price = self._allowed + _SPENT_SHARE * self._savings, self._price
         self._savings = min(self._savings + self._allowed, price)
         self._since_anchor += error
-        self._budget.earn(1)
+        self._earn_credit(1)
         if kriging.errors[-1] < UNKNOWN and frame.index - anchors.frames[-1].index < WINDOW_FRAMES:
             is_good = error <= limit and self._since_anchor <= price and not anchors.short_events([frame])
-            if is_good or self._budget.passes < 1:
+            if is_good or self._credit < 1:
                 self._savings -= min(error, limit)
                 return [Row.known("S", kriging.predict([len(frames) - 1], anchors.features)[0])]
             if self._planner and self._may_run_p and self._planner.coverage(frame.pixels) > _P_COVERAGE:
                 self._savings -= _P_LEAVES * error
-                self._budget.passes -= self._planner.p_cost
+                self._credit -= self._planner.p_cost
                 self._may_run_p = False
                 return [Row("P", self._passes.put(self._planner.plan("P", pixels, motion)))]
-        full = (
-            self._planner.plan("I", pixels) if self._planner else PlannedFrame("I", {"pixels": frame.pixels})
-        )
+        full = self._planner.plan("I", pixels) if self._planner else PlannedFrame("I", {"pixels": pixels})
         row = self._passes.put(full)
-        self._budget.passes -= 1
+        self._credit -= 1
         self._running, self._since_anchor, self._may_run_p = (frame, kriging, row), 0.0, True
         return [Row("I", row)]
 

@@ -9,7 +9,7 @@ from rvit_deploy.video.picture.scaling import Still
 from rvit_deploy.video.pictures import fit_picture, fit_pictures, read_picture
 from rvit_deploy.video.reader import VideoReader, open_for, open_video
 from rvit_deploy.video.source.damage import Damage
-from rvit_deploy.video.source.packets import ends_the_file
+from rvit_deploy.video.source.packets import VideoPacket, demux
 from rvit_deploy.video.source.provenance import (
     describe_source_file,
     has_changed,
@@ -18,7 +18,6 @@ from rvit_deploy.video.source.provenance import (
     recorded_path,
 )
 from rvit_deploy.video.source.sources import (
-    Input,
     as_sentence,
     cause_of,
     is_camera,
@@ -26,4 +25,4 @@ from rvit_deploy.video.source.sources import (
     naming_errors,
     source_name,
 )
-from rvit_deploy.video.source.streams import REMEDY, UseGpu, exports_motion
+from rvit_deploy.video.source.streams import REMEDY, UseGpu, VideoInput

@@ -13,10 +13,9 @@ import numpy as np
 from rvit_deploy.bundle import ResizeFilter
 from rvit_deploy.errors import OptionError, VideoError
 from rvit_deploy.options import Fit, Region
-from rvit_deploy.utils import DaemonPool, Pixels, check, check_choice, check_count, in_background, result_of
-from rvit_deploy.video.options import FITS, MAX_PIXELS, Source, VideoOptions
+from rvit_deploy.utils import DaemonPool, Pixels, in_background, result_of
+from rvit_deploy.video.options import MAX_PIXELS, Source, VideoOptions
 from rvit_deploy.video.picture.geometry import Shape, plan_layout
-from rvit_deploy.video.picture.pillow_frames import UnknownFormatError, pillow_frames
 from rvit_deploy.video.picture.scaling import Scaler, rgb_frame
 from rvit_deploy.video.reader import open_video
 from rvit_deploy.video.source.sources import may_stall, naming_errors, read_whole, source_name
@@ -42,14 +41,14 @@ def fit_picture(
     region: Region | None = None,
 ) -> Pixels:
     """A new [size, size, 3] array from an [H, W, 3] uint8 picture that the host decoded."""
-    return _begin_fit(rgb, size, fit, resize, region)()
+    return _begin_fit(rgb, VideoOptions(fit=fit, resize=resize, region=region), size)()
 
 
 def fit_pictures(
     pictures: Iterable[Pixels], options: VideoOptions, *, size: int, threads: int
 ) -> Generator[Pixels, None, None]:
     """`fit_picture` of each, in order. Each is copied before the next is taken, so one buffer will do."""
-    fits = (_begin_fit(rgb, size, options.fit, options.resize, options.region) for rgb in pictures)
+    fits = (_begin_fit(rgb, options, size) for rgb in pictures)
     if (threads := min(threads, _MOST_RESIZERS)) == 1:
         yield from (finish() for finish in fits)
         return
@@ -62,12 +61,8 @@ def fit_pictures(
         yield from (future.result() for future in running)
 
 
-def _begin_fit(
-    rgb: Pixels, size: int, fit: Fit, resize: ResizeFilter, region: Region | None
-) -> Callable[[], Pixels]:
+def _begin_fit(rgb: Pixels, options: VideoOptions, size: int) -> Callable[[], Pixels]:
     """Check and copy the picture. Any thread may call the result, which resizes it."""
-    check_count("size", size)
-    check_choice("fit", fit, FITS)
     if not isinstance(rgb, np.ndarray):
         raise OptionError(f"The picture is a {type(rgb).__name__}. Give a uint8 NumPy array [H, W, 3].")
     if rgb.dtype != np.uint8 or rgb.ndim != 3 or rgb.shape[2] != 3 or not 0 < rgb.size <= 3 * MAX_PIXELS:
@@ -76,9 +71,7 @@ def _begin_fit(
             f"of 1 to {MAX_PIXELS:,} pixels."
         )
     shape = Shape(rgb.shape[1], rgb.shape[0])
-    layout = plan_layout(
-        shape, size=size, fit=fit, view=shape.view_of(check("region", region, Region | None))
-    )
+    layout = plan_layout(shape, size=size, fit=options.fit, view=shape.view_of(options.region))
     x, y = layout.x, layout.y
     if x.scaled == x.length and y.scaled == y.length:
         square = layout.place(rgb[y.start : y.start + y.length, x.start : x.start + x.length])
@@ -89,7 +82,7 @@ def _begin_fit(
 
     def finish() -> Pixels:
         with naming_errors(name):
-            return _per_thread.scaler.scale(frame, layout, resize)
+            return _per_thread.scaler.scale(frame, layout, options.resize)
 
     return finish
 
@@ -99,6 +92,8 @@ def read_picture(source: Source, *, size: int, fit: Fit = "crop", resize: Resize
 
     A format that only FFmpeg knows, such as DPX or a video, gives its first frame.
     """
+    from rvit_deploy.video.picture.pillow_frames import UnknownFormatError, pillow_frames
+
     with naming_errors(source_name(source)):
         read = partial(read_whole, source)
         data = result_of(in_background(read, "download")) if may_stall(source) else read()

@@ -12,17 +12,20 @@ from typing import Any, TypeVar, cast
 
 from rvit_deploy.bundle import Manifest
 from rvit_deploy.errors import VideoError
-from rvit_deploy.utils import check_count, in_background, result_of
-from rvit_deploy.video.decode.sampling import Sample, SampleTimes
+from rvit_deploy.utils import in_background, result_of
+from rvit_deploy.video.decode.sampling import Sample
 from rvit_deploy.video.decode.track import Track
 from rvit_deploy.video.options import LONG_GAP_SECONDS, MAX_ROWS, Source, VideoOptions, check_rows
+from rvit_deploy.video.source.damage import Damage
+from rvit_deploy.video.source.packets import PacketReader
 from rvit_deploy.video.source.sources import may_stall, naming_errors, source_name
-from rvit_deploy.video.source.streams import BROADCAST_FORMATS, UseGpu
+from rvit_deploy.video.source.streams import BROADCAST_FORMATS, UseGpu, VideoInput
 
 T = TypeVar("T")
 
 # A longer gap in a broadcast format is a splice or an outage, not a variable frame rate.
 _BROADCAST_GAP_SECONDS = 10
+_COUNTERS = ("bad_packets", "corrupt_frames", "lost_frames", "bad_timestamps", "logged_errors")
 
 
 class VideoReader(AbstractContextManager["VideoReader"]):
@@ -41,37 +44,36 @@ class VideoReader(AbstractContextManager["VideoReader"]):
         threads: int,
         use_gpu: UseGpu | None = None,
     ) -> None:
-        check_count("size", size)
-        check_count("threads", threads)
-        if motion_grid is not None:
-            check_count("motion_grid", motion_grid)
-        self.name = source_name(source)
+        self.name, self._options = source_name(source), options
         self._use_gpu, self._may_stall = use_gpu, may_stall(source)
         self._pending: Future[Any] | None = None
         self._cleanup = ExitStack()
         self._samples: Generator[Sample, None, None] | None = None
+
+        def open_track() -> Track:
+            with naming_errors(self.name):
+                opened = VideoInput(source, options, in_context=use_gpu is not None)
+                track = Track(opened, options, self._cleanup, size, motion_grid, threads)
+                _check_length(opened, options)
+                return track
+
         try:
-            track = self._step(partial(self._open, source, options, size, motion_grid, threads))
+            track = self._step(open_track)
         except BaseException:
             self.close()
             raise
-        self._options = options
-        self._end = math.inf if options.end is None else options.end
         # Only `_track` and `_samples` hold the decoder, so closing ends its threads and frees its frames.
         self._track: Track | None = track
-
-        self.codec = track.codec
-        self.has_motion = track.has_motion
-        stated = min(track.stated_seconds or math.inf, self._end) - options.start
+        self.codec, self.has_motion = track.source.codec, track.has_motion
+        stated = min(track.source.stated_seconds or math.inf, options.end or math.inf) - options.start
         self.expected_seconds = stated if 0 < stated < math.inf else None
-        self.end_seconds = options.start
-        self.warnings: list[str] = []
+        self.end_seconds, self.warnings = options.start, track.sampler.warnings
         self.details: dict[str, Any] = {
-            "container": track.format,
-            "codec": track.codec,
-            "video_stream": track.stream_number,
-            "video_streams": track.stream_count,
-            "stream_index": track.stream_index,
+            "container": track.source.format,
+            "codec": self.codec,
+            "video_stream": track.source.stream_number,
+            "video_streams": len(track.source.videos),
+            "stream_index": track.source.stream.index,
         }
 
     def __exit__(self, *exception: object) -> None:
@@ -111,20 +113,6 @@ class VideoReader(AbstractContextManager["VideoReader"]):
             if self._pending.done():
                 self._pending = None
 
-    def _open(
-        self, source: Source, options: VideoOptions, size: int, grid: int | None, threads: int
-    ) -> Track:
-        with naming_errors(self.name), ExitStack() as cleanup:
-            shares = self._use_gpu is not None
-            track = Track(
-                source, options, cleanup, size=size, motion_grid=grid, threads=threads, in_context=shares
-            )
-            last_row = options.start + MAX_ROWS / options.fps
-            if (options.end is None or options.end > last_row) and track.lasts_beyond(last_row):
-                check_rows(math.inf)
-            self._cleanup = cleanup.pop_all()
-        return track
-
     def _read(self, track: Track) -> Generator[Sample, None, None]:
         try:
             with _forgetting_locals(), naming_errors(self.name), self._cleanup:
@@ -134,54 +122,55 @@ class VideoReader(AbstractContextManager["VideoReader"]):
             del track
 
     def _sample(self, track: Track) -> Iterator[Sample]:
-        options, length, sampler = self._options, 0.0, None
-        sample_times = SampleTimes(options, tick_seconds=track.tick_seconds)
+        options, sampler, length = self._options, track.sampler, 0.0
         for shown in track.frames():
             if options.strict:
                 track.damage.refuse()
-            if sampler is None:
-                sampler = track.new_sampler()
-                self.warnings = sampler.warnings
-                self.details["offset_seconds"] = track.offset_seconds
             sampler.show(shown.frame)
-            length = shown.end_seconds
-            if times := sample_times.take_before(length):
-                sampler.sample(times)
-            if sampler.window.is_waiting:
-                yield from sampler.window.take_ready()
-            if sample_times.is_past_end(length) and not sampler.window.is_waiting:
+            if sampler.sample_until(length := shown.end_seconds):
+                check_rows(sampler.times.rows)
+                self.details["offset_seconds"] = track.offset_seconds
+            if sampler.waiting:
+                yield from sampler.take_ready()
+            if sampler.times.is_past_end(length) and not sampler.waiting:
                 track.stop()
                 break
         if options.strict:
             track.damage.refuse()
-        if not (sampler and sample_times.rows):
+        if not sampler.times.rows:
             raise VideoError(f"start cannot be {options.start:g} s. The video ends at {length:.3f} s.")
-        yield from sampler.window.take_ready(ended=True)
-        self.end_seconds = min(length, self._end)
+        yield from sampler.take_ready(ended=True)
+        self.end_seconds = min(length, options.end or math.inf)
 
     def _report(self, track: Track) -> None:
         damage = track.damage
-        missing = damage.missing_seconds(track.frame_seconds)
+        missing = damage.missing_seconds(track.source.frame_seconds)
         if faults := damage.describe():
             about = f" About {missing:,.2f} s is missing." if missing else ""
             self.warnings.append(f"The video is damaged: {faults}.{about}")
         gap = track.timeline.longest_gap_seconds
-        if gap > (_BROADCAST_GAP_SECONDS if track.format in BROADCAST_FORMATS else LONG_GAP_SECONDS):
-            self.warnings.append(
-                f"Its timestamps jump by {gap:,.0f} s. The last picture is held through the gap."
-            )
-        self.warnings += [*damage.doubts, *track.warnings]
-        width, height = track.first_shape.displayed
-        self.details |= {
-            "displayed_width": width,
-            "displayed_height": height,
-            "bad_packets": damage.bad_packets,
-            "corrupt_frames": damage.corrupt_frames,
-            "lost_frames": damage.lost_frames,
-            "bad_timestamps": damage.bad_timestamps,
-            "logged_errors": damage.logged_errors,
-            "missing_seconds": round(missing, 3),
-        }
+        if gap > (_BROADCAST_GAP_SECONDS if track.source.format in BROADCAST_FORMATS else LONG_GAP_SECONDS):
+            jump = f"Its timestamps jump by {gap:,.0f} s."
+            self.warnings.append(f"{jump} The last picture is held through the gap.")
+        self.warnings += [*damage.doubts, *(track.extractor.warnings if track.extractor else ())]
+        assert track.sampler.first_shape
+        width, height = track.sampler.first_shape.displayed
+        self.details |= {"displayed_width": width, "displayed_height": height}
+        self.details |= {name: getattr(damage, name) for name in _COUNTERS}
+        self.details["missing_seconds"] = round(missing, 3)
+
+
+def _check_length(source: VideoInput, options: VideoOptions) -> None:
+    """Refuse at once a file that gives too many rows, by its header and by a second, demux-only pass."""
+    seconds = options.start + MAX_ROWS / options.fps
+    if source.path and min(source.stated_seconds, options.end or math.inf) > seconds:
+        again = VideoInput(source.path, VideoOptions(video_stream=source.stream_number))
+        with again.container:
+            packets = PacketReader(again, Damage())
+            stamps = (packet.dts * again.tick_seconds for packet in packets if packet.dts is not None)
+            first = next(stamps, 0.0)
+            if any(stamp - first > seconds for stamp in stamps):
+                check_rows(math.inf)
 
 
 @contextmanager

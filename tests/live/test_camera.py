@@ -73,7 +73,7 @@ def test_a_decoder_that_falls_behind_skips_to_a_key_frame(encoder, tmp_path, mon
         return add(self, decoded, seconds, arrived)
 
     def impatient(*arguments, **options):
-        return Connection(*arguments, **options | {"patience_seconds": 0.5})
+        return Connection(*arguments, **options | {"max_wait_seconds": 0.5})
 
     monkeypatch.setattr(LiveSampler, "add", stall_once)
     monkeypatch.setattr("rvit_deploy.live.camera.Connection", impatient)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy.schedules import Planner, keep_uniform, to_patches
-from rvit_deploy.schedules.planner import KEEP_STRATEGIES, keep_center, keep_random
+from rvit_deploy.schedules.planner import KEEP_STRATEGIES
 from tests.tiny import changing_frames
 
 
@@ -67,9 +67,17 @@ def test_motion_comes_first_and_pixels_break_its_ties():
     assert plan(picture(p2=9, p6=200), motion).inputs["positions"].tolist() == [6, 13]
 
 
+def positions(keep, grid, kept, frames=1, level=0):
+    """Those of each P-frame after one I-frame."""
+    made = Planner(grid=grid, kept=kept, p_encoder="residual", keep=keep)
+    pixels = np.full((grid, grid, 3), level, np.uint8)
+    made.plan("I", pixels)
+    return [made.plan("P", pixels).inputs["positions"].tolist() for _ in range(frames)]
+
+
 def test_center():
-    assert keep_center(4, 4).tolist() == [5, 6, 9, 10]
-    assert keep_center(7, 5).tolist() == [17, 23, 24, 25, 31]
+    assert positions("center", 4, 4) == [[5, 6, 9, 10]]
+    assert positions("center", 7, 5) == [[17, 23, 24, 25, 31]]
 
 
 @pytest.mark.parametrize(("grid", "kept"), [(7, 7), (14, 29), (16, 38), (16, 16)])
@@ -80,10 +88,10 @@ def test_uniform_leaves_no_part_of_the_picture_far_from_a_patch(grid, kept):
 
 
 def test_random_depends_on_the_frame_index_alone():
-    assert (
-        keep_random(14, 29, 4).tolist() == keep_random(14, 29, 4).tolist() != keep_random(14, 29, 5).tolist()
-    )
-    counts = np.bincount(np.concatenate([keep_random(4, 4, index) for index in range(2000)]))
+    first, second = positions("random", 14, 29, frames=2)
+    assert first != second
+    assert positions("random", 14, 29, frames=2, level=9) == [first, second]
+    counts = np.bincount(np.concatenate(positions("random", 4, 4, frames=2000)))
     assert abs(counts / 500 - 1).max() < 0.2
 
 

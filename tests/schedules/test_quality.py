@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy.schedules import Planner
-from rvit_deploy.schedules.anchors import WINDOW_FRAMES
 from rvit_deploy.schedules.kriging import Kriging
-from rvit_deploy.schedules.quality import LiveQualitySchedule, QualitySchedule
+from rvit_deploy.schedules.quality import WINDOW_FRAMES, LiveQualitySchedule, QualitySchedule, Target
 from rvit_deploy.utils import SAMPLE_VIDEO
 from rvit_deploy.video import VideoOptions, open_video
 
@@ -43,8 +42,8 @@ class Passes:
 
 def run(frames, *, live=False, allowed=0.02, passes=None, planner=None, budget=None):
     """The kinds, the rows, and the most frames that were ever held."""
-    target, passes = {"fps": 3, "allowed_error": allowed, "scale": 0.07, "budget": budget}, passes or Passes()
-    schedule = LiveQualitySchedule(passes, planner, **target) if live else QualitySchedule(passes, **target)
+    target, passes = Target(3, allowed, 0.07, budget or np.inf), passes or Passes()
+    schedule = LiveQualitySchedule(passes, target, planner) if live else QualitySchedule(passes, target)
     planned, held = [], 0
     for count, pixels in enumerate(frames, 1):
         planned += schedule.add(pixels)

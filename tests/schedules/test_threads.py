@@ -9,7 +9,7 @@ WAKINGS = """
 import os, pathlib, time
 import numpy as np
 from rvit_deploy.schedules import Row
-from rvit_deploy.schedules.quality import QualitySchedule
+from rvit_deploy.schedules.quality import QualitySchedule, Target
 
 def switches():
     while True:
@@ -25,7 +25,7 @@ class Passes:
         return Row.known("I", row / np.linalg.norm(row)).feature
     flush = bool
 
-quality = QualitySchedule(Passes(), fps=3, allowed_error=0.001, scale=0.07)
+quality = QualitySchedule(Passes(), Target(fps=3, allowed_error=0.001, scale=0.07))
 before = switches()
 for pixels in np.random.default_rng(0).integers(0, 256, (70, 224, 224, 3), np.uint8):
     quality.add(pixels)

@@ -19,7 +19,7 @@ import numpy as np
 
 from rvit_deploy import Encoder
 from rvit_deploy.errors import VideoError
-from rvit_deploy.video.decode import runs as key_frames
+from rvit_deploy.video.decode import runs
 
 CASE_CPU_SECONDS = 20
 CASE_SECONDS = 120
@@ -83,7 +83,7 @@ def main(bundle, folder, cases):
                 case["seconds"] = features.metadata["duration_seconds"]
                 if not damage_warnings(features):
                     # Damage may go unseen only in frames that were skipped, and that changed no row.
-                    with mock.patch.object(key_frames, "CODECS", ()):
+                    with mock.patch.object(runs, "CODECS", ()):
                         full = encoder.encode(path, keep=keep)
                     if np.allclose(features.features, full.features, atol=1e-4):
                         features = full

@@ -5,14 +5,18 @@ import pytest
 
 from rvit_deploy import Encoder
 from rvit_deploy.errors import OptionError, VideoError
-from rvit_deploy.video import Shape, plan_layout
-from rvit_deploy.video.decode.sampling import MotionWindow
-from rvit_deploy.video.picture.motion import patch_motion, patch_motions
+from rvit_deploy.video import Sampler, Shape, VideoOptions, plan_layout
+from rvit_deploy.video.decode.sampling import Prepared
+from rvit_deploy.video.picture.motion import patch_motions
 from tests.video.clips import read, texture, write
 from tests.video.test_geometry import GRID, assert_keeps_the_square, moving_square
 
 VECTOR = [("w", "u1"), ("h", "u1"), ("dst_x", "i2"), ("dst_y", "i2")]
 VECTOR += [("motion_x", "i4"), ("motion_y", "i4"), ("motion_scale", "u2")]
+
+
+def patch_motion(vectors, layout, grid):
+    return patch_motions([vectors], layout, grid)[0]
 
 
 def test_blocks_become_pixels_moved_and_a_block_with_no_vector_moved_most():
@@ -64,11 +68,11 @@ def test_something_new_that_does_not_move_counts_as_changed(tmp_path):
 
 
 def test_the_window_is_eleven_frames_and_shrinks_at_the_ends():
-    window, means = MotionWindow(1), []
+    sampler, means = Sampler(VideoOptions(fps=1), size=1, motion_grid=1, tick_seconds=0), []
     for number in range(30):
-        window.add_frame(lambda number=number: np.full((1, 1), number**2, np.float32))
-        window.add_samples([number], None)
-        means += [sample.motion.item() for sample in window.take_ready(ended=number == 29)]
+        sampler.show(Prepared(motion=np.full((1, 1), number**2, np.float32), pixels=np.zeros((1, 1, 3))))
+        sampler.sample_until(number + 1)
+        means += [sample.motion.item() for sample in sampler.take_ready(ended=number == 29)]
     squares = np.arange(30) ** 2
     assert means == pytest.approx([squares[max(0, n - 5) : n + 6].mean() for n in range(30)])
 

@@ -13,9 +13,8 @@ from rvit_deploy.backends import NoGpuError, open_backend
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import VideoError
 from rvit_deploy.runtime import pipeline
-from rvit_deploy.video import Decoder, Input
+from rvit_deploy.video import Decoder
 from rvit_deploy.video.source import streams
-from rvit_deploy.video.source import streams as opening
 
 
 @pytest.fixture
@@ -29,10 +28,9 @@ def gpu(monkeypatch):
         yield
         local.device = None
 
-    def open_in_software(source, hardware=None, **options):
-        seen.hardware += [hardware.real] if hardware else []
+    def open_in_software(in_context, real=streams._nvdec):
+        seen.hardware.append(real(in_context).real)
         seen.current.add(getattr(local, "device", None))
-        return Input(source, **options)
 
     def describe(decoder, frame, real=Decoder._describe):
         seen.current.add(getattr(local, "device", None))
@@ -43,11 +41,8 @@ def gpu(monkeypatch):
 
     monkeypatch.setattr(pipeline, "find_gpu", lambda device: f"GPU {device}")
     monkeypatch.setattr(pipeline, "use_gpu", use_gpu)
-    monkeypatch.setattr(opening, "HWAccel", without_a_device)
-    monkeypatch.setattr(opening, "Input", open_in_software)
-    monkeypatch.setattr(
-        opening, "choose_stream", lambda opened, _: streams.pick_stream(opened.container, None)
-    )
+    monkeypatch.setattr(streams, "HWAccel", without_a_device)
+    monkeypatch.setattr(streams, "_nvdec", open_in_software)
     monkeypatch.setattr(Decoder, "_describe", describe)
     return seen
 

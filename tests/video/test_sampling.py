@@ -169,8 +169,12 @@ def test_too_many_rows_are_refused_before_the_first(tmp_path):
     with pytest.raises(VideoError, match="over 5,000,000 rows"):
         open_video(path, VideoOptions(fps=1000), size=8, motion_grid=None, threads=1)
     assert len(read(path, fps=1000, end=0.01).times) == 10
-    with pytest.raises(VideoError, match="over 5,000,000 rows"):
-        SampleTimes(VideoOptions(fps=3)).take_before(limits.MAX_ROWS)
+
+
+def test_a_source_that_cannot_be_measured_first_is_stopped_at_the_limit_on_rows(kinds, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ROWS", 5)
+    with (kinds / "h264.mp4").open("rb") as file, pytest.raises(VideoError, match="over 5 rows"):
+        read(file)
 
 
 def test_a_header_that_overstates_the_length_is_not_refused(kinds, tmp_path):

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 from rvit_deploy.video import Decoder, VideoOptions, open_video
-from rvit_deploy.video.decode import runs, track
-from rvit_deploy.video.decode import sparse as share
+from rvit_deploy.video.decode import runs, sparse, track
 from tests.backend_double import eventually
 from tests.video.clips import KINDS, numbered, read, write
 
@@ -68,7 +67,8 @@ def decoded(monkeypatch):
         decoder._context = Counting(decoder._context, counts)
         return decoder
 
-    monkeypatch.setattr(track, "Decoder", counting)
+    for module in (track, sparse):
+        monkeypatch.setattr(module, "Decoder", counting)
     return counts
 
 
@@ -94,7 +94,7 @@ def test_any_options_give_the_rows_of_a_full_decode_without_one(long, name, monk
         }
         full = read(long / name, strict=True, **options)
         with monkeypatch.context() as patch:
-            patch.setattr(runs.RunPlanner, "unread", property(nothing_left))
+            patch.setattr(runs.RunPlanner, "held_packets", nothing_left)
             for threads in (1, 3):
                 assert_same(read(long / name, threads=threads, **options), full)
 
@@ -136,7 +136,7 @@ def test_one_file_is_shared_among_threads_that_repeat_little(long, decoded, grid
 def test_other_open_videos_and_a_lack_of_memory_keep_a_file_on_one_decoder(long, decoded, monkeypatch):
     with open_video(long / "vp9.webm", VideoOptions(), size=8, motion_grid=None, threads=2):
         read(long / "pyramid.mp4", threads=2)
-    monkeypatch.setattr(share, "usable_memory_bytes", lambda: 1 << 20)
+    monkeypatch.setattr(sparse, "usable_memory_bytes", lambda: 1 << 20)
     read(long / "pyramid.mp4", threads=2)
     assert set(decoded) == {"MainThread"}
 
@@ -168,7 +168,7 @@ def test_damage_to_a_frame_that_rows_need_is_counted_as_in_a_full_decode(
     data[packet.pos : packet.pos + 4] = b"\xff" * 4
     (tmp_path / "a.mp4").write_bytes(data)
     ours = read(tmp_path / "a.mp4", threads=threads)
-    monkeypatch.setattr(track.key_frames, "CODECS", ())
+    monkeypatch.setattr(runs, "CODECS", ())
     full = read(tmp_path / "a.mp4", threads=threads)
     assert ours.details["bad_packets"] + ours.details["lost_frames"] > 0
     assert (ours.times, ours.details["missing_seconds"]) == (full.times, full.details["missing_seconds"])

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from rvit_deploy.errors import VideoError
-from rvit_deploy.video import Input
+from rvit_deploy.video import VideoInput, VideoOptions
 from tests.backend_double import PATIENCE
 from tests.live import servers
 from tests.video.clips import numbered, write
@@ -75,14 +75,13 @@ def test_an_abandoned_encode_many_lets_the_program_exit(kinds, cached_bundle):
 def test_a_silent_camera_is_waited_for_only_once():
     silence = pytest.raises(VideoError, match=r"sent no video within 0\.3 s")
     with servers.serving(servers.answer_and_send_nothing) as server, silence:
-        Input(f"rtsp://{server.address}/a", timeout_seconds=0.3)
+        VideoInput(f"rtsp://{server.address}/a", VideoOptions(), timeout=0.3)
 
 
 def test_a_half_read_file_on_several_cores_lets_the_program_exit(tmp_path):
     code = """
 import sys, time
-from rvit_deploy.video import VideoOptions
-from rvit_deploy.video import open_video
+from rvit_deploy.video import VideoOptions, open_video
 from rvit_deploy.video.decode import sparse
 # A function of this module's own would keep its variables, and so the reader, from being freed.
 sparse.SparseDecoder._elsewhere = eval("lambda *_: sleep(3600)", {"sleep": time.sleep})

@@ -6,7 +6,6 @@ import pytest
 from rvit_deploy import Encoder
 from rvit_deploy.errors import VideoError
 from rvit_deploy.video import VideoOptions, open_video
-from rvit_deploy.video.source import streams
 from tests.video.clips import numbered, read, write
 
 
@@ -61,11 +60,15 @@ def test_a_huge_picture_is_refused(tmp_path):
         read(tmp_path / "a.y4m")
 
 
-def test_one_tile_of_a_grid_does_not_pass_for_the_picture(kinds):
-    with av.open(str(kinds / "hevc.mp4")) as container:
+def test_one_tile_of_a_grid_does_not_pass_for_the_picture(kinds, monkeypatch):
+    def open_as_a_tile(*arguments, real=av.open, **options):
+        container = real(*arguments, **options)
         container.streams.video[0].disposition = av.stream.Disposition.dependent
-        with pytest.raises(VideoError, match="stored as tiles"):
-            streams.pick_stream(container, None)
+        return container
+
+    monkeypatch.setattr(av, "open", open_as_a_tile)
+    with pytest.raises(VideoError, match="stored as tiles"):
+        read(kinds / "hevc.mp4")
 
 
 def test_a_reader_is_read_once(kinds):

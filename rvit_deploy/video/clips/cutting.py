@@ -3,8 +3,6 @@
 Times count from the first decoded frame, as those of features do.
 """
 
-from __future__ import annotations
-
 import heapq
 import math
 from collections.abc import Callable, Iterator
@@ -12,25 +10,27 @@ from contextlib import ExitStack
 from fractions import Fraction
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import BinaryIO, cast
 
 import av
 import numpy as np
-from av import Packet, VideoFrame, VideoStream
+from av import VideoFrame, VideoStream
+from av.codec.context import Flags
 from av.container import OutputContainer
 from av.video.reformatter import Colorspace, VideoReformatter
 
 from rvit_deploy.errors import VideoError
 from rvit_deploy.utils import Pixels
-from rvit_deploy.video.clips.sound import Sound
+from rvit_deploy.video.clips.sound import add_sound
 from rvit_deploy.video.decode.decoding import Decoded
-from rvit_deploy.video.decode.sampling import SampleTimes
 from rvit_deploy.video.decode.timeline import Shown
 from rvit_deploy.video.decode.track import Track
 from rvit_deploy.video.options import VideoOptions
 from rvit_deploy.video.picture.geometry import plan_layout
 from rvit_deploy.video.picture.scaling import Scaler
+from rvit_deploy.video.source.packets import VideoPacket
 from rvit_deploy.video.source.sources import Input, naming_errors
+from rvit_deploy.video.source.streams import VideoInput
 
 _TICK = Fraction(1, 90_000)
 # Matroska rounds times to milliseconds. A frame that shows for less than this within a span is outside it.
@@ -38,6 +38,7 @@ _ROUNDING_SECONDS = 6e-4
 _LATE_START_SECONDS = 0.05
 _BT709, _LIMITED_RANGE = 1, 1
 _JPEG_QUALITY = 82
+_FAST, _FINE = {"preset": "ultrafast", "crf": "26"}, {"preset": "veryfast", "crf": "18"}
 _COMPARED_SIDE, _CUT_RATIO, _LEAST_CUT_LEVELS = 32, 2.5, 4
 
 
@@ -58,19 +59,14 @@ def write_thumbnail(
         sides = _sides(first.frame, longest_side)
         # This track decodes only what its one sample needs, even in a file that cannot seek.
         options = VideoOptions(start=seconds, end=seconds + 1e-3, fit="pad", video_stream=video_stream)
-        track = Track(video, options, cleanup, size=max(sides), motion_grid=None, threads=1, in_context=False)
-        times = SampleTimes(options, tick_seconds=track.tick_seconds)
+        track = Track(VideoInput(video, options), options, cleanup, size=max(sides))
         for shown in track.frames():
             checkpoint()
-            if times.count_before(shown.end_seconds):
-                break
-        else:
-            raise VideoError(f"It has no frame at {seconds:g} s.")
-        sampler = track.new_sampler()
-        sampler.show(shown.frame)
-        sampler.sample([seconds])
-        pixels = _middle(next(sampler.window.take_ready()).pixels, sides)
-    Image.fromarray(pixels).save(file, "JPEG", quality=_JPEG_QUALITY)
+            track.sampler.show(shown.frame)
+            if track.sampler.sample_until(shown.end_seconds):
+                pixels = _middle(next(track.sampler.take_ready()).pixels, sides)
+                return Image.fromarray(pixels).save(file, "JPEG", quality=_JPEG_QUALITY)
+        raise VideoError(f"It has no frame at {seconds:g} s.")
 
 
 def write_clip(
@@ -93,15 +89,13 @@ def write_clip(
         frames = _frames(track, start, end, checkpoint)
         first = next(frames)
         output = cleanup.enter_context(av.open(file, "w", format="mp4"))
-        stream = _picture_stream(output, _sides(first.frame, preview_side), track.frame_seconds)
-        quality = (
-            {"preset": "ultrafast", "crf": "26"} if preview_side else {"preset": "veryfast", "crf": "18"}
-        )
-        stream.codec_context.options, stream.codec_context.thread_count = quality, threads
-        sound = Sound(video, output, cleanup)
+        stream = _picture_stream(output, _sides(first.frame, preview_side), track.source.frame_seconds)
+        stream.codec_context.options = dict(_FAST if preview_side else _FINE)
+        stream.codec_context.thread_count = threads
         began = (track.timeline.origin_seconds or 0) + start
+        sound = add_sound(video, output, cleanup, began, end - start)
         pictures = _picture_packets(stream, chain([first], frames), start, end)
-        for packet in heapq.merge(pictures, sound.packets(began, end - start), key=_decoding_time):
+        for packet in heapq.merge(pictures, sound, key=lambda each: (each.dts or 0) * each.time_base):
             output.mux(packet)
 
 
@@ -135,7 +129,7 @@ def suits_browsers(video: Path, video_stream: int | None) -> bool:
 def _open(video: Path, start: float, video_stream: int | None, threads: int, cleanup: ExitStack) -> Track:
     """A strict track skips no frame. It only counts damage, which a clip shows as a player would."""
     options = VideoOptions(start=start, video_stream=video_stream, strict=True)
-    return Track(video, options, cleanup, size=1, motion_grid=None, threads=threads, in_context=False)
+    return Track(VideoInput(video, options), options, cleanup, threads=threads)
 
 
 def _frames(
@@ -174,21 +168,15 @@ def _picture_stream(output: OutputContainer, sides: tuple[int, int], frame_secon
     context.pix_fmt, context.color_range = "yuv420p", _LIMITED_RANGE
     context.colorspace = context.color_primaries = context.color_trc = _BT709
     context.max_b_frames = 0  # so that each packet's duration is its frame's
+    context.flags |= Flags.frame_duration
     stream.time_base = context.time_base = _TICK
     return stream
 
 
 def _picture_packets(
     stream: VideoStream, frames: Iterator[Shown[Decoded]], start: float, end: float
-) -> Iterator[Packet[Any]]:
+) -> Iterator[VideoPacket]:
     scaler, reformatter, latest = Scaler(photo=True), VideoReformatter(), -1
-    durations: dict[int | None, int] = {}
-
-    def encode(frame: VideoFrame | None) -> Iterator[Packet[Any]]:
-        for packet in stream.encode(frame):
-            packet.duration = durations.pop(packet.pts)
-            yield packet
-
     for shown in frames:
         layout = plan_layout(shown.frame.shape, size=max(stream.width, stream.height), fit="pad")
         square = scaler.scale(shown.frame.frame, layout, "bicubic")
@@ -198,10 +186,6 @@ def _picture_packets(
         )
         latest = 0 if latest < 0 else max(latest + 1, round((shown.start_seconds - start) / _TICK))
         frame.pts, frame.time_base = latest, _TICK
-        durations[latest] = max(1, round((min(shown.end_seconds, end) - start) / _TICK) - latest)
-        yield from encode(frame)
-    yield from encode(None)
-
-
-def _decoding_time(packet: Packet[Any]) -> float:
-    return float((packet.dts or 0) * packet.time_base)
+        frame.duration = max(1, round((min(shown.end_seconds, end) - start) / _TICK) - latest)
+        yield from stream.encode(frame)
+    yield from stream.encode(None)

@@ -1,7 +1,5 @@
 """Decodes packets into frames, each with its timestamp, display shape and motion vectors."""
 
-from __future__ import annotations
-
 import math
 import re
 import struct
@@ -12,42 +10,32 @@ from itertools import chain, islice
 from typing import Any, cast
 
 import numpy as np
-from av import FFmpegError, Packet, VideoFrame, VideoStream
+from av import FFmpegError, VideoFrame, VideoStream
 from av.bitstream import BitStreamFilterContext
 from av.container import InputContainer
 from av.sidedata.motionvectors import MotionVectors
+from av.video.frame import PictureType
 
 from rvit_deploy.errors import VideoError
 from rvit_deploy.utils import Array
 from rvit_deploy.video.decode.timeline import Stamped
 from rvit_deploy.video.options import MAX_PIXELS, check_picture_size
 from rvit_deploy.video.picture.geometry import Orientation, Shape
-from rvit_deploy.video.picture.pillow_frames import PILLOW_CODECS, pillow_frames
 from rvit_deploy.video.picture.scaling import rgb_frame
 from rvit_deploy.video.picture.tone_mapping import HDR_TRANSFERS, stated_peak
 from rvit_deploy.video.source import ffmpeg_log
 from rvit_deploy.video.source.damage import Damage
-from rvit_deploy.video.source.ffmpeg_log import WorkerLog
+from rvit_deploy.video.source.packets import VideoPacket
 from rvit_deploy.video.source.sources import cause_of
+from rvit_deploy.video.source.streams import MOTION_CODECS
 
-FRAMES_AT_ONCE = 8
+_FRAMES_AT_ONCE = 8
 # FFmpeg advises against more.
 _MAX_THREADS = 16
-# FFmpeg's AV_PICTURE_TYPE_B.
-_B_PICTURE = 3
-# These decoders flag a frame whose errors they concealed. The others must be told to fail instead.
-_MARKS_ERRORS = {
-    "h264",
-    "mpeg1video",
-    "mpeg2video",
-    "mpeg4",
-    "h263",
-    "flv",
-    "msmpeg4v2",
-    "msmpeg4",
-    "wmv1",
-    "wmv2",
-}
+# These decoders also flag a frame whose errors they concealed. The others must be told to fail instead.
+_MARKS_ERRORS = MOTION_CODECS
+# FFmpeg has no decoder for animated WebP, and garbles a TIFF with JPEG compression.
+_PILLOW_CODECS = ("webp", "tiff")
 # These give one frame for each packet, unless interlaced. In other codecs a valid packet may give none.
 _ONE_FRAME_A_PACKET = {"h264", "hevc", "mpeg1video", "mpeg2video", "mjpeg", "prores", "vp9", "libdav1d"}
 # These can be told, packet by packet, to skip a frame if no other refers to it.
@@ -68,8 +56,8 @@ class Decoded:
 class Decoder:
     def __init__(self, stream: VideoStream, damage: Damage, *, threads: int, vectors: bool = False) -> None:
         self._context = context = stream.codec_context
-        self._damage, self._wants_vectors = damage, vectors
-        self.worker_log = WorkerLog()
+        self._damage, self.wants_vectors = damage, vectors
+        self.worker_log = ffmpeg_log.WorkerLog(maxlen=1000)
         # Parsers and plain reads log under no name.
         self.log_names = {context.name, "NULL", ""}
         self._shape, self._shaped_for = Shape(0, 0), object()
@@ -77,7 +65,7 @@ class Decoder:
         self._is_mpeg4 = context.name == "mpeg4"
         self._orientation = Orientation()
         self._peak: float | None = None
-        self._crop, self._coded_corner = container_crop(stream), coded_corner(stream)
+        self._crop, self._coded_corner = _container_crop(stream), _coded_corner(stream)
         self._vector_type: np.dtype[Any] | None = None
         # An aspect that the container states overrides the codec's, which may change along the stream.
         self._aspect = stream.sample_aspect_ratio
@@ -96,33 +84,27 @@ class Decoder:
         context.options = options
 
     def decode(
-        self, packets: Iterable[Packet[VideoStream]], *, after_seek: bool = False
+        self, packets: Iterable[VideoPacket], *, after_seek: bool = False
     ) -> Iterator[Stamped[Decoded]]:
-        if self._context.name in PILLOW_CODECS:
+        if self._context.name in _PILLOW_CODECS:
             yield from _with_pillow(packets)
             return
         self._open()
-        tally = _Tally(self._context.name in _ONE_FRAME_A_PACKET, after_seek)
+        counter = _LostFrameCounter(self._context.name in _ONE_FRAME_A_PACKET, after_seek)
         for packet in chain(packets, [None]):  # None flushes the decoder
-            tally.add_packet(packet)
+            counter.add_packet(packet)
             for frame in self._frames(packet):
-                tally.add_frame(frame)
+                counter.add_frame(frame)
                 self._damage.corrupt_frames += frame.is_corrupt
                 stamp = frame.best_effort_timestamp
-                yield Stamped(
-                    self._describe(frame),
-                    None if stamp is None or not self._tick else stamp * self._tick,
-                    (frame.duration or 0) * self._tick,
-                )
-        self._damage.lost_frames += tally.lost
+                seconds = None if stamp is None or not self._tick else stamp * self._tick
+                yield Stamped(self._describe(frame), seconds, (frame.duration or 0) * self._tick)
+        self._damage.lost_frames += counter.lost
 
     def decode_only(
-        self,
-        stretches: Iterable[Iterable[Packet[VideoStream]]],
-        stamps: Sequence[int],
-        sampled: Container[int],
-    ) -> Iterator[tuple[int, Decoded]]:
-        """The frames with these stamps, in order. Of those that are not `sampled`, only vectors are read.
+        self, stretches: Iterable[Iterable[VideoPacket]], stamps: Sequence[int], sampled: Container[int]
+    ) -> Iterator[dict[int, Decoded]]:
+        """The frames with these stamps, a few at a time. Of those not `sampled`, only vectors are read.
 
         Each stretch of packets begins at a key frame. It counts no damage, but raises IrregularStreamError or
         FFmpeg's error. Call `rewind` after that.
@@ -131,7 +113,8 @@ class Decoder:
         for packets in stretches:
             frames, is_described = self._decode_stretch(packets, needed), False
             # Decoding empties the CPU's caches, so Python's work costs less for several frames at a time.
-            while several := list(islice(frames, FRAMES_AT_ONCE if self._wants_vectors else 1)):
+            while several := list(islice(frames, _FRAMES_AT_ONCE if self.wants_vectors else 1)):
+                batch = {}
                 for stamp, frame in several:
                     if stamp in sampled or frame.key_frame or not is_described:
                         decoded, is_described = self._describe(frame), True
@@ -140,12 +123,13 @@ class Decoder:
                     if stamp in needed:
                         if stamp != next(due) or stamp != frame.best_effort_timestamp:
                             raise IrregularStreamError
-                        yield stamp, decoded
+                        batch[stamp] = decoded
+                yield batch
         if next(due, None) is not None:
             raise IrregularStreamError
 
     def _decode_stretch(
-        self, packets: Iterable[Packet[VideoStream]], needed: Container[int | None]
+        self, packets: Iterable[VideoPacket], needed: Container[int | None]
     ) -> Iterator[tuple[int, VideoFrame]]:
         """The needed frames, and the key frames, which may state things about those that follow."""
         context, last = self._context, -math.inf
@@ -178,7 +162,7 @@ class Decoder:
         except FFmpegError as error:
             raise VideoError(f"Its video header is damaged or unsupported ({cause_of(error)}).") from None
 
-    def _frames(self, packet: Packet[VideoStream] | None) -> list[VideoFrame]:
+    def _frames(self, packet: VideoPacket | None) -> list[VideoFrame]:
         try:
             try:
                 frames = self._context.decode(packet)
@@ -203,7 +187,7 @@ class Decoder:
 
     def _vectors_of(self, frame: VideoFrame) -> Array | None:
         # FFmpeg does not keep the vectors of MPEG-4 part 2's B-frames, and exports zeros for them.
-        if not self._wants_vectors or (self._is_mpeg4 and frame.pict_type == _B_PICTURE):
+        if not self.wants_vectors or (self._is_mpeg4 and frame.pict_type == PictureType.B):
             return None
         exported = cast("MotionVectors | None", frame.side_data.get("MOTION_VECTORS"))
         if not exported:
@@ -237,14 +221,16 @@ class Decoder:
         )
 
 
-def _with_pillow(packets: Iterable[Packet[VideoStream]]) -> Iterator[Stamped[Decoded]]:
+def _with_pillow(packets: Iterable[VideoPacket]) -> Iterator[Stamped[Decoded]]:
     """Each packet is a whole file. The timeline places its pictures by their durations."""
+    from rvit_deploy.video.picture.pillow_frames import pillow_frames
+
     for packet in packets:
         for rgb, seconds in pillow_frames(bytes(packet)):
             yield Stamped(Decoded(rgb_frame(rgb), Shape(rgb.shape[1], rgb.shape[0]), None), None, seconds)
 
 
-class _Tally:
+class _LostFrameCounter:
     """Counts packets that gave no frame: PyAV hides a decoding error that follows a good frame."""
 
     # A stream may open on pictures that refer back to before its start. They are dropped, and are no damage.
@@ -256,7 +242,7 @@ class _Tally:
         self._opening: list[float | None] = []
         self._first_frame_pts: int | None = None
 
-    def add_packet(self, packet: Packet[VideoStream] | None) -> None:
+    def add_packet(self, packet: VideoPacket | None) -> None:
         if packet is not None and not packet.is_discard:
             self._owed += 1
             # With intra refresh, a decoder shows nothing after a seek until the whole picture is renewed.
@@ -280,7 +266,7 @@ class _Tally:
         return max(0, self._owed - leading * (opened_on_first or self._after_seek)) if self._applies else 0
 
 
-def container_crop(stream: VideoStream) -> tuple[int, int, int, int]:
+def _container_crop(stream: VideoStream) -> tuple[int, int, int, int]:
     """The pixels that a player hides at the left, right, top and bottom of each decoded frame."""
     summary = ffmpeg_log.summary_of(cast("InputContainer", stream.container))
     for section in re.split(r"(?m)^ +Stream #0:", summary)[1:]:
@@ -291,7 +277,7 @@ def container_crop(stream: VideoStream) -> tuple[int, int, int, int]:
     return 0, 0, 0, 0
 
 
-def coded_corner(stream: VideoStream) -> tuple[int, int]:
+def _coded_corner(stream: VideoStream) -> tuple[int, int]:
     """Where a decoded frame begins on the grid of its motion vectors, which ignore the codec's crop."""
     if stream.codec_context.name != "h264":
         return 0, 0

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib import import_module
-from pathlib import Path
 
 import numpy as np
 from av.video.frame import PictureType
@@ -12,8 +11,10 @@ from rvit_deploy.errors import VideoError
 from rvit_deploy.utils import require_extra
 from rvit_deploy.video.decode.decoding import Decoded
 from rvit_deploy.video.decode.timeline import Stamped
+from rvit_deploy.video.source.streams import VideoInput
 
 _REMEDY = "Use motion_reader 'pyav'."
+_VARYING = "mvextractor's vectors vary a little between runs on H.264 with B-frames."
 _CODECS = ("h264", "mpeg4")
 # The most frames that its decoder holds back, for reordering and in its threads.
 _HELD_FRAMES = 32
@@ -22,7 +23,8 @@ _VECTOR = np.dtype([(field, np.int32) for field in _FIELDS])
 
 
 class MvExtractor:
-    def __init__(self, path: Path | None, codec: str, video_streams: int) -> None:
+    def __init__(self, source: VideoInput) -> None:
+        path, codec, video_streams = source.path, source.codec, len(source.videos)
         require_extra("mvextractor", "mvextractor")
         if path is None:
             raise VideoError(f"mvextractor reads only local files, by path. {_REMEDY}")
@@ -55,9 +57,7 @@ class MvExtractor:
                 self.warnings.setdefault("mvextractor gave no vectors for the last few frames.")
             elif kind == "B" and self._codec == "h264":
                 # It always uses frame threads, which `Decoder` (decoding.py) avoids for this reason.
-                self.warnings.setdefault(
-                    "mvextractor's vectors vary a little between runs on H.264 with B-frames."
-                )
+                self.warnings.setdefault(_VARYING)
             # FFmpeg exports only zeros for MPEG-4 part 2's B-frames.
             usable = len(rows) and not (kind == "B" and self._codec == "mpeg4")
             vectors = np.ascontiguousarray(rows, np.int32).view(_VECTOR)[:, 0] if usable else None

@@ -4,8 +4,6 @@ A container's key frame flag is not enough. H.264 sets it on recovery points, wh
 near the true ones, and a key frame may depend on parameter sets that an earlier packet brought.
 """
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -13,12 +11,12 @@ from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from typing import TypeAlias
 
-from av import Packet, VideoStream
+from av import VideoStream
 
 from rvit_deploy.video.decode.decoding import IrregularStreamError
-from rvit_deploy.video.decode.sampling import SampleTimes
-from rvit_deploy.video.options import VideoOptions
-from rvit_deploy.video.source.streams import frame_seconds
+from rvit_deploy.video.decode.sampling import Sampler
+from rvit_deploy.video.source.packets import VideoPacket
+from rvit_deploy.video.source.streams import VideoInput
 
 _START_CODE = b"\0\0\1"
 _MPEG_SEQUENCE_HEADER = _START_CODE + b"\xb3"
@@ -29,7 +27,7 @@ _LENGTH_SIZE_AT = {"h264": 4, "hevc": 21}
 MPEG_CODECS = {"mpeg1video", "mpeg2video"}
 # Each gives one frame for each packet.
 CODECS = {*_NAL_TYPES, *MPEG_CODECS, "vp8", "vp9", "libdav1d", "mjpeg", "prores", "dnxhd"}
-Packets: TypeAlias = "list[Packet[VideoStream]]"
+Packets: TypeAlias = list[VideoPacket]
 # A run ends at the first key frame after this many packets, or after fewer if they are large.
 _USUAL_PACKETS, _FEWEST_PACKETS, _USUAL_BYTES = 64, 24, 16 << 20
 # A stream that has no key frame for longer than this is not held in memory, but decoded in full.
@@ -46,16 +44,15 @@ class KeyFrames:
         self._codec, self._header = stream.codec_context.name, stream.codec_context.extradata or b""
         self._header_is_stale = self._header_was_needed = False
         at = _LENGTH_SIZE_AT.get(self._codec, 0)
-        self._length_size = (
-            (self._header[at] & 3) + 1 if self._header[:1] == b"\1" and self._header[at:] else 0
-        )
+        has_lengths = self._header[:1] == b"\1" and at < len(self._header)
+        self._length_size = (self._header[at] & 3) + 1 if has_lengths else 0
 
     @property
     def has_lost_header(self) -> bool:
         """Whether a decoder that reads on could not go back, since an earlier key frame needs the header."""
         return self._header_is_stale and self._header_was_needed
 
-    def starts_afresh(self, packet: Packet[VideoStream]) -> bool:
+    def starts_afresh(self, packet: VideoPacket) -> bool:
         if self._codec in MPEG_CODECS:
             return _MPEG_SEQUENCE_HEADER in bytes(memoryview(packet)[:256])
         if self._codec not in _NAL_TYPES:
@@ -102,22 +99,20 @@ class Run:
 
 
 class RunPlanner:
-    """Yields the runs of `packets`, or raises IrregularStreamError. `unread` then has what it has taken.
+    """Yields the runs of `packets`, or raises IrregularStreamError. `held_packets` then has those it took.
 
     `origin_seconds` is the first frame's stamp, and is given only after a seek.
     """
 
-    def __init__(
-        self, stream: VideoStream, options: VideoOptions, *, reach: int, origin_seconds: float | None
-    ) -> None:
-        self._key_frames, self._options, self._reach = KeyFrames(stream), options, reach
-        self._tick, self._frame_seconds = float(stream.time_base or 0), frame_seconds(stream)
-        self._times = SampleTimes(options, tick_seconds=self._tick)
+    def __init__(self, source: VideoInput, sampler: Sampler, origin_seconds: float | None) -> None:
+        stream, options, self._reach = source.stream, sampler.options, sampler.reach
+        self._key_frames, self._times, self._end = KeyFrames(stream), sampler.times, options.end or math.inf
+        self._tick, self._frame_seconds = source.tick_seconds, source.frame_seconds
         self._origin, self._at_beginning = origin_seconds, origin_seconds is None
         # Without a table of offsets, an MP4 states the order of decoding as if it were that of showing.
         self._trusts_stamps = not stream.codec_context.has_b_frames
         # These export a reference frame's vectors only when they decode the next one.
-        self._overruns = bool(reach) and stream.codec_context.name in MPEG_CODECS
+        self._overruns = bool(self._reach) and stream.codec_context.name in MPEG_CODECS
         # Where there is sound, it may hold the last picture until a later row.
         self._held_seconds = (options.start + 1 / options.fps) * bool(stream.container.streams.audio)
         self._frames_to_follow = 0
@@ -126,18 +121,16 @@ class RunPlanner:
     def forget_oldest(self) -> None:
         self._cuts.popleft()
 
-    @property
-    def unread(self) -> deque[Packet[VideoStream]]:
+    def held_packets(self) -> list[VideoPacket]:
         """The packets from the oldest run that is not forgotten."""
-        return deque(chain.from_iterable(cut.packets for cut in self._cuts))
+        return [packet for cut in self._cuts for packet in cut.packets]
 
-    def runs(self, packets: Iterator[Packet[VideoStream]]) -> Iterator[Run]:
-        for cut, following in pairwise(chain(self._cut(packets), [None])):
-            assert cut
-            yield self._plan(cut, following or _Cut())
+    def runs(self, packets: Iterator[VideoPacket]) -> Iterator[Run]:
+        for cut, following in pairwise(chain(self._cut(packets), [_Cut()])):
+            yield self._plan(cut, following)
 
-    def _cut(self, packets: Iterator[Packet[VideoStream]]) -> Iterator[_Cut]:
-        cut, past_end, end = _Cut(), 0, self._options.end or math.inf
+    def _cut(self, packets: Iterator[VideoPacket]) -> Iterator[_Cut]:
+        cut, past_end, origin = _Cut(), 0, None
         self._cuts.append(cut)
         for packet in packets:
             stamp, count, whole = packet.pts, len(cut.packets), None
@@ -156,19 +149,17 @@ class RunPlanner:
             cut.stamps.append(stamp)
             if whole:
                 yield whole
-            if end < math.inf and not packet.is_discard:
-                origin = self._origin if self._origin is not None else self._first_shown_seconds()
-                past_end = past_end + 1 if stamp * self._tick - origin > end else 0
+            if not packet.is_discard:
+                if self._origin is not None:
+                    origin = self._origin
+                elif origin is None:  # no earlier than the first frame, which a later packet may yet bring
+                    origin = stamp * self._tick
+                past_end = past_end + 1 if stamp * self._tick - origin > self._end else 0
                 if past_end > _PACKETS_PAST_END:
                     break
         if not cut.packets:
             raise IrregularStreamError
         yield cut
-
-    def _first_shown_seconds(self) -> float:
-        """No earlier than the first frame, which a later packet may yet bring."""
-        packets = chain.from_iterable(cut.packets for cut in self._cuts)
-        return next(each.pts or 0 for each in packets if not each.is_discard) * self._tick
 
     def _plan(self, cut: _Cut, following: _Cut) -> Run:
         packets, stamps = cut.packets + following.packets, cut.stamps + following.stamps

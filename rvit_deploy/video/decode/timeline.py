@@ -54,15 +54,17 @@ class Timeline:
         start, interval = 0.0, float(MAX_GAP_SECONDS)
         for current, following in pairwise(chain(frames, [None])):
             assert current is not None
-            if held is None:
-                start = self._first_time(current.stamp_seconds)
-            else:
+            if held is not None:
                 step = self._duration(held)
                 next_stamp = following.stamp_seconds if following else None
                 end = self._next_time(start, step, current.stamp_seconds, next_stamp)
                 self._count_gap(start, end, step)
                 yield Shown(held.frame, start, end)
                 start, interval = end, end - start
+            elif current.stamp_seconds is not None:
+                if self.origin_seconds is None:
+                    self.origin_seconds = current.stamp_seconds
+                start = current.stamp_seconds - self.origin_seconds
             held = current
         if held is not None:
             step = self._last_duration(held, start, interval)
@@ -79,13 +81,6 @@ class Timeline:
         if self._slideshow_end is None:
             return step
         return max(step, min(interval, self._slideshow_end - (self.origin_seconds or 0) - start))
-
-    def _first_time(self, stamp: float | None) -> float:
-        if stamp is None:
-            return 0.0
-        if self.origin_seconds is None:
-            self.origin_seconds = stamp
-        return stamp - self.origin_seconds
 
     def _next_time(
         self, previous: float, step: float, stamp: float | None, next_stamp: float | None
@@ -130,6 +125,4 @@ class Timeline:
         if gap > LONG_GAP_SECONDS:
             self._long_gaps_seconds += gap
         if self._long_gaps_seconds > MAX_LONG_GAPS_SECONDS:
-            raise VideoError(
-                f"The gaps in its timestamps add up to over {MAX_LONG_GAPS_SECONDS:,} s, the limit."
-            )
+            raise VideoError(f"Gaps in its timestamps add up to over {MAX_LONG_GAPS_SECONDS:,} s, the limit.")

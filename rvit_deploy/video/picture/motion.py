@@ -9,11 +9,6 @@ import numpy as np
 from rvit_deploy.utils import Array, Floats, Indices
 from rvit_deploy.video.picture.geometry import Axis, Layout
 
-# FFmpeg's decoders that export vectors. The others give none, and no error.
-MOTION_CODECS = frozenset(
-    {"h264", "mpeg1video", "mpeg2video", "mpeg4", "h263", "flv", "msmpeg4v2", "msmpeg4", "wmv1", "wmv2"}
-)
-
 # FFmpeg exports whole macroblocks, halves and quarters. So along each axis a block is the first cell of its
 # macroblock, both cells or the second, and its centre (4, 8 or 12 pixels in) says which.
 _CELL = 8
@@ -33,17 +28,12 @@ class _Bins:
     shares: Floats  # [grid, 2 * macroblocks]: each patch's shares of the first cells, then of the second
 
 
-def patch_motion(vectors: Array, layout: Layout, grid: int) -> Floats:
-    """[grid, grid]: each patch's mean L1 motion, in pixels of the square.
-
-    `vectors` is one frame's, with these fields of FFmpeg's AVMotionVector: dst_x, dst_y, motion_x, motion_y,
-    and motion_scale, which is the same for all.
-    """
-    return patch_motions([vectors], layout, grid)[0]
-
-
 def patch_motions(frames: Sequence[Array], layout: Layout, grid: int) -> list[Floats]:
-    """`patch_motion` for several frames at once, which holds Python's lock for far less time."""
+    """For each frame, [grid, grid]: each patch's mean L1 motion, in pixels of the square.
+
+    A frame is its vectors, with these fields of FFmpeg's AVMotionVector: dst_x, dst_y, motion_x, motion_y,
+    and motion_scale, which is the same for all. Several frames at once hold Python's lock for far less time.
+    """
 
     def joined(field: str, kind: type) -> Array:
         return np.concatenate([vectors[field] for vectors in frames], dtype=kind)

@@ -1,9 +1,4 @@
-"""Turns a decoded frame into the model's RGB square, or into a still for people to look at.
-
-A graph and its filters refer to each other, and it has no close(). Its megabytes are hidden from the garbage
-collector, which would let hundreds of graphs pile up. The containers that hold the cycle are private to a
-compiled class, so only `gc` can reach them. tests/video/test_resources.py fails if this stops working.
-"""
+"""Turns a decoded frame into the model's RGB square, or into a still for people to look at."""
 
 import gc
 import math
@@ -140,6 +135,17 @@ class Still:
     shape: Shape
     shown: tuple[slice, slice]  # the rows and columns inside the container's crop
 
+    @classmethod
+    def of(cls, frame: VideoFrame, shape: Shape, reformatter: VideoReformatter) -> "Still":
+        """It shrinks a large frame, which bounds the memory of the stills that wait for the model."""
+        sides = frame.width * shape.pixel_aspect, frame.height
+        zoom = min(1, _LONGEST_SIDE / max(sides))
+        width, height = (max(1, round(side * zoom)) for side in sides)
+        (left, top), across, down = shape.corner, width / frame.width, height / frame.height
+        rows = slice(int(top * down), math.ceil((top + shape.height) * down))
+        columns = slice(int(left * across), math.ceil((left + shape.width) * across))
+        return cls(reformatter.reformat(frame, width, height, threads=1), shape, (rows, columns))
+
     def write_jpeg(self, file: BinaryIO) -> None:
         from PIL import Image
 
@@ -154,23 +160,12 @@ class Still:
         Image.fromarray(upright).save(file, "JPEG", quality=_JPEG_QUALITY)
 
 
-class StillMaker:
-    """Shrinks large frames, which bounds the memory of the stills that wait for the model. For one thread."""
-
-    def __init__(self) -> None:
-        self._reformatter = VideoReformatter()
-
-    def make(self, frame: VideoFrame, shape: Shape) -> Still:
-        sides = frame.width * shape.pixel_aspect, frame.height
-        zoom = min(1, _LONGEST_SIDE / max(sides))
-        width, height = (max(1, round(side * zoom)) for side in sides)
-        (left, top), across, down = shape.corner, width / frame.width, height / frame.height
-        rows = slice(int(top * down), math.ceil((top + shape.height) * down))
-        columns = slice(int(left * across), math.ceil((left + shape.width) * across))
-        return Still(self._reformatter.reformat(frame, width, height, threads=1), shape, (rows, columns))
-
-
 def break_cycles(graph: object) -> None:
+    """Free a graph, which has no close(), and whose filters refer back to it.
+
+    The garbage collector does not see its megabytes, and would let hundreds pile up. Only `gc` can reach the
+    private containers that hold the cycle. tests/video/test_resources.py fails if this stops working.
+    """
     for held in gc.get_referents(graph):
         if isinstance(held, dict | list):
             held.clear()

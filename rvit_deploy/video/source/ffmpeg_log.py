@@ -21,11 +21,8 @@ from av.container import InputContainer
 Line = tuple[int, str, str]
 
 
-class WorkerLog:
+class WorkerLog(deque[Line]):
     """The lines that one decoder's own threads log. It stays empty except on Linux."""
-
-    def __init__(self) -> None:
-        self.lines: deque[Line] = deque(maxlen=1000)
 
     @contextmanager
     def adopting_new_threads(self) -> Iterator[None]:
@@ -35,7 +32,7 @@ class WorkerLog:
             owners.update(dict.fromkeys(_thread_ids() - before, self))
 
     def take(self) -> list[Line]:
-        return [self.lines.popleft() for _ in range(len(self.lines))]
+        return [self.popleft() for _ in range(len(self))]
 
 
 _adoption = threading.Lock()
@@ -90,10 +87,10 @@ def summary_of(container: InputContainer) -> str:
         return str(container.dumps_format())  # type: ignore[attr-defined]  # missing from PyAV's stubs
 
 
-def refused_size(lines: list[Line]) -> tuple[int, int] | None:
-    """The size of a picture that a decoder refused. Its error code does not give the cause."""
+def refused_size(lines: list[Line]) -> tuple[int, int]:
+    """The size of a picture that a decoder refused, or zeros. Its error code does not give the cause."""
     size = re.search(r"Picture size (\d+)x(\d+)", "".join(text for _, _, text in lines))
-    return (int(size[1]), int(size[2])) if size else None
+    return (int(size[1]), int(size[2])) if size else (0, 0)
 
 
 def count_errors(lines: list[Line], writers: Collection[str]) -> int:
@@ -108,9 +105,9 @@ class _OtherThreads(logging.Handler):
     """Routes log lines from threads with no capture, such as a decoder's workers, to their owner."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if owner := owners.get(threading.get_native_id()):
+        if (owner := owners.get(threading.get_native_id())) is not None:
             level = _ERROR if record.levelno >= logging.ERROR else _INFO
-            owner.lines.append((level, record.name.removeprefix("libav."), record.getMessage()))
+            owner.append((level, record.name.removeprefix("libav."), record.getMessage()))
         # PyAV stays as quiet as it is by default, until the host sets a level of its own.
         logging.getLogger("libav").propagate = av_logging.get_level() != _OUR_LEVEL
 

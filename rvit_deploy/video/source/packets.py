@@ -1,33 +1,25 @@
 """Demuxes one stream, continuing past damage, and detects skipped bytes and truncated files."""
 
-from __future__ import annotations
-
 import errno
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, cast
+from typing import TYPE_CHECKING, cast
 
 from av import FFmpegError, Packet, VideoStream
-from av.container import InputContainer
 from av.error import ExitError, InvalidDataError
 from av.stream import Discard
 
 from rvit_deploy.errors import VideoError
 from rvit_deploy.video.options import MAX_LONG_GAPS_SECONDS, MAX_READ_ERRORS_IN_A_ROW
 from rvit_deploy.video.source.damage import Damage
-from rvit_deploy.video.source.ffmpeg_log import Line
-from rvit_deploy.video.source.sources import Input, cause_of
-from rvit_deploy.video.source.streams import (
-    BROADCAST_FORMATS,
-    format_of,
-    frame_seconds,
-    has_unlisted_video,
-    is_fragmented,
-    stated_file_end,
-    stated_sound_end,
-    stated_stream_end,
-)
+from rvit_deploy.video.source.sources import cause_of
+from rvit_deploy.video.source.streams import BROADCAST_FORMATS, VideoInput, stated_end
+
+if TYPE_CHECKING:  # Packet is generic only in PyAV's stubs
+    VideoPacket = Packet[VideoStream]
+else:
+    VideoPacket = Packet
 
 # These demuxers skip to the next good block without an error. Their packets lie end to end, a header apart.
 _SILENT_SKIPPERS = {"matroska", "flv"}
@@ -38,52 +30,56 @@ _TIMING_SLACK_SECONDS = 0.25
 _HUNG_UP = "the server closed the connection"
 _MAYBE_CUT = f"The download may be incomplete: {_HUNG_UP}, and neither it nor the video states a length."
 _ANOTHER_STREAM = "Another video stream begins partway through, as after a splice, and was not read."
+# Any number of bytes may rightly follow the last packet in these: attachments, trimmed video, skipped sound.
+_OPEN_ENDED = {"mov", "matroska", "avi"}
+# In the others, this many may: closing tags, padding and an index.
+_TRAILER_BYTES = {"flv": 2048, "apng": 2048, "swf": 2048, "asf": 16384}
+_USUAL_TRAILER_BYTES = 1 << 20
+_INDEX_BYTES_A_SECOND = {"flv": 0, "asf": 32}
+_USUAL_INDEX_BYTES_A_SECOND = 1024
+_LARGEST_ASF_PACKET_BYTES = 1 << 16
+_SECOND_INDEX = "Found duplicated MOOV Atom"
+_REMEDY = "If it is several files joined end to end, encode each one."
 
 
 class PacketReader:
-    def __init__(
-        self, source: Input, stream: VideoStream, damage: Damage, opening_lines: Sequence[Line] = ()
-    ) -> None:
-        self._input, self._stream, self._damage = source, stream, damage
-        container = source.container
-        self._watch_bytes = format_of(container) in _SILENT_SKIPPERS
-        self._ticks = [float(each.time_base or 0) for each in container.streams]
+    def __init__(self, source: VideoInput, damage: Damage) -> None:
+        self._input, self._stream, self._damage = source, source.stream, damage
+        streams = source.container.streams
+        self._ticks = [float(each.time_base or 0) for each in streams]
         self._reached = self._video_reached = -math.inf
-        self._sound_streams = {each.index for each in container.streams.audio}
+        self._sound_streams = {each.index for each in streams.audio}
         self.sound_end = -math.inf  # on the stream's own clock, once all is read
-        self._last: Packet[Any] | None = None
-        self._next_byte = 0
-        self._unread = Unread(container, stream, opening_lines)
-        self._stopped = self._hung_up = False
-        self._is_broadcast = format_of(container) in BROADCAST_FORMATS
-        self._yet_to_begin = {each.index for each in container.streams.video} - {stream.index}
+        self._last: VideoPacket | None = None
+        self._next_byte = self._furthest_byte = 0
+        self._began = self._discarded_later = self._hung_up = False
+        self.stopping = False  # set it to end the iteration that is under way, without reading on
+        self._yet_to_begin = {each.index for each in streams.video} - {self._stream.index}
         self._packets_since_another_began = math.inf
-        self._stated_end = stated_stream_end(container, stream)
+        self._stated_end = source.stated_stream_end()
         self._trusts_header = self._stated_end is not None
-        if not self._trusts_header:
-            # The sound may outlast the picture, so the file's duration is compared with all of its streams.
-            self._stated_end = stated_file_end(container)
-        else:
-            for other in container.streams:
-                if other.index != stream.index:
+        if self._trusts_header:
+            for other in streams:
+                if other.index != self._stream.index:
                     other.discard = Discard.all
-            self.sound_end = stated_sound_end(container)
+            self.sound_end = max(map(stated_end, streams.audio), default=0)
+        else:
+            # The sound may outlast the picture, so the file's duration is compared with all of its streams.
+            self._stated_end = source.stated_file_end()
 
-    def __iter__(self) -> Iterator[Packet[VideoStream]]:
+    def __iter__(self) -> Iterator[VideoPacket]:
         """The stream's packets, from the container's current position to its end."""
         self._last = None
         index, errors = self._stream.index, 0
         while errors < MAX_READ_ERRORS_IN_A_ROW:
             try:
-                for packet in self._input.container.demux():
-                    if ends_the_file(packet):
-                        break
+                for packet in demux(self._input):
                     errors = 0
                     self._follow(packet)
                     # An empty packet repeats the last picture, but a decoder would take it for the end.
                     if packet.stream_index == index and packet.size:
-                        yield cast("Packet[VideoStream]", packet)
-                        if self._stopped:
+                        yield packet
+                        if self.stopping:
                             return
                 break
             except FFmpegError as error:
@@ -91,7 +87,7 @@ class PacketReader:
                     # A reply that states no length may end by hanging up, which FFmpeg takes for a failure.
                     self._hung_up = error.errno == errno.EIO and self._input.container.size is None
                     # Without ranges, an MP4 whose index came last fails at once. The caller explains that.
-                    stranded = format_of(self._input.container) == "mov" and self._reached == -math.inf
+                    stranded = self._input.format == "mov" and self._reached == -math.inf
                     if self._hung_up or (stranded and error.errno == errno.EIO):
                         break
                     raise VideoError(f"The download failed: {_why_download_failed(error)}.") from None
@@ -100,28 +96,20 @@ class PacketReader:
                 errors += 1
         self._input.raise_read_error()
 
-    def stop(self) -> None:
-        """End the iteration that is under way, without reading on."""
-        self._stopped = True
-
     def check_length(self, decoded_end: float) -> None:
         """At the end of the file, record any truncation. `decoded_end` is on the stream's own clock."""
         undecoded = self._video_reached - decoded_end
         if self._damage.bad_packets and 0 < undecoded <= MAX_LONG_GAPS_SECONDS:  # more is a garbled timestamp
             self._damage.gap_seconds += undecoded
-        margin = max(0.1, 2.5 * frame_seconds(self._stream))
+        margin = max(0.1, 2.5 * self._input.frame_seconds)
         short = -math.inf if self._stated_end is None else self._stated_end - max(self._reached, decoded_end)
         if short > margin:
             if self._hung_up:
                 raise VideoError(f"The download failed: {_HUNG_UP}, {short:,.2f} s before the video's end.")
             self._damage.cut_short_seconds = short
-        elif self._hung_up and (short < -margin or is_fragmented(self._input.container, self._stream)):
+        elif self._hung_up and (short < -margin or self._input.is_fragmented()):
             self._damage.doubts += (_MAYBE_CUT,)
-        superseded = self._packets_since_another_began <= _HELD_PACKETS
-        if self._is_broadcast and (superseded or has_unlisted_video(self._input.container)):
-            self._damage.doubts += (_ANOTHER_STREAM,)
-        if unread := self._unread.describe():
-            self._damage.doubts += (unread,)
+        self._check_for_unread_video()
         if hidden := self._frames_lost_to_timing():
             self._damage.lost_frames += hidden
             self._damage.gap_seconds += max(0.0, (self._stated_end or 0) - decoded_end - max(short, 0))
@@ -133,7 +121,7 @@ class PacketReader:
         without its edit list, and this one is still shorter than its table.
         """
         stream = self._stream
-        if format_of(self._input.container) != "mov" or not (stream.average_rate and stream.time_base):
+        if self._input.format != "mov" or not (stream.average_rate and stream.time_base):
             return 0
         tabled = stream.frames / stream.average_rate - _TIMING_SLACK_SECONDS
         if tabled <= (stream.duration or math.inf) * stream.time_base:
@@ -151,17 +139,34 @@ class PacketReader:
             is_broken = 1 / stream.average_rate > (stream.duration or math.inf) * stream.time_base
         return hidden if is_broken else 0
 
-    def _follow_hidden(self, packet: Packet[Any]) -> None:
+    def _check_for_unread_video(self) -> None:
+        source, size = self._input, self._input.container.size or 0
+        superseded = self._packets_since_another_began <= _HELD_PACKETS
+        if source.format in BROADCAST_FORMATS and (superseded or source.has_unlisted_video()):
+            self._damage.doubts += (_ANOTHER_STREAM,)
+        has_second_index = any(text.startswith(_SECOND_INDEX) for _, _, text in source.opening_lines)
+        unread = size - self._furthest_byte
+        # Fragments are read on past a second index, but those that repeat earlier times are discarded.
+        if has_second_index and (self._discarded_later or not source.is_fragmented()):
+            cause = "It has a second index, and not all of the video after that was read."
+            self._damage.doubts += (f"{cause} {_REMEDY}",)
+        elif self._furthest_byte and source.format not in _OPEN_ENDED and unread > _trailer_bytes(source):
+            cause = f"Its last {unread:,} bytes, {unread / size:.0%} of the file, were not read."
+            self._damage.doubts += (f"{cause} {_REMEDY}",)
+
+    def _follow_hidden(self, packet: VideoPacket) -> None:
         """Count a frame that is dropped for a time to show it which is nowhere near the time to decode it."""
         stream = self._stream
+        self._discarded_later |= self._began
         if packet.pts is not None and packet.dts is not None and stream.average_rate and stream.time_base:
             whole_seconds = stream.frames / stream.average_rate
             self._damage.lost_frames += 0 < whole_seconds < abs(packet.pts - packet.dts) * stream.time_base
 
-    def _follow(self, packet: Packet[Any]) -> None:
-        self._unread.follow(packet)
+    def _follow(self, packet: VideoPacket) -> None:
+        """Call with the packets of every stream."""
         if packet.stream_index == self._stream.index:
             self._packets_since_another_began += 1
+            self._began |= not packet.is_discard
             if packet.is_discard:
                 self._follow_hidden(packet)
         elif packet.stream_index in self._yet_to_begin:
@@ -175,7 +180,10 @@ class PacketReader:
                 self._video_reached = end
             elif packet.stream_index in self._sound_streams and not self._trusts_header:
                 self.sound_end = end
-        if not self._watch_bytes or packet.pos is None:
+        if packet.pos is None:
+            return
+        self._furthest_byte = max(self._furthest_byte, packet.pos + packet.size)
+        if self._input.format not in _SILENT_SKIPPERS:
             return
         if self._last is None or packet.pos != self._last.pos:
             skipped = packet.pos - self._next_byte
@@ -187,62 +195,24 @@ class PacketReader:
         self._last = packet
 
 
+def _trailer_bytes(source: VideoInput) -> float:
+    name, seconds = source.format, (source.container.duration or 0) / 1e6
+    # FFmpeg gives an ASF file's duration only if its size is about that which its header states.
+    padding = 2 * _LARGEST_ASF_PACKET_BYTES if name == "asf" and seconds else 0
+    index = seconds * _INDEX_BYTES_A_SECOND.get(name, _USUAL_INDEX_BYTES_A_SECOND)
+    return _TRAILER_BYTES.get(name, _USUAL_TRAILER_BYTES) + padding + index
+
+
 def _why_download_failed(error: FFmpegError) -> str:
     if isinstance(error, ExitError):
         return "the server stopped sending"
     return f"{_HUNG_UP} early" if error.errno == errno.EIO else cause_of(error)
 
 
-def ends_the_file(packet: Packet[Any]) -> bool:
-    """Whether this is PyAV's flush packet. After it, PyAV may raise IndexError for a late stream."""
-    return packet.size == 0 and packet.pts is None and packet.dts is None and packet.pos is None
-
-
-# Any number of bytes may rightly follow the last packet in these: attachments, trimmed video, skipped sound.
-_OPEN_ENDED = {"mov", "matroska", "avi"}
-# In the others, this many may: closing tags, padding and an index.
-_TRAILER_BYTES = {"flv": 2048, "apng": 2048, "swf": 2048, "asf": 16384}
-_USUAL_TRAILER_BYTES = 1 << 20
-_INDEX_BYTES_A_SECOND = {"flv": 0, "asf": 32}
-_USUAL_INDEX_BYTES_A_SECOND = 1024
-_LARGEST_ASF_PACKET_BYTES = 1 << 16
-_SECOND_INDEX = "Found duplicated MOOV Atom"
-_REMEDY = "If it is several files joined end to end, encode each one."
-
-
-class Unread:
-    """Call `follow` with the packets of every stream, and `describe` at the end of the file."""
-
-    def __init__(self, container: InputContainer, stream: VideoStream, opening_lines: Sequence[Line]) -> None:
-        self._container, self._stream = container, stream
-        self._has_second_index = any(text.startswith(_SECOND_INDEX) for _, _, text in opening_lines)
-        self._furthest_byte = 0
-        self._began = self._discarded_later = False
-
-    def follow(self, packet: Packet[Any]) -> None:
-        if packet.pos is not None:
-            self._furthest_byte = max(self._furthest_byte, packet.pos + packet.size)
-        if packet.stream_index == self._stream.index:
-            self._discarded_later |= self._began and packet.is_discard
-            self._began |= not packet.is_discard
-
-    def describe(self) -> str | None:
-        # Fragments are read on past a second index, but those that repeat earlier times are discarded.
-        if self._has_second_index and (
-            self._discarded_later or not is_fragmented(self._container, self._stream)
-        ):
-            return f"It has a second index, and not all of the video after that was read. {_REMEDY}"
-        size = self._container.size
-        if not size or not self._furthest_byte or format_of(self._container) in _OPEN_ENDED:
-            return None
-        unread = size - self._furthest_byte
-        if unread <= self._trailer_bytes():
-            return None
-        return f"Its last {unread:,} bytes, {unread / size:.0%} of the file, were not read. {_REMEDY}"
-
-    def _trailer_bytes(self) -> float:
-        name, seconds = format_of(self._container), (self._container.duration or 0) / 1e6
-        # FFmpeg gives an ASF file's duration only if its size is about that which its header states.
-        padding = 2 * _LARGEST_ASF_PACKET_BYTES if name == "asf" and seconds else 0
-        index = seconds * _INDEX_BYTES_A_SECOND.get(name, _USUAL_INDEX_BYTES_A_SECOND)
-        return _TRAILER_BYTES.get(name, _USUAL_TRAILER_BYTES) + padding + index
+def demux(source: VideoInput) -> Iterator[VideoPacket]:
+    """The packets of every stream."""
+    for packet in source.container.demux():
+        # This is PyAV's flush packet. After it, PyAV may raise IndexError for a late stream.
+        if packet.size == 0 and packet.pts is None and packet.dts is None and packet.pos is None:
+            return
+        yield cast(VideoPacket, packet)

@@ -33,6 +33,7 @@ _PLAYLIST = re.compile(rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat version|\[playlist
 _PLAYLIST_REFUSAL = (
     "It is a playlist, and a local one is not followed. Give the videos that it lists, or its http URL."
 )
+_UNREADABLE = "It is not a video or picture that FFmpeg can read, or its header is damaged"
 _PROTOCOLS = {"http": _WEB_PROTOCOLS, "https": _WEB_PROTOCOLS, **_CAMERA_PROTOCOLS}
 
 
@@ -72,9 +73,8 @@ def is_url(source: Source) -> bool:
 def may_stall(source: Source) -> bool:
     """Whether this is a server or a named pipe, for which FFmpeg itself waits, deaf to Ctrl-C."""
     with suppress(OSError):  # opening a bad path reports the cause
-        return is_url(source) or (
-            isinstance(source, str | os.PathLike) and Path(os.fsdecode(source)).is_fifo()
-        )
+        if isinstance(source, str | os.PathLike):
+            return is_url(source) or Path(os.fsdecode(source)).is_fifo()
     return False
 
 
@@ -121,9 +121,8 @@ class HostFile:
         try:
             data = "" if isinstance(self._file, io.TextIOBase) else self._read(count)
             if not isinstance(data, bytes | bytearray | memoryview):
-                raise TypeError(
-                    f"read() gave {type(data).__name__}, not bytes; it must be binary and blocking"
-                )
+                kind = type(data).__name__
+                raise TypeError(f"read() gave {kind}, not bytes; it must be binary and blocking")
         except Exception as error:
             self.error = self.error or error
             return b""
@@ -163,7 +162,7 @@ class HostFile:
 
 
 class Input:
-    """An open container. `path` is set for a regular local file. `timeout_seconds` is for a URL.
+    """An open container. `path` is set for a regular local file. `timeout`, in seconds, is for a URL.
 
     A `raw` container has the source's own bytes as its packets.
     """
@@ -171,15 +170,10 @@ class Input:
     _status: os.stat_result
 
     def __init__(
-        self,
-        source: Source,
-        hardware: HWAccel | None = None,
-        *,
-        timeout_seconds: float | None = None,
-        raw: bool = False,
+        self, source: Source, hardware: HWAccel | None = None, timeout: float | None = None, raw: bool = False
     ) -> None:
         self._hardware, self._format = hardware, "data" if raw else None
-        self._timeout = timeout_seconds or NETWORK_TIMEOUT_SECONDS
+        self._timeout = timeout or NETWORK_TIMEOUT_SECONDS
         self._host_file: HostFile | None = None
         self.path: Path | None = None
         self.is_remote = is_url(source)
@@ -196,10 +190,6 @@ class Input:
                 self._host_file = HostFile(source)
                 self.is_pipe = not self._host_file.seekable()
                 self.container = self._open(self._host_file, "none")
-            # A wait for the first frames that times out is no error to FFmpeg, and another would follow.
-            if is_camera(source) and time.monotonic() - began >= self._timeout and self._has_seen_no_video():
-                self.container.close()
-                raise VideoError(silence)
         except FFmpegError as error:
             self.raise_read_error()
             # Judged by the elapsed time, since RTSP reports its timeout as invalid data.
@@ -212,20 +202,21 @@ class Input:
                 ) from None
             if self._host_file and _PLAYLIST.match(self._host_file.head):
                 raise VideoError(_PLAYLIST_REFUSAL) from None
-            if (
-                hardware is not None
-                or is_camera(source)
-                or (self.is_remote and not isinstance(error, InvalidDataError))
-            ):
+            is_network_fault = self.is_remote and not isinstance(error, InvalidDataError)
+            if hardware is not None or is_camera(source) or is_network_fault:
                 raise
-            raise VideoError(
-                f"It is not a video or picture that FFmpeg can read, or its header is damaged "
-                f"({cause_of(error)})."
-            ) from None
+            raise VideoError(f"{_UNREADABLE} ({cause_of(error)}).") from None
+        # A wait for the first frames that times out is no error to FFmpeg, and another would follow.
+        if is_camera(source) and time.monotonic() - began >= self._timeout:
+            videos = self.container.streams.video
+            if videos and all(each.start_time is None and not each.duration for each in videos):
+                self.container.close()
+                raise VideoError(silence)
 
-    def _has_seen_no_video(self) -> bool:
-        videos = self.container.streams.video
-        return bool(videos) and all(each.start_time is None and not each.duration for each in videos)
+    @property
+    def can_seek(self) -> bool:
+        # A server may not serve ranges, and by the time a seek fails the beginning is gone.
+        return not (self.is_pipe or self.is_remote)
 
     def again(self, options: dict[str, str] | None = None) -> InputContainer | None:
         """A second container on a local source that can seek. For a file object, it displaces the first."""
@@ -273,9 +264,8 @@ class Input:
         scheme, _, rest = url.partition("://")
         scheme = scheme.lower()
         if scheme not in _PROTOCOLS:
-            raise VideoError(
-                f"{scheme} URLs are not supported. Give a path, or a URL of {', '.join(_PROTOCOLS)}."
-            )
+            known = ", ".join(_PROTOCOLS)
+            raise VideoError(f"{scheme} URLs are not supported. Give a path, or a URL of {known}.")
         if "\0" in url:
             raise VideoError("A URL cannot hold a null character.")
         if re.match(r"(:\d*)?([/?#]|$)", rest):
