@@ -4,8 +4,9 @@ import logging
 import math
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, nullcontext
+from functools import partial
 from itertools import chain, groupby
 from typing import Any
 
@@ -91,11 +92,12 @@ class CameraFeed(Feed):
 
     def _read(self) -> None:
         delays = retry_delays()
-        self._use_gpu = self.pipeline.gpu_for(self.settings, self.name)
-        with (self._use_gpu or nullcontext)(), naming_errors(self.name):
+        use_gpu = self.pipeline.gpu_for(self.settings, self.name)
+        connect = partial(VideoInput, self._source, self.settings.video, use_gpu, self._timeout)
+        with (use_gpu or nullcontext)(), naming_errors(self.name):
             while not self._is_done():
                 began = time.monotonic()
-                cause = self._connect()
+                cause = self._connect(connect)
                 if cause is None or self._is_done():
                     break
                 if self._clock.start_utc is None:  # a wrong address or password would never come right
@@ -121,14 +123,9 @@ class CameraFeed(Feed):
         while not self._is_done() and (left := until - time.monotonic()) > 0:
             time.sleep(min(left, POLL_SECONDS))
 
-    def _open(self) -> VideoInput:
-        options, use_gpu = self.settings.video, self._use_gpu
-        with (use_gpu or nullcontext)():
-            return VideoInput(self._source, options, self._timeout, in_context=use_gpu is not None)
-
-    def _connect(self) -> str | None:
+    def _connect(self, connect: Callable[[], VideoInput]) -> str | None:
         """Decode for as long as one connection lasts. Returns why it was lost, or None at a proper end."""
-        connection = Connection(self._open, timeout_seconds=self._timeout, max_wait_seconds=self._max_wait)
+        connection = Connection(connect, timeout_seconds=self._timeout, max_wait_seconds=self._max_wait)
         with closing(connection):
             self._pictured = began = time.monotonic()
             self._decode(connection)
@@ -157,8 +154,7 @@ class CameraFeed(Feed):
         frames, after_skip = 0, False
         for _, unbroken in groupby(chain([first], packets), lambda each: each.skips):
             for frame in decoder.decode((latest := each).packet for each in unbroken):
-                if self.settings.video.strict:
-                    self._damage.refuse()
+                self._damage.refuse_if(self.settings.video.strict)
                 stamp = frame.stamp_seconds if has_timestamps else None
                 # A bare file has no timestamps, and RTSP's, which count from 0, lack the first.
                 is_counted = connection.is_recording or (source.format == "rtsp" and not frames)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from rvit_deploy.options import LiveOptions
 from rvit_deploy.runtime import Pipeline, Settings, log_warnings, why_no_motion
-from rvit_deploy.utils import POLL_SECONDS, ClosableQueue
+from rvit_deploy.utils import POLL_SECONDS, ClosableQueue, DaemonPool
 from rvit_deploy.video import Sample, Source, describe_source_file, source_name
 
 # A thread that waits in FFmpeg cannot be woken. It is left to end at its timeout, or with its pipe.
@@ -28,7 +28,7 @@ class Arrival(NamedTuple):
 class Feed(ABC):
     """The base of the reader threads.
 
-    `without_motion` is set before the first sample, and `error` and `end_seconds` before `ended`. Stopping
+    `without_motion` is set before the first sample, and `end_seconds` before `reading` is done. Stopping
     only sets a flag, so that a signal handler may do it. Every wait looks at the flag each POLL_SECONDS.
     """
 
@@ -39,23 +39,25 @@ class Feed(ABC):
         self.name, self.max_delay_seconds = source_name(source), options["max_delay_seconds"]
         self.queue = ClosableQueue[Arrival](math.inf if self.is_live else _READ_AHEAD)
         self.without_motion: str | None = None
-        self.error: BaseException | None = None
         self.end_seconds: float | None = None
-        self.stopping = self.ended = self.interrupted = False
+        self.stopping = self.interrupted = False
         self.news = threading.Event()
-        self.thread = threading.Thread(target=self._run, name="rvit-feed", daemon=True)
+        self._thread = DaemonPool(1, "rvit-feed")
+
+    def start(self) -> None:
+        self.reading, news = self._thread.submit(self._read), self.news
+        self.reading.add_done_callback(lambda _: news.set())
 
     def close(self) -> None:
         self.stopping = True
         self.queue.close()
         self.queue.take()
-        if self.thread.is_alive() and self.thread is not threading.current_thread():
-            self.thread.join(JOIN_SECONDS)
+        self._thread.close(JOIN_SECONDS)
 
     @property
     def is_over(self) -> bool:
         # A live feed soon ends once it is stopped. Any other may be waiting for its pipe.
-        return self.ended or (self.stopping and not self.is_live)
+        return self.reading.done() or (self.stopping and not self.is_live)
 
     def wait_for_news(self) -> None:
         self.news.wait(POLL_SECONDS)
@@ -69,14 +71,6 @@ class Feed(ABC):
     @abstractmethod
     def _read(self) -> None:
         """Queue samples until the source ends or `stopping` is set."""
-
-    def _run(self) -> None:
-        try:
-            self._read()
-        except BaseException as error:  # raised again in the caller's thread
-            self.error = error
-        self.ended = True
-        self.news.set()
 
 
 class FileFeed(Feed):

@@ -83,16 +83,16 @@ def _run(feed: Feed, stills: deque[Still]) -> Generator[Features | None, None, N
     feed.pipeline.batcher.check_open()
     with closing(feed):
         feed.pipeline.warm_up(feed.settings)
-        feed.thread.start()
+        feed.start()
         while not (feed.queue.items or feed.is_over):
             feed.wait_for_news()
-        if feed.queue.items:
+        if has_samples := bool(feed.queue.items):
             yield from _encode(feed, stills)
-        elif feed.error is None and not feed.stopping:
-            raise VideoError(f"{feed.name}: It gave no picture between start and end.")
         feed.describe()  # logs what happened after the last row
-        if feed.error is not None:
-            raise feed.error
+        if feed.reading.done():
+            feed.reading.result()
+        if not (has_samples or feed.stopping):
+            raise VideoError(f"{feed.name}: It gave no picture between start and end.")
 
 
 def _encode(feed: Feed, stills: deque[Still]) -> Iterator[Features | None]:

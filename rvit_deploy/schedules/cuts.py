@@ -73,13 +73,9 @@ def _has_detail(cells: Array) -> Array:
 
 def _change(before: Array, after: Array) -> float:
     """0 for the same detail under any exposure, and about 1 for unrelated detail."""
-    return float(np.square(_pattern(after) - _pattern(before)).sum()) / 2
-
-
-def _pattern(detail: Array) -> Array:
-    """The detail with the exposure taken out: of unit length, or shorter where it is mostly noise."""
-    pattern: Array = detail / np.sqrt(np.square(detail).sum() + NOISE_VARIANCE * detail.size)
-    return pattern
+    # With the exposure taken out, each has unit length, or less where it is mostly noise.
+    pair = [each / np.sqrt(np.square(each).sum() + NOISE_VARIANCE * each.size) for each in (before, after)]
+    return float(np.square(pair[1] - pair[0]).sum()) / 2
 
 
 def find_picture(before: Floats, after: Floats) -> tuple[slice, slice] | None:

@@ -69,7 +69,8 @@ class Planner:
         match self._keep:
             case "motion":
                 assert motion is not None
-                return keep_moving(motion, patches, self._reference, self._kept)
+                # Pixels break ties, which are common: a still background has no motion at all.
+                return _largest(self._kept, motion.ravel(), _difference(patches, self._reference))
             case "change":
                 return keep_changed(patches, self._reference, self._kept)
             case "center":
@@ -90,11 +91,6 @@ def to_patches(pixels: Pixels, grid: int) -> Pixels:
 
 def keep_changed(patches: Pixels, reference: Pixels, kept: int) -> Indices:
     return _largest(kept, _difference(patches, reference))
-
-
-def keep_moving(motion: Floats, patches: Pixels, reference: Pixels, kept: int) -> Indices:
-    # Pixels break ties, which are common: a still background has no motion at all.
-    return _largest(kept, motion.ravel(), _difference(patches, reference))
 
 
 def keep_uniform(grid: int, kept: int) -> Indices:

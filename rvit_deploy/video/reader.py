@@ -52,9 +52,8 @@ class VideoReader(AbstractContextManager["VideoReader"]):
 
         def open_track() -> Track:
             with naming_errors(self.name):
-                opened = VideoInput(source, options, in_context=use_gpu is not None)
-                track = Track(opened, options, self._cleanup, size, motion_grid, threads)
-                _check_length(opened, options)
+                track = Track(VideoInput(source, options, use_gpu), self._cleanup, size, motion_grid, threads)
+                _check_length(track.source, options)
                 return track
 
         try:
@@ -88,8 +87,8 @@ class VideoReader(AbstractContextManager["VideoReader"]):
         return self._samples
 
     def close(self) -> None:
-        if pending := self._pending:  # Ctrl-C has left it waiting, and the container is in use until it ends
-            self._pending = None
+        pending, self._pending = self._pending, None
+        if pending and not pending.done():  # Ctrl-C has left it waiting, and it still uses the container
             pending.add_done_callback(lambda _: self.close())
             return
         if self._samples is not None:
@@ -107,11 +106,7 @@ class VideoReader(AbstractContextManager["VideoReader"]):
         if not (self._may_stall and threading.current_thread() is threading.main_thread()):
             return on_gpu()
         self._pending = in_background(on_gpu, "download")
-        try:
-            return result_of(cast(Future[T], self._pending))
-        finally:
-            if self._pending.done():
-                self._pending = None
+        return result_of(cast(Future[T], self._pending))
 
     def _read(self, track: Track) -> Generator[Sample, None, None]:
         try:
@@ -124,8 +119,7 @@ class VideoReader(AbstractContextManager["VideoReader"]):
     def _sample(self, track: Track) -> Iterator[Sample]:
         options, sampler, length = self._options, track.sampler, 0.0
         for shown in track.frames():
-            if options.strict:
-                track.damage.refuse()
+            track.damage.refuse_if(options.strict)
             sampler.show(shown.frame)
             if sampler.sample_until(length := shown.end_seconds):
                 check_rows(sampler.times.rows)
@@ -135,8 +129,7 @@ class VideoReader(AbstractContextManager["VideoReader"]):
             if sampler.times.is_past_end(length) and not sampler.waiting:
                 track.stop()
                 break
-        if options.strict:
-            track.damage.refuse()
+        track.damage.refuse_if(options.strict)
         if not sampler.times.rows:
             raise VideoError(f"start cannot be {options.start:g} s. The video ends at {length:.3f} s.")
         yield from sampler.take_ready(ended=True)

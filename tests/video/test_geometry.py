@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from rvit_deploy.errors import VideoError
-from rvit_deploy.schedules import to_patches
-from rvit_deploy.schedules.planner import keep_moving
+from rvit_deploy.schedules import Planner
 from rvit_deploy.video import FITS, fit_picture
 from tests.video.clips import SIZE, mean_error, numbered, read, texture, write
 
@@ -93,10 +92,14 @@ def assert_keeps_the_square(path, turn="upright", aspect=1, fit="crop", region=N
     video = read(path, fps=2.5, grid=GRID, fit=fit, region=region, **options)
     square, path_of_square = (patch_cover(mask, turn, aspect, fit, region).ravel() for mask in (now, swept))
     core, touched = np.flatnonzero(square >= 0.8 * square.max()), np.flatnonzero(path_of_square > 0.01)
-    # The same pixels on both sides, so that they break no tie.
-    patches = to_patches(video.pixels[1], GRID)
-    assert set(core) <= set(keep_moving(video.motion[1], patches, patches, len(touched))), fit
-    assert set(keep_moving(video.motion[1], patches, patches, len(core))) <= set(touched), fit
+
+    def kept(count):
+        planner = Planner(grid=GRID, kept=count, p_encoder="residual", keep="motion")
+        planner.plan("I", video.pixels[1])  # the same pixels on both sides, so that they break no tie
+        return set(planner.plan("P", video.pixels[1], video.motion[1]).inputs["positions"])
+
+    assert set(core) <= kept(len(touched)), fit
+    assert kept(len(core)) <= set(touched), fit
     return video.motion
 
 

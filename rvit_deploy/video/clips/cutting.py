@@ -59,7 +59,7 @@ def write_thumbnail(
         sides = _sides(first.frame, longest_side)
         # This track decodes only what its one sample needs, even in a file that cannot seek.
         options = VideoOptions(start=seconds, end=seconds + 1e-3, fit="pad", video_stream=video_stream)
-        track = Track(VideoInput(video, options), options, cleanup, size=max(sides))
+        track = Track(VideoInput(video, options), cleanup, size=max(sides), motion_grid=None, threads=1)
         for shown in track.frames():
             checkpoint()
             track.sampler.show(shown.frame)
@@ -129,7 +129,7 @@ def suits_browsers(video: Path, video_stream: int | None) -> bool:
 def _open(video: Path, start: float, video_stream: int | None, threads: int, cleanup: ExitStack) -> Track:
     """A strict track skips no frame. It only counts damage, which a clip shows as a player would."""
     options = VideoOptions(start=start, video_stream=video_stream, strict=True)
-    return Track(VideoInput(video, options), options, cleanup, threads=threads)
+    return Track(VideoInput(video, options), cleanup, size=1, motion_grid=None, threads=threads)
 
 
 def _frames(

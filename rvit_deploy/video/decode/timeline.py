@@ -67,20 +67,16 @@ class Timeline:
                 start = current.stamp_seconds - self.origin_seconds
             held = current
         if held is not None:
-            step = self._last_duration(held, start, interval)
+            step = self._duration(held)
+            # A slideshow's last picture stays until the stated end, but no longer than the one before it.
+            if self._slideshow_end is not None:
+                step = max(step, min(interval, self._slideshow_end - (self.origin_seconds or 0) - start))
             self._count_gap(start, start + step, step)
             yield Shown(held.frame, start, start + step)
 
     def _duration(self, frame: Stamped[T]) -> float:
         seconds = frame.duration_seconds or 0
         return seconds if _SHORTEST_SECONDS <= seconds <= MAX_GAP_SECONDS else self._frame_seconds
-
-    def _last_duration(self, frame: Stamped[T], start: float, interval: float) -> float:
-        """A slideshow's last picture stays until the stated end, but no longer than the one before it."""
-        step = self._duration(frame)
-        if self._slideshow_end is None:
-            return step
-        return max(step, min(interval, self._slideshow_end - (self.origin_seconds or 0) - start))
 
     def _next_time(
         self, previous: float, step: float, stamp: float | None, next_stamp: float | None

@@ -16,7 +16,7 @@ from rvit_deploy.video.decode.mvextractor import MvExtractor
 from rvit_deploy.video.decode.sampling import MOTION_REACH, Prepared, Sampler
 from rvit_deploy.video.decode.sparse import SparseDecoder, open_videos, per_video
 from rvit_deploy.video.decode.timeline import Shown, Stamped, Timeline
-from rvit_deploy.video.options import MAX_GAP_SECONDS, VideoOptions, check_picture_size
+from rvit_deploy.video.options import MAX_GAP_SECONDS, check_picture_size
 from rvit_deploy.video.source import ffmpeg_log
 from rvit_deploy.video.source.damage import Damage
 from rvit_deploy.video.source.packets import PacketReader, VideoPacket
@@ -39,18 +39,12 @@ class Track:
     offset_seconds = 0.0  # when a player shows the first frame
 
     def __init__(
-        self,
-        source: VideoInput,
-        options: VideoOptions,
-        cleanup: ExitStack,
-        size: int = 1,
-        motion_grid: int | None = None,
-        threads: int = 1,
+        self, source: VideoInput, cleanup: ExitStack, size: int, motion_grid: int | None, threads: int
     ) -> None:
         container, stream = cleanup.enter_context(source.container), source.stream
         open_videos.add(self)
         cleanup.callback(open_videos.discard, self)
-        self.source, self._options = source, options
+        self.source, options = source, source.options
         self._threads = 1 if options.decoder == "nvdec" else threads
         self.has_motion = motion_grid is not None and source.exports_motion
         self.sampler = Sampler(options, size, motion_grid if self.has_motion else None, source.tick_seconds)
@@ -77,7 +71,7 @@ class Track:
     def frames(self) -> Iterator[Shown[Frame]]:
         """The frames from a little before the options' start to the end."""
         source = self.source
-        target = self._options.start - max(1.0, (MOTION_REACH + 1) * source.frame_seconds)
+        target = source.options.start - max(1.0, (MOTION_REACH + 1) * source.frame_seconds)
         seeks = target > 0 and source.can_seek and source.format in _INDEXED_FORMATS and not self.extractor
         frames: Iterator[Stamped[Frame]] = self._decode_all(self._packets) if seeks else self._decode()
         first = self._first_of(frames)
@@ -93,7 +87,7 @@ class Track:
         for shown in self.timeline.place(frames):
             end, count = shown.end_seconds, count + 1
             yield shown
-        if count == 1 < len(source.videos) and not source.can_seek and self._options.video_stream is None:
+        if count == 1 < len(source.videos) and not source.can_seek and source.options.video_stream is None:
             self.damage.doubts += (_ONLY_A_STILL,)
         origin = self.timeline.origin_seconds or 0
         self._packets.check_length(end + origin)

@@ -120,10 +120,9 @@ class Layout:
 
 
 def plan_layout(shape: Shape, *, size: int, fit: Fit, view: View = WHOLE) -> Layout:
-    width, height = (
-        max(1, round((last - first) * side))
-        for (first, last), side in zip(view, shape.displayed, strict=True)
-    )
+    (left, right), (top, bottom) = view
+    width = max(1, round((right - left) * shape.displayed[0]))
+    height = max(1, round((bottom - top) * shape.displayed[1]))
     turn = shape.orientation
     stored = (shape.height, shape.width) if turn.transpose else (shape.width, shape.height)
     across, down = _scaled_sides(width, height, size, fit)
@@ -152,19 +151,13 @@ def _plan_axis(span: Span, stored: int, scaled: int, size: int, flipped: bool) -
         scaled = min(round(scaled * kept / length), 2 * _LONGEST_IN_SQUARES * size)
         start, length = start + cut, kept
     offset = round((size - scaled) / 2)
-    return _without_hidden_ends(
-        Axis(start, length, scaled, size - scaled - offset if flipped else offset), size
-    )
+    axis = Axis(start, length, scaled, size - scaled - offset if flipped else offset)
 
-
-def _without_hidden_ends(axis: Axis, size: int) -> Axis:
-    """Trim what the crop would drop before scaling, if that leaves the other pixels in place."""
+    # Trim what the crop would drop before scaling, if that leaves the other pixels in place.
     kernel_reach = math.ceil(2 * max(1, axis.zoom))
-    for dropped in range((axis.scaled - size) // 2 - kernel_reach, 0, -1):
+    for dropped in range((scaled - size) // 2 - kernel_reach, 0, -1):
         # Even, so that chroma stays in step.
         cut = 2 * round(dropped / axis.zoom / 2)
         if abs(cut * axis.zoom - dropped) < _UNSEEN_SHIFT:
-            return Axis(
-                axis.start + cut, axis.length - 2 * cut, axis.scaled - 2 * dropped, axis.offset + dropped
-            )
+            return Axis(start + cut, length - 2 * cut, scaled - 2 * dropped, axis.offset + dropped)
     return axis

@@ -1,8 +1,9 @@
 """Turns a frame's codec motion vectors into a map of motion per patch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,8 +16,7 @@ _CELL = 8
 _MACROBLOCK = 16
 
 
-@dataclass(frozen=True)
-class _Bins:
+class _Bins(NamedTuple):
     """A lookup table from a block's centre to its bin, along one axis.
 
     The `macroblocks` that show have three runs of bins: first cell, both cells, second cell. Then come a bin

@@ -40,11 +40,11 @@ class Damage:
             faults.append(f"it ends {self.cut_short_seconds:,.2f} s before its stated duration")
         return ", ".join(faults) or None
 
-    def refuse(self) -> None:
-        """For `strict`: raise VideoError if the video is damaged, or may not have been read in full."""
-        if faults := self.describe():
+    def refuse_if(self, strict: bool) -> None:
+        """With `strict`, raise VideoError if the video is damaged, or may not have been read in full."""
+        if strict and (faults := self.describe()):
             raise VideoError(f"It is damaged ({faults}). Without strict, what is left of it is read.")
-        if self.doubts:
+        if strict and self.doubts:
             raise VideoError(f"{self.doubts[0]} Without strict, this is only a warning.")
 
     def missing_seconds(self, frame_seconds: float) -> float:

@@ -90,7 +90,9 @@ class PacketReader:
                     stranded = self._input.format == "mov" and self._reached == -math.inf
                     if self._hung_up or (stranded and error.errno == errno.EIO):
                         break
-                    raise VideoError(f"The download failed: {_why_download_failed(error)}.") from None
+                    cause = f"{_HUNG_UP} early" if error.errno == errno.EIO else cause_of(error)
+                    cause = "the server stopped sending" if isinstance(error, ExitError) else cause
+                    raise VideoError(f"The download failed: {cause}.") from None
                 if not errors:
                     self._damage.add_bad_packet(cause_of(error))
                 errors += 1
@@ -201,12 +203,6 @@ def _trailer_bytes(source: VideoInput) -> float:
     padding = 2 * _LARGEST_ASF_PACKET_BYTES if name == "asf" and seconds else 0
     index = seconds * _INDEX_BYTES_A_SECOND.get(name, _USUAL_INDEX_BYTES_A_SECOND)
     return _TRAILER_BYTES.get(name, _USUAL_TRAILER_BYTES) + padding + index
-
-
-def _why_download_failed(error: FFmpegError) -> str:
-    if isinstance(error, ExitError):
-        return "the server stopped sending"
-    return f"{_HUNG_UP} early" if error.errno == errno.EIO else cause_of(error)
 
 
 def demux(source: VideoInput) -> Iterator[VideoPacket]:

@@ -162,15 +162,15 @@ class HostFile:
 
 
 class Input:
-    """An open container. `path` is set for a regular local file. `timeout`, in seconds, is for a URL.
+    """An open container. `path` is set for a regular local file. A `raw` container's packets are its bytes.
 
-    A `raw` container has the source's own bytes as its packets.
+    `timeout` is in seconds, and only for a URL. 0 gives the default.
     """
 
     _status: os.stat_result
 
     def __init__(
-        self, source: Source, hardware: HWAccel | None = None, timeout: float | None = None, raw: bool = False
+        self, source: Source, hardware: HWAccel | None = None, timeout: float = 0, raw: bool = False
     ) -> None:
         self._hardware, self._format = hardware, "data" if raw else None
         self._timeout = timeout or NETWORK_TIMEOUT_SECONDS
@@ -178,6 +178,8 @@ class Input:
         self.path: Path | None = None
         self.is_remote = is_url(source)
         self.is_pipe = False
+        if isinstance(source, str | os.PathLike) and "\0" in os.fsdecode(source):
+            raise VideoError("A path or URL cannot hold a null character.")
         began, silence = time.monotonic(), f"The server sent no video within {self._timeout:g} s."
         try:
             if self.is_remote:
@@ -241,8 +243,6 @@ class Input:
             raise VideoError(f"Reading the file object failed: {cause_of(error) or type(error).__name__}")
 
     def _open_path(self, path: Path, options: dict[str, str] | None = None) -> InputContainer:
-        if "\0" in str(path):
-            raise VideoError("A path cannot hold a null character.")
         # Given only a descriptor, FFmpeg follows no playlist to other files, nor reads a name as a pattern.
         with path.open("rb", buffering=0) as file:
             status = os.fstat(file.fileno())
@@ -266,8 +266,6 @@ class Input:
         if scheme not in _PROTOCOLS:
             known = ", ".join(_PROTOCOLS)
             raise VideoError(f"{scheme} URLs are not supported. Give a path, or a URL of {known}.")
-        if "\0" in url:
-            raise VideoError("A URL cannot hold a null character.")
         if re.match(r"(:\d*)?([/?#]|$)", rest):
             raise VideoError("The URL names no host.")
         options = {"tls_verify": "1"}

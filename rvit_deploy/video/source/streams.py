@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TypeAlias
 
 from av import Codec, FFmpegError, VideoStream
@@ -37,14 +37,15 @@ _DEFAULT_RATE = 25
 class VideoInput(Input):
     """An open container, its chosen video stream, and what the header says of them.
 
-    With `in_context`, NVDEC uses the thread's current CUDA context, and not one of its own.
+    With `use_gpu`, NVDEC decodes in that CUDA context, and not in one of its own.
     """
 
     def __init__(
-        self, source: Source, options: VideoOptions, timeout: float | None = None, *, in_context: bool = False
+        self, source: Source, options: VideoOptions, use_gpu: UseGpu | None = None, timeout: float = 0
     ) -> None:
-        with ffmpeg_log.listening() as self.opening_lines:
-            hardware = _nvdec(in_context) if options.decoder == "nvdec" else None
+        self.options = options
+        with ffmpeg_log.listening() as self.opening_lines, (use_gpu or nullcontext)():
+            hardware = _nvdec(in_context=use_gpu is not None) if options.decoder == "nvdec" else None
             try:
                 super().__init__(source, hardware, timeout)
             except RuntimeError:
