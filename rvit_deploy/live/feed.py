@@ -45,8 +45,10 @@ class Feed(ABC):
         self._thread = DaemonPool(1, "rvit-feed")
 
     def start(self) -> None:
-        self.reading, news = self._thread.submit(self._read), self.news
+        news, thread = self.news, self._thread  # a callback that held `self` would make a cycle
+        self.reading = thread.submit(self._read)
         self.reading.add_done_callback(lambda _: news.set())
+        self.reading.add_done_callback(lambda _: thread.close())
 
     def close(self) -> None:
         self.stopping = True
