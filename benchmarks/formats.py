@@ -25,7 +25,7 @@ from rvit_deploy import Encoder
 from rvit_deploy.bundle import Bundle, ResizeFilter
 from rvit_deploy.errors import VideoError
 from rvit_deploy.utils import Floats, Pixels
-from rvit_deploy.video import VideoOptions, open_video
+from rvit_deploy.video import VideoOptions, VideoReader
 
 FPS = 3
 LEAST_COSINE = 0.98
@@ -85,7 +85,7 @@ def ffmpeg_picture(path: Path, truth: Truth, seconds: float, size: int, resize: 
 def check(encoder: Encoder, size: int, resize: ResizeFilter, path: Path) -> tuple[bool, str]:
     truth, options = truth_of(path), VideoOptions(fps=FPS, resize=resize)
     try:
-        with open_video(path, options, size=size, motion_grid=None, threads=1) as video:
+        with VideoReader(path, options, size=size, motion_grid=None, threads=1) as video:
             samples = list(video)
     except VideoError as error:
         return truth is None, f"refused: {str(error).removeprefix(f'{path}: ')}"

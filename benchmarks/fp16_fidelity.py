@@ -20,7 +20,7 @@ from rvit_deploy.model.towers import ViT
 from rvit_deploy.options import Fit
 from rvit_deploy.schedules import keep_changed, to_patches
 from rvit_deploy.utils import Floats, Pixels
-from rvit_deploy.video import VideoOptions, open_video
+from rvit_deploy.video import VideoOptions, VideoReader
 
 GROUP = 3  # an I-frame and two P-frames
 DROP = 0.85
@@ -28,7 +28,7 @@ DROP = 0.85
 
 def groups_of(path: Path, size: int, fit: Fit, count: int) -> Iterator[list[Pixels]]:
     """Groups at 3 frames a second, spread evenly over the video."""
-    with open_video(path, VideoOptions(fit=fit), size=size, motion_grid=None, threads=1) as video:
+    with VideoReader(path, VideoOptions(fit=fit), size=size, motion_grid=None, threads=1) as video:
         frames = [sample.pixels for sample in video]
     available = len(frames) // GROUP
     for index in sorted({(2 * part + 1) * available // (2 * count) for part in range(count)}):

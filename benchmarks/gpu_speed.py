@@ -25,7 +25,6 @@ from rvit_deploy.backends.torch import executor as torch_executor
 from rvit_deploy.backends.torch.eager import EagerBackend
 from rvit_deploy.backends.torch.executor import TorchExecutor, check_torch
 from rvit_deploy.bundle import (
-    P_ENCODERS,
     Bundle,
     Manifest,
     Role,
@@ -35,6 +34,7 @@ from rvit_deploy.bundle import (
     state_ports,
     text_port,
 )
+from rvit_deploy.bundle.architecture import P_ENCODERS
 from rvit_deploy.checks.timing import Calls, Frames, batch_calls, frames_per_round, plan_frames, time_in_turns
 from rvit_deploy.errors import RvitError
 from rvit_deploy.model.backbone import Backbone, Blueprint, assemble, describe, seeded_weights

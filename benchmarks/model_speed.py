@@ -17,7 +17,7 @@ from rvit_deploy.bundle import Bundle
 from rvit_deploy.checks.timing import Calls, batch_calls, frames_per_round, plan_frames, time_in_turns
 from rvit_deploy.cli import run
 from rvit_deploy.utils import SAMPLE_VIDEO, usable_cores
-from rvit_deploy.video import VideoOptions, open_video
+from rvit_deploy.video import VideoOptions, VideoReader
 
 _CEILING_SIDE = 2048
 
@@ -31,7 +31,7 @@ def main(paths: tuple[str, ...], rival_sizes: tuple[int, ...], batch_size: int |
     bundles, threads = [Bundle(path.removesuffix(":int8")) for path in paths], usable_cores()
     torch.set_num_threads(threads)
     side = bundles[0].manifest.vision.image_size
-    with open_video(SAMPLE_VIDEO, VideoOptions(), size=side, motion_grid=None, threads=threads) as video:
+    with VideoReader(SAMPLE_VIDEO, VideoOptions(), size=side, motion_grid=None, threads=threads) as video:
         pictures = [sample.pixels for sample in islice(video, 48)]
 
     rival = Rival(bundles[0].manifest)

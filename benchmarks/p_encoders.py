@@ -22,7 +22,7 @@ from rvit_deploy.model.load import load_backbone
 from rvit_deploy.model.towers import ViT
 from rvit_deploy.schedules import Planner
 from rvit_deploy.utils import Floats
-from rvit_deploy.video import VideoOptions, open_video
+from rvit_deploy.video import VideoOptions, VideoReader
 
 GROUP = 3
 
@@ -35,7 +35,7 @@ def p_features(
     config, settings = first.config, full.metadata["settings"]
     planner = Planner(grid=config.grid, kept=kept, p_encoder="residual", keep="motion")
     options = VideoOptions(fit=settings["fit"])
-    with open_video(video, options, size=config.image_size, motion_grid=config.grid, threads=1) as samples:
+    with VideoReader(video, options, size=config.image_size, motion_grid=config.grid, threads=1) as samples:
         planned = [
             planner.plan("P" if row % GROUP else "I", each.pixels, each.motion)
             for row, each in enumerate(samples)

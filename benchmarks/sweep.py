@@ -24,10 +24,11 @@ from rvit_deploy import Encoder, Features
 from rvit_deploy.backends.choice import BACKENDS
 from rvit_deploy.batch import find_files
 from rvit_deploy.batch.folders import output_paths
-from rvit_deploy.bundle import P_ENCODERS, Manifest, PEncoder
+from rvit_deploy.bundle import Manifest, PEncoder
+from rvit_deploy.bundle.architecture import P_ENCODERS
 from rvit_deploy.cli import run
-from rvit_deploy.evaluation import find_features, read_annotations, retrieve
-from rvit_deploy.evaluation.annotations import Annotation
+from rvit_deploy.evaluation.annotations import Annotation, read_annotations
+from rvit_deploy.evaluation.retrieval import find_features, retrieve
 from rvit_deploy.export.writer import write_bundle
 from rvit_deploy.grounding import recall
 from rvit_deploy.grounding.presets import PRESETS

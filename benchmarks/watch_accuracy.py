@@ -22,7 +22,7 @@ import click
 from rvit_deploy import Event, watch
 from rvit_deploy.cli import run
 from rvit_deploy.utils import Pixels
-from rvit_deploy.video import VideoOptions, open_video
+from rvit_deploy.video import VideoOptions, VideoReader
 
 RATE, SIDE = 3, 320  # stretched to a square, as SigLIP sees it
 APART_SECONDS, CLIP_SECONDS = 12, 3
@@ -47,7 +47,7 @@ def read_clips(sentences: Path) -> list[Clip]:
 
 def frames(video: Path, start: float = 0, end: float | None = None) -> list[Pixels]:
     options = VideoOptions(fps=RATE, fit="stretch", start=start, end=end)
-    with open_video(video, options, size=SIDE, motion_grid=None, threads=1) as reader:
+    with VideoReader(video, options, size=SIDE, motion_grid=None, threads=1) as reader:
         return [sample.pixels for sample in reader]
 
 

@@ -86,7 +86,7 @@ class FrameOptions(TypedDict, total=False):
         ),
     ]
     fit: Annotated[Fit | None, Option("How a picture becomes a square. By default the bundle's.")]
-    region: Annotated[Region | None, Option("X,Y,W,H: use only these displayed pixels.")]
+    region: Annotated[Region | None, Option("Use only these displayed pixels.")]
 
 
 class SourceOptions(FrameOptions, total=False):

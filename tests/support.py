@@ -7,7 +7,7 @@ import numpy as np
 from rvit_deploy import Features
 from tests.video import clips
 
-PATIENCE_SECONDS = 240
+MAX_WAIT_SECONDS = 240
 
 
 def make_library(folder, count, *, bad=()):
@@ -41,7 +41,7 @@ def assert_same_results(folder, expected):
 
 
 def wait_for(condition, process):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + MAX_WAIT_SECONDS
     while not (result := condition()):
         assert process.poll() is None, "the run ended first"
         assert time.monotonic() < deadline

@@ -10,7 +10,10 @@ from rvit_deploy.backends.tensorrt.bindings import is_installed
 from rvit_deploy.backends.tensorrt.build import build_plans, choose_gpu
 from rvit_deploy.backends.tensorrt.plans import (
     MAX_BATCH_SIZE,
+    PlanError,
+    Plans,
     build_command,
     default_precision,
+    gpu_precision,
     is_build_output,
 )

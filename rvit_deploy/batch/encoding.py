@@ -14,9 +14,10 @@ from rvit_deploy.batch.run import Run
 from rvit_deploy.batch.worker import FolderStore, Job, OnSeconds, Outcome, Worker
 from rvit_deploy.errors import OptionError, VideoError, mention
 from rvit_deploy.features import FORMATS, require_parquet
-from rvit_deploy.live import POLL_SECONDS, Stream, into_segments, is_live, parts_and_outages, segment_paths
+from rvit_deploy.live import Stream, into_segments, is_live, parts_and_outages, segment_paths
 from rvit_deploy.options import LiveRunOptions, StreamOptions, among, validated
 from rvit_deploy.utils import (
+    POLL_SECONDS,
     check_choice,
     check_number,
     check_writable,

@@ -1,7 +1,6 @@
 """Brings stored features up to date with their videos. A run has one worker, or one in each Ray process."""
 
 import os
-from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
@@ -10,11 +9,11 @@ from pathlib import Path
 from typing import Any, Literal, Protocol, TypeAlias
 
 from rvit_deploy.encoder import Encoder
-from rvit_deploy.errors import FeaturesError, OutputError, RvitError, VideoError
-from rvit_deploy.features import Features, plain_array, read_pieces, write_features
+from rvit_deploy.errors import FeaturesError, OutputError, RvitError, VideoError, mention
+from rvit_deploy.features import Features, read_metadata, write_features
 from rvit_deploy.options import SourceOptions, StreamOptions, among, as_recorded
 from rvit_deploy.runtime import Progress, as_they_finish
-from rvit_deploy.utils import ARRAY_SUFFIX, is_disk_fault
+from rvit_deploy.utils import is_disk_fault
 from rvit_deploy.video import (
     Source,
     describe_source_file,
@@ -141,16 +140,13 @@ class FolderStore:
         """Raises OutputError if the output holds another video's features."""
         if not os.path.isfile(job.output):  # noqa: PTH113 (never raises)
             return None
-        try:  # each reads the whole file, to compare its checksums
-            if job.output.suffix == ARRAY_SUFFIX:
-                metadata = plain_array.read_metadata(job.output)
-            else:
-                metadata = deque(read_pieces(job.output, Features), maxlen=1)[0].metadata
+        try:
+            metadata = read_metadata(job.output)
         except FeaturesError:
             return Stored(fault="it could not be verified")
         recorded = metadata.get("source_file")
         if other := other_video(metadata, job.source) or _departed_video(recorded, job.source):
-            remedy = "Encode into another folder, or use the overwrite option."
+            remedy = f"Encode into another folder, or use {mention('overwrite')}."
             raise OutputError(f"{job.output} holds the features of {other}.", remedy)
         if job.live or describe_source_file(job.source) is None:
             return Stored(fault="only a local file can be told to be unchanged")

@@ -2,8 +2,6 @@
 
 from rvit_deploy.bundle.architecture import (
     DEFAULT_DROP,
-    P_ENCODERS,
-    REDUCTIONS,
     Activation,
     DropShare,
     PEncoder,

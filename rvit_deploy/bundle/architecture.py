@@ -10,7 +10,6 @@ from rvit_deploy.errors import OptionError, mention
 from rvit_deploy.options import Option
 
 ReductionKind: TypeAlias = Literal["drop", "merge", "resize"]
-REDUCTIONS: tuple[ReductionKind, ...] = get_args(ReductionKind)
 DropShare: TypeAlias = Annotated[float, Field(ge=0, lt=1)]
 Activation: TypeAlias = Literal["gelu", "gelu_tanh", "quick_gelu"]
 PEncoder: TypeAlias = Literal["residual", "cached"]

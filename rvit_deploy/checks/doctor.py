@@ -6,9 +6,19 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Literal, TypeAlias, Unpack
 
-from rvit_deploy.backends import CUDA_DRIVERS, Gpu, NoGpuError, check_driver, choice, find_gpu, open_device
+from rvit_deploy.backends import (
+    CUDA_DRIVERS,
+    Gpu,
+    NoGpuError,
+    PlanError,
+    Plans,
+    check_driver,
+    choice,
+    find_gpu,
+    gpu_precision,
+    open_device,
+)
 from rvit_deploy.backends.tensorrt import bindings
-from rvit_deploy.backends.tensorrt.plans import PlanError, Plans, gpu_precision
 from rvit_deploy.bundle import Bundle, Role, roles
 from rvit_deploy.errors import BackendError, BundleError, OptionError, RvitError, as_flag, spelled
 from rvit_deploy.options import EncoderOptions

@@ -21,7 +21,7 @@ from rvit_deploy.model.towers import ViT
 from rvit_deploy.options import BackendOptions, EncoderOptions, validated
 from rvit_deploy.plots.figure import saved_figure
 from rvit_deploy.utils import check_threads, logger, require_extra
-from rvit_deploy.video import VideoOptions, open_video
+from rvit_deploy.video import VideoOptions, VideoReader
 
 FULL, RESIDUAL = "full ViT", "ResidualViT"
 _CPU_BATCH_SIZES = (1, 3, 12)
@@ -77,7 +77,7 @@ def measure_model(
     for warning in bundle.warnings:
         logger.warning(warning)
     manifest, vision = bundle.manifest, bundle.manifest.vision
-    with open_video(
+    with VideoReader(
         video, VideoOptions(), size=vision.image_size, motion_grid=None, threads=threads
     ) as reader:
         pictures = [sample.pixels for sample in islice(reader, _PICTURES)]

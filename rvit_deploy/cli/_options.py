@@ -9,7 +9,6 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import click
 
 from rvit_deploy.backends import BACKEND_NAMES, CUDA_DRIVERS
-from rvit_deploy.bundle import DEFAULT_DROP, REDUCTIONS
 from rvit_deploy.errors import as_flag
 from rvit_deploy.options import Option, declared
 
@@ -20,7 +19,8 @@ _CHOICES = {"backend": BACKEND_NAMES, "cuda_driver": CUDA_DRIVERS}
 
 
 class WholeNumbers(click.ParamType[tuple[int, ...]]):
-    name = "N,N,..."
+    def __init__(self, name: str = "N,N,...") -> None:
+        self.name = name
 
     def convert(
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None
@@ -63,7 +63,7 @@ def _click_type(hint: Any) -> Any:
     if origin is Literal:
         return click.Choice(arguments)
     if origin is tuple:
-        return WholeNumbers()
+        return WholeNumbers("X,Y,W,H")
     if os.PathLike[str] in arguments:
         return PATH
     return _click_type(arguments[0]) if arguments else hint
@@ -73,20 +73,4 @@ json_flag = click.option("--json", "as_json", is_flag=True, help="Print the resu
 query_flags = together(
     click.option("--query", multiple=True, help="A sentence, or a classifier's label. May be repeated."),
     click.option("--image", type=PATH, multiple=True, help="A picture to look for. May be repeated."),
-)
-reduction_flags = together(
-    click.option(
-        "--reduction", type=click.Choice(REDUCTIONS), help="How a P-frame gets fewer tokens.  [default: drop]"
-    ),
-    click.option(
-        "--drop",
-        type=click.FloatRange(0, 1, max_open=True),
-        help=f"Under drop: the share of patches to drop.  [default: {DEFAULT_DROP}]",
-    ),
-    click.option(
-        "--merge-tokens", type=int, help="Under merge: how many each layer merges.  [default: 40 of 196]"
-    ),
-    click.option(
-        "--resize-pixels", type=int, help="Under resize: a P-frame's side.  [default: about 96 of 224]"
-    ),
 )

@@ -18,7 +18,7 @@ from rvit_deploy.model.backbone import Backbone
 from rvit_deploy.options import Fit
 from rvit_deploy.runtime import log_warnings
 from rvit_deploy.utils import Array, Floats, check_writable, staged_file
-from rvit_deploy.video import Sample, VideoOptions, describe_source_file, open_video
+from rvit_deploy.video import Sample, VideoOptions, VideoReader, describe_source_file
 
 _LAYOUT_VERSION = 1
 _TEACHER_BATCH = 16
@@ -107,7 +107,7 @@ class Store:
         end = None if cut.most_clips is None else (cut.most_clips * cut.frames - 0.5) / cut.fps
         options = VideoOptions(fps=cut.fps, fit=cut.fit, resize=self._teacher.blueprint.resize, end=end)
         size, grid = self._config.image_size, self._config.grid if cut.motion else None
-        with open_video(source, options, size=size, motion_grid=grid, threads=self._threads) as video:
+        with VideoReader(source, options, size=size, motion_grid=grid, threads=self._threads) as video:
             samples = _whole_clips(iter(video), cut.frames)
             while batch := list(islice(samples, _TEACHER_BATCH)):
                 frames = np.empty(len(batch), self._frame)

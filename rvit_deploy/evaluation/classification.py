@@ -17,7 +17,7 @@ from rvit_deploy.features import Features
 from rvit_deploy.grounding import RANKS
 from rvit_deploy.options import MAX_FPS, EncoderOptions, FilePath, SourceOptions, among
 from rvit_deploy.utils import Floats, logger
-from rvit_deploy.video import MAX_ROWS, is_url, open_video, source_name
+from rvit_deploy.video import MAX_ROWS, VideoReader, is_url, source_name
 
 # Class names are actions ("playing guitar") or things ("archery"), so there are wordings for both.
 TEMPLATES = (
@@ -89,7 +89,9 @@ def encode_evenly(encoder: Encoder, source: str, frames: int, options: SourceOpt
     settings = encoder.pipeline.settings(options).video
     threads = encoder.pipeline.threads
     # A header may give no duration or a wrong one, so a first pass decodes the video to measure it.
-    with open_video(source, replace(settings, fps=1e-6), size=16, motion_grid=None, threads=threads) as video:
+    with VideoReader(
+        source, replace(settings, fps=1e-6), size=16, motion_grid=None, threads=threads
+    ) as video:
         for _ in video:
             pass
     step = (video.end_seconds - settings.start) / frames

@@ -7,8 +7,12 @@ from rvit_deploy.features.calibration import (
     Calibration,
     unrelated_distance,
 )
-from rvit_deploy.features.columns import FORMAT_VERSION
-from rvit_deploy.features.parquet import require_parquet
-from rvit_deploy.features.reading import read_pieces
-from rvit_deploy.features.results import GAP_STEPS, Features, Query
-from rvit_deploy.features.writing import FORMATS, write_features
+from rvit_deploy.features.formats import FORMAT_VERSION, FORMATS, require_parquet
+from rvit_deploy.features.results import (
+    GAP_STEPS,
+    Features,
+    Query,
+    read_metadata,
+    read_pieces,
+    write_features,
+)

@@ -2,8 +2,8 @@
 
 import copy
 import os
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -12,15 +12,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from rvit_deploy.errors import FeaturesError, OptionError
+from rvit_deploy.errors import FeaturesError, OptionError, RvitError
 from rvit_deploy.features.calibration import Calibration
-from rvit_deploy.features.reading import read_pieces
-from rvit_deploy.features.writing import save
+from rvit_deploy.features.formats import read_columns, read_record, write_columns
 from rvit_deploy.options import as_recorded
-from rvit_deploy.utils import Array, Floats
+from rvit_deploy.utils import ARRAY_SUFFIX, VIDEO_SUFFIXES, Array, Floats
 
 # Rows that lie more than this many sampling steps apart have a gap between them.
 GAP_STEPS = 1.5
+# 2 MB at 512 dimensions, so a piece is still in the processor's cache when it is checked and compared.
+PIECE_ROWS = 1024
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -139,7 +140,12 @@ class Features:
             OptionError: The suffix is `.npy` or a video's.
             OutputError: The file cannot be written.
         """
-        save(self, Path(path))
+        suffix = Path(path).suffix.lower()
+        if suffix == ARRAY_SUFFIX:
+            raise OptionError(f"{path} would hold no times or fingerprint. Save as .npz, or use np.save.")
+        if suffix in VIDEO_SUFFIXES:
+            raise OptionError(f"{path} is the name of a video. Save its features as {path}.npz.")
+        write_features(self, Path(path))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Features":
@@ -148,8 +154,47 @@ class Features:
         Raises:
             FeaturesError: It is missing, damaged or from a later release.
         """
-        (whole,) = read_pieces(path, cls, rows=None)
+        (whole,) = read_pieces(path, rows=None)
         return whole
+
+
+def write_features(features: Features, path: Path) -> None:
+    """As `Features.save`, and as a plain array too."""
+    write_columns(vars(features), path)
+
+
+def read_pieces(path: str | os.PathLike[str], *, rows: int | None = PIECE_ROWS) -> Iterator[Features]:
+    """A file's rows, `rows` at a time, each piece with the whole file's metadata.
+
+    Damage may raise only after the last piece.
+    """
+    try:
+        with Path(path).open("rb") as stream:
+            latest = -np.inf
+            for columns in read_columns(stream, rows):
+                piece = Features(**columns)
+                if piece.times_seconds[0] <= latest:
+                    raise FeaturesError("times_seconds must rise.")
+                latest = piece.times_seconds[-1]
+                yield piece
+            if latest == -np.inf:
+                raise ValueError("it has no rows")
+    except FeaturesError as error:
+        raise FeaturesError(f"Cannot read {path}: {error}") from error
+    except RvitError:  # a missing extra
+        raise
+    except Exception as error:  # zipfile, its codecs, NumPy's header parser and Arrow each have their own
+        if isinstance(error, OSError) and error.strerror:
+            raise FeaturesError(f"Cannot read {path}: {error.strerror}.") from error
+        cause = " ".join(str(error).split())
+        raise FeaturesError(
+            f"Cannot read {path}: it is damaged or no feature file ({cause}). Encode the video again."
+        ) from error
+
+
+def read_metadata(path: Path) -> dict[str, Any]:
+    """That of a file of any format, which is read to its end so that its checksums are compared."""
+    return read_record(path) if path.suffix == ARRAY_SUFFIX else deque(read_pieces(path), 1)[0].metadata
 
 
 def _identity(part: Features) -> dict[str, Any]:

@@ -34,7 +34,7 @@ class LibraryFolder:
         return self.folder / part / f"{video_id}{FEATURES_SUFFIX}"
 
     def pieces(self, video_id: str) -> Iterator[Features]:
-        return read_pieces(self.features_path(video_id), Features)
+        return read_pieces(self.features_path(video_id))
 
     def stored_ids(self, part: str = FEATURES) -> set[str]:
         files = (self.folder / part).glob(f"*{FEATURES_SUFFIX}")

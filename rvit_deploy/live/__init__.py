@@ -7,4 +7,3 @@ them, and the caller's own thread, in `stream`, plans the samples and collects t
 from rvit_deploy.live.push import PushStream
 from rvit_deploy.live.segments import into_segments, segment_paths
 from rvit_deploy.live.stream import Stream, is_live, parts_and_outages, take_stills
-from rvit_deploy.utils import POLL_SECONDS

@@ -20,7 +20,7 @@ from rvit_deploy.utils import POLL_SECONDS, logger
 from rvit_deploy.video import Damage, Decoder, Sample, Sampler, Source, VideoInput, is_url, naming_errors
 
 # How long packets and samples may stay queued before they are dropped.
-PATIENCE_SECONDS = 3.0
+MAX_WAIT_SECONDS = 3.0
 FIRST_RETRY_SECONDS = 0.5
 LAST_RETRY_SECONDS = 10.0
 # Video can flow for a whole group of pictures before a key frame comes.
@@ -57,7 +57,7 @@ class CameraFeed(Feed):
         if (reader := settings.video.motion_reader) != "pyav":
             raise OptionError(f"{mention('motion_reader')} {reader!r} cannot read a live source.")
         self._timeout = options["timeout_seconds"]
-        self._max_wait = max(PATIENCE_SECONDS, self.max_delay_seconds)
+        self._max_wait = max(MAX_WAIT_SECONDS, self.max_delay_seconds)
         self._clock, self._damage = LiveClock(), Damage()
         self._dropped = self._reconnections = 0
         self._reported = dict.fromkeys(_WARNINGS, 0)

@@ -19,7 +19,7 @@ from rvit_deploy.grounding import (
 )
 from rvit_deploy.plots.figure import saved_figure
 from rvit_deploy.utils import Pixels, logger
-from rvit_deploy.video import VideoOptions, describe_source_file, open_video
+from rvit_deploy.video import VideoOptions, VideoReader, describe_source_file
 
 _THUMBNAILS = 12
 _THUMBNAIL_PIXELS = 96
@@ -133,7 +133,7 @@ def _thumbnails(similarity: Similarity) -> list[Pixels]:
             raise VideoError(f"{similarity.video} is not a local file, or has moved or changed.")
         for start in first + step * (np.arange(_THUMBNAILS) + 0.5):
             options = VideoOptions(start=start, **seen)
-            with open_video(
+            with VideoReader(
                 recorded["path"], options, size=_THUMBNAIL_PIXELS, motion_grid=None, threads=1
             ) as video:
                 pictures.append(next(iter(video)).pixels)

@@ -1,6 +1,6 @@
 """From a video's samples to rows: settings, the pipeline, the batcher and live streams."""
 
-from rvit_deploy.runtime.batcher import Batcher, Lane
+from rvit_deploy.runtime.batcher import Batcher
 from rvit_deploy.runtime.decoder_pool import EncodeResult, as_they_finish, encode_in_order
 from rvit_deploy.runtime.pipeline import (
     DECODED_FRAME,

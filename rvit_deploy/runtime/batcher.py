@@ -61,10 +61,6 @@ class Batcher:
         self._worker: threading.Thread | None = None
         _batchers.add(self)
 
-    def after_fork(self) -> None:
-        """In a forked child, replace the lock: a thread that the child lacks may hold it for ever."""
-        self._changed = threading.Condition()
-
     @contextmanager
     def lane(self, *, lasting: bool = False, first_round: int | None = None) -> Iterator["Lane"]:
         """Open a Lane for one video. Leaving the block starts whatever still waits for a batch.
@@ -270,8 +266,9 @@ class Batcher:
 
 
 def _after_fork() -> None:
+    """A thread that the child lacks may hold a lock for ever."""
     for batcher in _batchers:
-        batcher.after_fork()
+        batcher._changed = threading.Condition()
 
 
 _batchers: weakref.WeakSet[Batcher] = weakref.WeakSet()
@@ -292,14 +289,22 @@ class Lane:
     def __init__(self, batcher: Batcher) -> None:
         self._batcher = batcher
         self._group: _Group | None = None
+        self._started: deque[Future[Floats]] = deque()
 
     def put(self, frame: PlannedFrame) -> Future[Floats]:
-        """Queue a frame. To give up, cancel the results from the last to the first."""
         assert frame.kind != "S"
         if frame.kind == "I":
             self.end_group()
             self._group = _Group() if frame.starts_group else None
-        return self._batcher.put(_Job(frame.kind, frame.inputs, self._group))
+        while self._started and self._started[0].done():
+            self._started.popleft()
+        self._started.append(self._batcher.put(_Job(frame.kind, frame.inputs, self._group)))
+        return self._started[-1]
+
+    def cancel(self) -> None:
+        """Give up the passes that have not begun: the last first, since each may need those before it."""
+        while self._started:
+            self._started.pop().cancel()
 
     def flush(self, within_seconds: float = 0) -> None:
         """Start what is queued by then, although it is less than a batch."""

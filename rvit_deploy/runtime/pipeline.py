@@ -20,7 +20,7 @@ from rvit_deploy.runtime.batcher import Batcher
 from rvit_deploy.runtime.queries import QueryMaker
 from rvit_deploy.runtime.row_collector import RowCollector
 from rvit_deploy.runtime.settings import Settings
-from rvit_deploy.schedules import Setup, make_schedule, pass_cost
+from rvit_deploy.schedules import Setup, pass_cost
 from rvit_deploy.utils import Pixels, logger
 from rvit_deploy.video import (
     REMEDY,
@@ -32,7 +32,6 @@ from rvit_deploy.video import (
     fit_picture,
     fit_pictures,
     is_url,
-    open_video,
     source_name,
 )
 
@@ -138,7 +137,7 @@ class Pipeline:
     def open_video(self, source: Source, settings: Settings) -> VideoReader:
         vision = self.manifest.vision
         grid = vision.grid if settings.needs_motion and self._drops else None
-        return open_video(
+        return VideoReader(
             source,
             settings.video,
             size=vision.image_size,
@@ -179,16 +178,9 @@ class Pipeline:
             precision=self._backend.precision,
             live=live,
         )
+        p_cost = pass_cost("P", kept=vision.p_tokens(self.manifest.kept_patches), patches=vision.patches)
         with self.batcher.lane(lasting=lasting, first_round=first_round) as lane:
-            rows = RowCollector(
-                partial(make_schedule, setup),
-                lane,
-                fps=settings.video.fps,
-                p_cost=pass_cost(
-                    "P", kept=vision.p_tokens(self.manifest.kept_patches), patches=vision.patches
-                ),
-                on_row=on_row,
-            )
+            rows = RowCollector(setup, lane, p_cost=p_cost, on_row=on_row)
             try:
                 yield rows
             finally:

@@ -13,29 +13,9 @@ import numpy as np
 
 from rvit_deploy.features import FORMAT_VERSION, GAP_STEPS, Features
 from rvit_deploy.runtime.batcher import Lane
-from rvit_deploy.schedules import Passes, PlannedFrame, Row, Schedule
+from rvit_deploy.schedules import Row, Setup, make_schedule
 from rvit_deploy.utils import Floats
 from rvit_deploy.video import Sample
-
-
-class _Passes:
-    """One video's passes, which are cancelled if it is given up."""
-
-    def __init__(self, lane: Lane) -> None:
-        self._lane, self._started = lane, deque[Future[Floats]]()
-
-    def put(self, frame: PlannedFrame) -> Future[Floats]:
-        while self._started and self._started[0].done():
-            self._started.popleft()
-        self._started.append(self._lane.put(frame))
-        return self._started[-1]
-
-    def flush(self) -> None:
-        self._lane.flush()
-
-    def cancel(self) -> None:
-        while self._started:
-            self._started.pop().cancel()
 
 
 class RowCollector:
@@ -46,18 +26,10 @@ class RowCollector:
     """
 
     def __init__(
-        self,
-        new_schedule: Callable[[Passes], Schedule],
-        lane: Lane,
-        *,
-        fps: float,
-        p_cost: float,
-        on_row: Callable[[], object] | None,
+        self, setup: Setup, lane: Lane, *, p_cost: float, on_row: Callable[[], object] | None
     ) -> None:
-        self._new_schedule, self._lane, self._step, self._on_row = new_schedule, lane, 1 / fps, on_row
-        self._p_cost = p_cost
-        self._passes = _Passes(lane)
-        self._schedule = new_schedule(self._passes)
+        self._setup, self._lane, self._p_cost, self._on_row = setup, lane, p_cost, on_row
+        self._step, self._schedule = 1 / setup.options["fps"], make_schedule(setup, lane)
         self._last_time: float | None = None
         self._deadlines: deque[float] = deque()  # of the samples that the schedule holds
         self._pending: deque[Future[Floats]] = deque()
@@ -74,7 +46,7 @@ class RowCollector:
         """The sample waits for a full batch, or `within_seconds` at most. Blocks on a full queue."""
         if self._last_time is not None and sample.time_seconds - self._last_time > GAP_STEPS * self._step:
             self._finish_schedule()
-            self._schedule = self._new_schedule(self._passes)  # the old one knows only what came before
+            self._schedule = make_schedule(self._setup, self._lane)  # the old one knows only the past
         self._last_time = sample.time_seconds
         with self._planning():
             self._times.append(sample.time_seconds)
@@ -97,7 +69,7 @@ class RowCollector:
 
     def cancel(self) -> None:
         self._deadlines.clear()
-        self._passes.cancel()
+        self._lane.cancel()
         self._pending.clear()
 
     def take(
@@ -126,7 +98,7 @@ class RowCollector:
         except BaseException:
             self._deadlines.clear()
             del self._times[len(self._kinds) :]
-            self._schedule = self._new_schedule(self._passes)
+            self._schedule = make_schedule(self._setup, self._lane)
             raise
 
     def _finish_schedule(self) -> None:

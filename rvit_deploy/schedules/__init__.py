@@ -9,4 +9,4 @@ from rvit_deploy.schedules.planner import (
     pass_cost,
     to_patches,
 )
-from rvit_deploy.schedules.protocol import Passes, Row, Schedule, Setup, make_schedule
+from rvit_deploy.schedules.protocol import Row, Setup, make_schedule

@@ -159,7 +159,7 @@ class Files:
             raise FeaturesError(f"{source_name(found.source)} holds features, and is a URL. Download it.")
         if is_array:
             raise FeaturesError(f"{found.source} has no times or fingerprint. To search, encode as npz.")
-        return read_pieces(found.source, Features)
+        return read_pieces(found.source)
 
 
 def _footage(recorded: object, video_stream: int | None, offset_seconds: float, fps: float) -> Footage | None:

@@ -8,7 +8,6 @@ import shutil
 import socket
 import sys
 import tempfile
-import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,7 +22,6 @@ if sys.platform != "win32":
 
 _TEMPORARY = re.compile(r"\.rvit-[0-9a-f]{12}\.partial")
 _WORK = ".d"  # added to a held file's name, for the folder that it guards
-_IDLE_SECONDS = 3600
 
 
 @contextmanager
@@ -80,8 +78,6 @@ def clear_leftovers(folder: Path, prefix: str = ".rvit-") -> None:
                     _discard(path)
             elif path.is_file():
                 _delete_unless_held(path)
-            elif path.is_dir() and _is_idle(path):  # from an earlier release, which held no lock
-                shutil.rmtree(path)
 
 
 def _delete_unless_held(path: Path) -> None:
@@ -90,10 +86,6 @@ def _delete_unless_held(path: Path) -> None:
         if sys.platform == "win32":
             stream.close()
         path.unlink()
-
-
-def _is_idle(folder: Path) -> bool:
-    return all(time.time() - path.lstat().st_mtime > _IDLE_SECONDS for path in (folder, *folder.iterdir()))
 
 
 def _discard(work: Path) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 # A signal that another thread catches does not wake the main one, which alone can handle it.
-POLL_SECONDS = 0.2
+POLL_SECONDS = 0.1
 
 
 class ClosableQueue(Generic[T]):
@@ -61,7 +61,10 @@ class DaemonPool:
         self._size, self._name = size, name
         self._jobs = ClosableQueue[tuple[Future[Any], Callable[[], Any]]]()
         self._threads: list[threading.Thread] = []
-        self.is_closed = False
+
+    @property
+    def is_closed(self) -> bool:
+        return self._jobs.is_closed
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
         if not self._jobs.put((future := Future[T](), call)):
@@ -73,7 +76,7 @@ class DaemonPool:
 
     def close(self, wait_seconds: float | None = None) -> None:
         """Cancel the calls that have not begun, and wait for the others."""
-        self.is_closed, began = True, time.monotonic()
+        began = time.monotonic()
         self._jobs.close()
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():

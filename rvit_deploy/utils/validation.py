@@ -42,13 +42,9 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 def _plain(value: object) -> object:
     if isinstance(value, list | tuple):
         return tuple(map(_plain, value))
-    return (
-        value.item()
-        if isinstance(value, np.generic)
-        else float(value)
-        if isinstance(value, Fraction)
-        else value
-    )
+    if isinstance(value, Fraction):
+        return float(value)
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def check_count(name: str, value: object, minimum: int = 1) -> int:

@@ -17,7 +17,7 @@ from rvit_deploy.utils import DaemonPool, Pixels, in_background, result_of
 from rvit_deploy.video.options import MAX_PIXELS, Source, VideoOptions
 from rvit_deploy.video.picture.geometry import Shape, plan_layout
 from rvit_deploy.video.picture.scaling import Scaler, rgb_frame
-from rvit_deploy.video.reader import open_video
+from rvit_deploy.video.reader import VideoReader
 from rvit_deploy.video.source.sources import may_stall, naming_errors, read_whole, source_name
 
 # One thread copies the pictures for all of these, and is the limit beyond them.
@@ -103,7 +103,7 @@ def read_picture(source: Source, *, size: int, fit: Fit = "crop", resize: Resize
             options = VideoOptions(fit=fit, resize=resize, end=1e-3, strict=True)
             with (
                 suppress(VideoError),
-                open_video(io.BytesIO(data), options, size=size, motion_grid=None, threads=1) as video,
+                VideoReader(io.BytesIO(data), options, size=size, motion_grid=None, threads=1) as video,
             ):
                 return next(iter(video)).pixels
             raise

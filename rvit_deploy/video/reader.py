@@ -180,11 +180,8 @@ def _forgetting_locals() -> Iterator[None]:
         raise
 
 
-open_video = VideoReader
-
-
 def open_for(manifest: Manifest, source: Source, **options: Any) -> VideoReader:
     """Open `source` for the pictures that this model sees by default. `options` are VideoOptions' fields."""
     usual = manifest.preprocessing
     settled = VideoOptions(fit=usual.fit, resize=usual.resize, **options)
-    return open_video(source, settled, size=manifest.vision.image_size, motion_grid=None, threads=1)
+    return VideoReader(source, settled, size=manifest.vision.image_size, motion_grid=None, threads=1)

@@ -10,10 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from rvit_deploy import BackendError, Encoder, OptionError
-from rvit_deploy.backends import NoGpuError, choice, open_backend
+from rvit_deploy.backends import NoGpuError, PlanError, Plans, choice, open_backend
 from rvit_deploy.backends.cuda import onnx_executor, probe
 from rvit_deploy.backends.tensorrt import bindings, build
-from rvit_deploy.backends.tensorrt.plans import PlanError, Plans
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.checks import doctor
 from rvit_deploy.utils import SAMPLE_VIDEO

@@ -53,7 +53,7 @@ def test_two_videos_may_not_share_an_array(encode):
 def test_pieces_join_into_the_whole(tmp_path, suffix, count, rows):
     features, path = random_features(count), tmp_path / f"a{suffix}"
     write_features(features, path)
-    pieces, whole = list(read_pieces(path, Features, rows=rows)), Features.load(path)
+    pieces, whole = list(read_pieces(path, rows=rows)), Features.load(path)
     assert max(map(len, pieces)) <= rows
     assert whole.features.flags.writeable
     assert whole.metadata == pieces[-1].metadata == features.metadata
@@ -69,7 +69,7 @@ def test_a_file_that_numpy_wrote_another_way_is_read_in_pieces(tmp_path, change)
     features = random_features(10)
     keys = vars(features) | {"features": change(features.features), "metadata": json.dumps(features.metadata)}
     np.savez_compressed(tmp_path / "a.npz", **keys)
-    pieces = [piece.features for piece in read_pieces(tmp_path / "a.npz", Features, rows=4)]
+    pieces = [piece.features for piece in read_pieces(tmp_path / "a.npz", rows=4)]
     np.testing.assert_array_equal(np.concatenate(pieces), features.features)
 
 
@@ -79,7 +79,7 @@ def test_faults_between_pieces_are_found(tmp_path, times):
     keys = vars(features) | {"times_seconds": times, "metadata": json.dumps(features.metadata)}
     np.savez(tmp_path / "a.npz", **keys)
     with pytest.raises(FeaturesError, match="Cannot read"):
-        list(read_pieces(tmp_path / "a.npz", Features, rows=4))
+        list(read_pieces(tmp_path / "a.npz", rows=4))
 
 
 @pytest.mark.parametrize("suffix", [".npz", ".parquet"])
@@ -92,7 +92,7 @@ def test_damage_is_refused_or_leaves_the_rows_right(tmp_path_factory, suffix, pl
     content[at] ^= 0x10
     path.write_bytes(content[:at] if cut else content)
     try:
-        pieces = list(read_pieces(path, Features, rows=16))
+        pieces = list(read_pieces(path, rows=16))
     except FeaturesError:
         return
     np.testing.assert_array_equal(np.concatenate([piece.features for piece in pieces]), features.features)

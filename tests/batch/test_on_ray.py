@@ -16,7 +16,7 @@ import pytest
 from rvit_deploy import BackendError, OptionError, OutputError
 from rvit_deploy.batch import Job, Outcome
 from rvit_deploy.batch.on_ray import Pool, _RayWorker, plan_pool
-from tests.support import PATIENCE_SECONDS, assert_same_results, make_library, stamps, wait_for
+from tests.support import MAX_WAIT_SECONDS, assert_same_results, make_library, stamps, wait_for
 from tests.video import clips
 
 pytestmark = pytest.mark.slow
@@ -86,7 +86,7 @@ def test_two_workers_of_which_one_is_killed_give_the_results_without_ray(encode,
             wait_for(lambda: server.caller, run)
             watch.look()
             watch.by_port[server.caller].kill()
-            for _ in range(PATIENCE_SECONDS * 2):
+            for _ in range(MAX_WAIT_SECONDS * 2):
                 watch.look()
                 with suppress(subprocess.TimeoutExpired):
                     run.wait(0.5)

@@ -16,7 +16,7 @@ from rvit_deploy.batch import worker
 from rvit_deploy.bundle import describe_file
 from rvit_deploy.features import FORMATS
 from tests.live import servers
-from tests.support import PATIENCE_SECONDS, assert_same_results, make_library, stamps, wait_for
+from tests.support import MAX_WAIT_SECONDS, assert_same_results, make_library, stamps, wait_for
 from tests.video import clips
 
 OUT = Path("out")
@@ -180,7 +180,7 @@ def test_a_slow_video_holds_up_no_other(encode, tmp_path, monkeypatch):
 
     def first_comes_last(features, path):
         if "000" in path.name:
-            assert all(others.acquire(timeout=PATIENCE_SECONDS) for _ in range(8))
+            assert all(others.acquire(timeout=MAX_WAIT_SECONDS) for _ in range(8))
         write(features, path)
         others.release()
 

@@ -68,7 +68,9 @@ def test_the_first_ce_loss_is_that_of_open_clips_features_and_temperature(distil
     losses = []
     for name in names:
         options = store.VideoOptions(fps=1, end=3.5, fit="pad")
-        with store.open_video(videos / f"{name}.mp4", options, size=64, motion_grid=None, threads=1) as video:
+        with store.VideoReader(
+            videos / f"{name}.mp4", options, size=64, motion_grid=None, threads=1
+        ) as video:
             pixels = np.stack([sample.pixels for sample in video])
         full = clip.encode_image(originals.normalised(torch.from_numpy(pixels)), normalize=True)
         patches = torch.from_numpy(np.stack([batches.to_patches(frame, 8) for frame in pixels[1:]]))

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy.batch import Found
-from rvit_deploy.evaluation import read_annotations, read_captions, read_predictions
+from rvit_deploy.evaluation import read_captions
+from rvit_deploy.evaluation.annotations import read_annotations, read_predictions
 from rvit_deploy.evaluation.labels import classes_of, read_labels, truth_from_folders, truth_from_rows
 from rvit_deploy.evaluation.records import TextFileError
 

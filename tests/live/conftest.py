@@ -22,7 +22,7 @@ def clip(tmp_path_factory):
 @pytest.fixture
 def patient(monkeypatch):
     """So that a loaded machine drops nothing."""
-    monkeypatch.setattr("rvit_deploy.live.camera.PATIENCE_SECONDS", 1000)
+    monkeypatch.setattr("rvit_deploy.live.camera.MAX_WAIT_SECONDS", 1000)
 
 
 @pytest.fixture

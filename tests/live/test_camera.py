@@ -47,7 +47,7 @@ def test_a_stream_that_begins_late_does_not_break_the_end(encoder, broadcast, tm
 
 @pytest.mark.parametrize("slow", ["caller", "backend"])
 def test_a_source_that_outruns_us_drops_frames_and_counts_them(residual_bundle, clip, monkeypatch, slow):
-    monkeypatch.setattr("rvit_deploy.live.camera.PATIENCE_SECONDS", 1000)
+    monkeypatch.setattr("rvit_deploy.live.camera.MAX_WAIT_SECONDS", 1000)
     monkeypatch.setattr("rvit_deploy.live.camera._MAX_QUEUED_SAMPLES", 4)
     feeds = lambda: {thread for thread in our_threads() if thread.name == "rvit-feed"}  # noqa: E731
     earlier = feeds()

@@ -28,7 +28,7 @@ def assert_same_rows(ours, theirs):
 
 @pytest.mark.parametrize("options", [{"fps": 20}, {"start": 1.1, "end": 5, "interleave": 4}, {"fps": 0.01}])
 def test_a_file_gives_the_rows_and_metadata_of_encode(bundle, long_clip, options, monkeypatch):
-    monkeypatch.setattr("rvit_deploy.live.camera.PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("rvit_deploy.live.camera.MAX_WAIT_SECONDS", 0)
     with watched(bundle, later=True) as (encoder, _):
         joined = Features.concatenate(encoder.stream(long_clip, max_delay_seconds=0, **options))
         whole = encoder.encode(long_clip, **options)

@@ -18,7 +18,7 @@ from rvit_deploy.bundle import Bundle
 from rvit_deploy.cli.commands import bench
 from rvit_deploy.export import checks
 from rvit_deploy.export.writer import write_bundle
-from rvit_deploy.runtime import Lane
+from rvit_deploy.runtime.batcher import Lane
 from rvit_deploy.utils import SAMPLE_VIDEO
 from tests import tiny
 

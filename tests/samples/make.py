@@ -13,8 +13,7 @@ import numpy as np
 
 from rvit_deploy import Encoder, Features, Library
 from rvit_deploy.bundle import manifest
-from rvit_deploy.features import columns as features
-from rvit_deploy.features import parquet
+from rvit_deploy.features import formats as features
 from rvit_deploy.library import layout
 from rvit_deploy.model.backbone import Blueprint, assemble, seeded_weights
 from rvit_deploy.text import vocabulary
@@ -86,4 +85,4 @@ if __name__ == "__main__":
             },
         )
         sample.save(path)
-        parquet.write(sample, path.with_suffix(".parquet"))
+        sample.save(path.with_suffix(".parquet"))

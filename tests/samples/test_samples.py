@@ -8,7 +8,7 @@ import pytest
 
 from rvit_deploy import Encoder, Features, Library
 from rvit_deploy.bundle import manifest
-from rvit_deploy.features import columns as features
+from rvit_deploy.features import formats as features
 from rvit_deploy.library import layout
 
 HERE = Path(__file__).parent

@@ -7,13 +7,13 @@ import pytest
 from rvit_deploy.schedules.appearance import Appearance
 from rvit_deploy.schedules.cuts import CutFinder, is_cut
 from rvit_deploy.utils import SAMPLE_VIDEO, SCENES
-from rvit_deploy.video import VideoOptions, open_video
+from rvit_deploy.video import VideoOptions, VideoReader
 
 
 @cache
 def clip():
     """Three pictures a second of four scenes, 24 of each."""
-    with open_video(SAMPLE_VIDEO, VideoOptions(), size=112, motion_grid=None, threads=1) as video:
+    with VideoReader(SAMPLE_VIDEO, VideoOptions(), size=112, motion_grid=None, threads=1) as video:
         return [sample.pixels for sample in video]
 
 

@@ -11,7 +11,7 @@ from rvit_deploy.schedules import Planner
 from rvit_deploy.schedules.kriging import Kriging
 from rvit_deploy.schedules.quality import WINDOW_FRAMES, LiveQualitySchedule, QualitySchedule, Target
 from rvit_deploy.utils import SAMPLE_VIDEO
-from rvit_deploy.video import VideoOptions, open_video
+from rvit_deploy.video import VideoOptions, VideoReader
 
 SIDE = 112
 PROJECTION = np.random.default_rng(0).normal(size=(14 * 14 * 3, 256))
@@ -55,7 +55,7 @@ def run(frames, *, live=False, allowed=0.02, passes=None, planner=None, budget=N
 @pytest.fixture(scope="module")
 def clip():
     """Four slow pans, with a cut at every 24th picture."""
-    with open_video(SAMPLE_VIDEO, VideoOptions(), size=SIDE, motion_grid=None, threads=1) as video:
+    with VideoReader(SAMPLE_VIDEO, VideoOptions(), size=SIDE, motion_grid=None, threads=1) as video:
         return [sample.pixels for sample in video]
 
 

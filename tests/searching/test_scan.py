@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rvit_deploy import Features, Query, ground, search
+from rvit_deploy import Query, ground, search
 from rvit_deploy.features import read_pieces, write_features
 from rvit_deploy.grounding import answer as answer_all
 from rvit_deploy.grounding import compare_pieces
@@ -64,8 +64,7 @@ def test_a_long_file_is_never_held_whole(tmp_path, suffix, metadata):
     features, path, found = random_features(60_000, **metadata), tmp_path / f"long{suffix}", []
     write_features(features, path)
     assert (
-        peak_bytes(lambda: found.extend(compare_pieces(read_pieces(path, Features), QUERIES)))
-        < path.stat().st_size / 3
+        peak_bytes(lambda: found.extend(compare_pieces(read_pieces(path), QUERIES))) < path.stat().st_size / 3
     )
     for query, similarity in zip(QUERIES, found, strict=True):
         np.testing.assert_allclose(similarity.cosines, features.features @ query.vector, atol=1e-6)

@@ -19,12 +19,12 @@ EMBED, SEARCH, TEXTS = "/v1/videos/embeddings", "/v1/videos/search", "/v1/embedd
 KEY = "a key for tests"
 ORIGIN = "https://app.example"
 HTML_NAME = "<img src=x onerror=alert(1)><b>&amp;.mp4"
-PATIENCE_SECONDS = 180
+MAX_WAIT_SECONDS = 180
 MULTIPART = "multipart/form-data; boundary=edge"
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + MAX_WAIT_SECONDS
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
@@ -67,7 +67,7 @@ class Server:
             session.trust_env = False  # no proxy
             headers = self.auth | (headers or {})
             return session.request(
-                method, self.url + route, headers=headers, timeout=PATIENCE_SECONDS, **arguments
+                method, self.url + route, headers=headers, timeout=MAX_WAIT_SECONDS, **arguments
             )
 
     def upload(self, route=EMBED, video=None, name="clip.mp4", headers=None, **fields):
@@ -79,7 +79,7 @@ class Server:
         size = {"Transfer-Encoding": "chunked"} if length is None else {"Content-Length": length}
         headers = {"Host": "localhost", "Content-Type": MULTIPART} | size | self.auth | (headers or {})
         lines = [f"POST {route} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
-        connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE_SECONDS)
+        connection = socket.create_connection(("127.0.0.1", self.port), MAX_WAIT_SECONDS)
         connection.sendall("\r\n".join([*lines, "", ""]).encode() + body)
         return connection
 

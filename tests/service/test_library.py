@@ -197,8 +197,8 @@ def test_serve_refuses_a_folder_that_is_not_its_library(cli, library, siglip_bun
 def test_twenty_clients_search_while_index_runs(open_server, open_library, residual_bundle, tmp_path):
     """The run writes each video at once, quantises the index and prunes, under the searches."""
     script = (
-        "from rvit_deploy.cli import main; from rvit_deploy.library import indexing, vector_index; "
-        "indexing._SPANS_A_WRITE = 1; vector_index.MOST_UNQUANTISED = 5; main()"
+        "from rvit_deploy.cli import main; from rvit_deploy.library import vector_index, writer; "
+        "writer._SPANS_A_WRITE = 1; vector_index.MOST_UNQUANTISED = 5; main()"
     )
     videos = make_library(tmp_path / "videos", 10)
     flags = ["-o", open_library, "--prune", "--bundle", residual_bundle, "--backend", "cpu", "--threads", "1"]

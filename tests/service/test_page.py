@@ -5,7 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.service.running import HTML_NAME, KEY, PATIENCE_SECONDS
+from tests.service.running import HTML_NAME, KEY, MAX_WAIT_SECONDS
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +26,7 @@ def browser():
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=chromium, args=QUIET) as opened,
     ):
-        expect.set_options(timeout=PATIENCE_SECONDS * 1000 // 3)
+        expect.set_options(timeout=MAX_WAIT_SECONDS * 1000 // 3)
         yield opened
 
 
@@ -35,7 +35,7 @@ def page(browser):
     """It fails the test on a script's error, and on a request to any other machine."""
     with browser.new_context() as context:
         opened, faults = context.new_page(), []
-        opened.set_default_timeout(PATIENCE_SECONDS * 1000 // 3)
+        opened.set_default_timeout(MAX_WAIT_SECONDS * 1000 // 3)
         opened.add_init_script(NOTE_SEEKS)
         opened.on("pageerror", lambda error: faults.append(error))
         opened.on("request", lambda request: "//127.0.0.1:" in request.url or faults.append(request.url))

@@ -13,7 +13,7 @@ import pytest
 
 from rvit_deploy.bundle import MANIFEST, REFERENCE, describe_file
 from rvit_deploy.service.server import resolve
-from tests.service.running import PATIENCE_SECONDS, TEXTS, form, read_reply, start, wait_until
+from tests.service.running import MAX_WAIT_SECONDS, TEXTS, form, read_reply, start, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -43,7 +43,7 @@ def test_sigterm_drains(cached_bundle, tmp_path, short_video):
                 connection.sendall(body[-10:])
             for connection in (first, second):
                 assert len(json.loads(read_reply(connection).body)["features"]) == 9
-        assert server.process.wait(PATIENCE_SECONDS) == 0
+        assert server.process.wait(MAX_WAIT_SECONDS) == 0
         assert not server.left_behind()
 
 
@@ -58,7 +58,7 @@ def test_requests_that_outlast_the_drain_get_a_503(cached_bundle, tmp_path, endl
             connection.sendall(body[-10:])
         server.process.send_signal(signal.SIGTERM)
         replies = list(map(read_reply, connections))
-        assert server.process.wait(PATIENCE_SECONDS) == 0
+        assert server.process.wait(MAX_WAIT_SECONDS) == 0
     codes = [(reply.status, json.loads(reply.body)["error"]["code"]) for reply in replies]
     assert set(codes) <= {(503, "unavailable"), (422, "too_much_work")}
     assert (codes[0][0], replies[0].headers["Retry-After"]) == (503, "2")
@@ -101,7 +101,7 @@ def test_a_model_that_fails_its_self_check_is_never_ready(cached_bundle, tmp_pat
             tmp_path / "bundle" / REFERENCE, **dict(reference) | {"i_features": -reference["i_features"]}
         )
     with start(edited_copy(cached_bundle, tmp_path / "bundle"), tmp_path, ready=False) as server:
-        assert server.process.wait(PATIENCE_SECONDS) == 1
+        assert server.process.wait(MAX_WAIT_SECONDS) == 1
     assert "self-check failed" in server.log
     assert "Ready" not in server.log
 

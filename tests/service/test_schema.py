@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from schemathesis import GenerationMode
 from schemathesis.specs.openapi import checks
 
-from tests.service.running import EMBED, PATIENCE_SECONDS, SEARCH, TEXTS
+from tests.service.running import EMBED, MAX_WAIT_SECONDS, SEARCH, TEXTS
 
 CHECKS = [
     schemathesis.checks.not_a_server_error,
@@ -45,7 +45,7 @@ def test_schemathesis_finds_no_500(server, schema, short_video, route, mode):
         if real and isinstance(case.body, dict) and "file" in case.body:
             case.body["file"] = short_video
         case.call_and_validate(
-            base_url=server.url, headers=server.auth, checks=CHECKS, timeout=PATIENCE_SECONDS
+            base_url=server.url, headers=server.auth, checks=CHECKS, timeout=MAX_WAIT_SECONDS
         )
 
     run()

@@ -2,7 +2,7 @@ import numpy as np
 import openai
 import pytest
 
-from tests.service.running import KEY, PATIENCE_SECONDS, TEXTS
+from tests.service.running import KEY, MAX_WAIT_SECONDS, TEXTS
 
 SENTENCES = ["a person reads a book", "Ein Hund läuft! 🐕", "!"]
 
@@ -11,7 +11,7 @@ SENTENCES = ["a person reads a book", "Ein Hund läuft! 🐕", "!"]
 def client(server):
     direct = openai.DefaultHttpxClient(trust_env=False)
     with openai.OpenAI(
-        base_url=f"{server.url}/v1", api_key=KEY, max_retries=0, timeout=PATIENCE_SECONDS, http_client=direct
+        base_url=f"{server.url}/v1", api_key=KEY, max_retries=0, timeout=MAX_WAIT_SECONDS, http_client=direct
     ) as opened:
         yield opened
 

@@ -129,15 +129,3 @@ with staged_folder(path) as folder: (folder / "new").touch()
     killed(tmp_path / "bundle", code)
     check_writable(tmp_path)
     assert names(tmp_path) == ["bundle", f"bundle/{kept}"]
-
-
-def test_an_earlier_releases_folder_is_cleared_once_nothing_writes_to_it(tmp_path):
-    folder = tmp_path / ".rvit-0123456789ab.partial"
-    folder.mkdir()
-    (folder / "weights").touch()
-    os.utime(folder, (0, 0))
-    clear_leftovers(tmp_path)
-    assert (folder / "weights").exists()
-    os.utime(folder / "weights", (0, 0))
-    clear_leftovers(tmp_path)
-    assert not folder.exists()

@@ -14,7 +14,7 @@ from rvit_deploy.utils import load_arrays, map_array
 SAMPLE = Path(__file__).parents[1] / "samples/features-v1.npz"
 READERS = {
     "whole": lambda _: Features.load(SAMPLE).features,
-    "pieces": lambda _: next(read_pieces(SAMPLE, Features)).features,
+    "pieces": lambda _: next(read_pieces(SAMPLE)).features,
     "excerpt": lambda _: read_excerpt(SAMPLE, [(0, 1000)], 3)[0],
     "arrays": lambda _: load_arrays(SAMPLE)["features"],
     "mapped": map_array,

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import av
 import numpy as np
 
-from rvit_deploy.video import VideoOptions, open_video
+from rvit_deploy.video import VideoOptions, VideoReader
 
 RATE = 25
 SIZE = 64
@@ -89,7 +89,7 @@ def write(
 
 def read(source, *, size=SIZE, grid=None, threads=1, **options):
     source_options = VideoOptions(**{"fit": "stretch"} | options)
-    with open_video(source, source_options, size=size, motion_grid=grid, threads=threads) as video:
+    with VideoReader(source, source_options, size=size, motion_grid=grid, threads=threads) as video:
         samples = list(video)
     return SimpleNamespace(
         times=[sample.time_seconds for sample in samples],

@@ -11,7 +11,8 @@ from PIL import Image
 
 from rvit_deploy.errors import VideoError
 from rvit_deploy.schedules import Planner
-from rvit_deploy.video import FITS, fit_picture
+from rvit_deploy.video import fit_picture
+from rvit_deploy.video.options import FITS
 from tests.video.clips import SIZE, mean_error, numbered, read, texture, write
 
 # The a, b, c and d of a display matrix, and what a player does with it.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rvit_deploy.video import VideoOptions, open_video
+from rvit_deploy.video import VideoOptions, VideoReader
 
 # The last of 52 frames is the only white one, and no row's time falls within it.
 PICTURES = "color=s=64x48:r=25:d=2.08,geq=lum='16+219*eq(N,51)':cb=128:cr=128"
@@ -19,7 +19,7 @@ def make(ffmpeg, tmp_path):
 
 
 def whites(path, **options):
-    with open_video(
+    with VideoReader(
         path, VideoOptions(fit="stretch", **options), size=8, motion_grid=None, threads=1
     ) as video:
         return [bool(sample.pixels.min() > 200) for sample in video], video

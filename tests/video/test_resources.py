@@ -7,7 +7,7 @@ from pathlib import Path
 import av
 import pytest
 
-from rvit_deploy.video import VideoOptions, open_video
+from rvit_deploy.video import VideoOptions, VideoReader
 from tests.video.clips import read
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -55,7 +55,7 @@ def test_leaving_early_closes_the_file(kinds):
         return [link.resolve() for link in Path("/proc/self/fd").iterdir()]
 
     path = kinds / "h264.mp4"
-    with open_video(path, VideoOptions(), size=8, motion_grid=None, threads=2) as video:
+    with VideoReader(path, VideoOptions(), size=8, motion_grid=None, threads=2) as video:
         next(iter(video))
         assert path in open_files()
     assert path not in open_files()

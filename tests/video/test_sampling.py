@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy.errors import OptionError, VideoError
-from rvit_deploy.video import Damage, VideoOptions, open_video
+from rvit_deploy.video import Damage, VideoOptions, VideoReader
 from rvit_deploy.video import options as limits
 from rvit_deploy.video.decode.sampling import SampleTimes
 from rvit_deploy.video.decode.timeline import Stamped, Timeline
@@ -167,7 +167,7 @@ def test_a_long_gap_is_warned_of_and_a_longer_one_refused(tmp_path):
 def test_too_many_rows_are_refused_before_the_first(tmp_path):
     path = write(tmp_path / "long.mkv", numbered(200), rate=Fraction(1, 30), options={"bf": "0"})
     with pytest.raises(VideoError, match="over 5,000,000 rows"):
-        open_video(path, VideoOptions(fps=1000), size=8, motion_grid=None, threads=1)
+        VideoReader(path, VideoOptions(fps=1000), size=8, motion_grid=None, threads=1)
     assert len(read(path, fps=1000, end=0.01).times) == 10
 
 

@@ -9,7 +9,7 @@ import av
 import numpy as np
 import pytest
 
-from rvit_deploy.video import Decoder, VideoOptions, open_video
+from rvit_deploy.video import Decoder, VideoOptions, VideoReader
 from rvit_deploy.video.decode import runs, sparse, track
 from tests.backend_double import eventually
 from tests.video.clips import KINDS, numbered, read, write
@@ -134,7 +134,7 @@ def test_one_file_is_shared_among_threads_that_repeat_little(long, decoded, grid
 
 
 def test_other_open_videos_and_a_lack_of_memory_keep_a_file_on_one_decoder(long, decoded, monkeypatch):
-    with open_video(long / "vp9.webm", VideoOptions(), size=8, motion_grid=None, threads=2):
+    with VideoReader(long / "vp9.webm", VideoOptions(), size=8, motion_grid=None, threads=2):
         read(long / "pyramid.mp4", threads=2)
     monkeypatch.setattr(sparse, "usable_memory_bytes", lambda: 1 << 20)
     read(long / "pyramid.mp4", threads=2)
@@ -142,7 +142,7 @@ def test_other_open_videos_and_a_lack_of_memory_keep_a_file_on_one_decoder(long,
 
 
 def test_leaving_early_stops_the_other_decoders(long):
-    with open_video(long / "pyramid.mp4", VideoOptions(), size=8, motion_grid=None, threads=4) as video:
+    with VideoReader(long / "pyramid.mp4", VideoOptions(), size=8, motion_grid=None, threads=4) as video:
         next(iter(video))
     eventually(lambda: "rvit-run" not in {thread.name for thread in threading.enumerate()})
 
@@ -150,7 +150,7 @@ def test_leaving_early_stops_the_other_decoders(long):
 def test_a_file_that_is_moved_meanwhile_is_read_to_its_end(long, tmp_path):
     path = tmp_path / "a.mp4"
     path.write_bytes((long / "pyramid.mp4").read_bytes())
-    with open_video(path, VideoOptions(fit="stretch"), size=64, motion_grid=None, threads=2) as video:
+    with VideoReader(path, VideoOptions(fit="stretch"), size=64, motion_grid=None, threads=2) as video:
         path.rename(tmp_path / "b.mp4")
         path.write_bytes((long / "open_groups.mp4").read_bytes())
         pixels = [sample.pixels for sample in video]

@@ -81,11 +81,11 @@ def test_a_silent_camera_is_waited_for_only_once():
 def test_a_half_read_file_on_several_cores_lets_the_program_exit(tmp_path):
     code = """
 import sys, time
-from rvit_deploy.video import VideoOptions, open_video
+from rvit_deploy.video import VideoOptions, VideoReader
 from rvit_deploy.video.decode import sparse
 # A function of this module's own would keep its variables, and so the reader, from being freed.
 sparse.SparseDecoder._elsewhere = eval("lambda *_: sleep(3600)", {"sleep": time.sleep})
-samples = iter(open_video(sys.argv[1], VideoOptions(), size=8, motion_grid=None, threads=3))
+samples = iter(VideoReader(sys.argv[1], VideoOptions(), size=8, motion_grid=None, threads=3))
 next(samples)
 """
     subprocess.run(
@@ -96,9 +96,9 @@ next(samples)
 def test_ctrl_c_ends_a_stalled_named_pipe(tmp_path):
     code = """
 import sys
-from rvit_deploy.video import VideoOptions, open_video
+from rvit_deploy.video import VideoOptions, VideoReader
 try:
-    open_video(sys.argv[1], VideoOptions(), size=8, motion_grid=None, threads=1)
+    VideoReader(sys.argv[1], VideoOptions(), size=8, motion_grid=None, threads=1)
 except KeyboardInterrupt:
     sys.exit(7)
 """

@@ -5,7 +5,7 @@ import pytest
 
 from rvit_deploy import Encoder
 from rvit_deploy.errors import VideoError
-from rvit_deploy.video import VideoOptions, open_video
+from rvit_deploy.video import VideoOptions, VideoReader
 from tests.video.clips import numbered, read, write
 
 
@@ -72,7 +72,7 @@ def test_one_tile_of_a_grid_does_not_pass_for_the_picture(kinds, monkeypatch):
 
 
 def test_a_reader_is_read_once(kinds):
-    with open_video(kinds / "h264.mp4", VideoOptions(), size=8, motion_grid=None, threads=1) as video:
+    with VideoReader(kinds / "h264.mp4", VideoOptions(), size=8, motion_grid=None, threads=1) as video:
         assert (video.expected_seconds, len(list(video))) == (2, 6)
         with pytest.raises(VideoError, match="already read"):
             iter(video)

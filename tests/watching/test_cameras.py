@@ -26,7 +26,7 @@ QUICK = {"fps": 10, "min_seconds": 0.2, "timeout_seconds": PATIENCE}
 @pytest.fixture(autouse=True)
 def _quick_and_patient(monkeypatch):
     monkeypatch.setattr("rvit_deploy.grounding.events._HOLD_SECONDS", 0.3)
-    monkeypatch.setattr("rvit_deploy.live.camera.PATIENCE_SECONDS", 1000)
+    monkeypatch.setattr("rvit_deploy.live.camera.MAX_WAIT_SECONDS", 1000)
 
 
 @pytest.fixture

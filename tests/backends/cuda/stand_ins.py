@@ -10,12 +10,11 @@ from unittest import mock
 
 import numpy as np
 
-from rvit_deploy.backends import choice, open_session
+from rvit_deploy.backends import Plans, choice, open_session
 from rvit_deploy.backends.cuda import onnx_executor
 from rvit_deploy.backends.cuda.stage import row_bytes
 from rvit_deploy.backends.tensorrt import executor as tensorrt_executor
 from rvit_deploy.backends.tensorrt.bindings import TensorRt
-from rvit_deploy.backends.tensorrt.plans import Plans
 from rvit_deploy.bundle import Bundle, input_ports, output_ports
 
 

@@ -15,13 +15,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from rvit_deploy.backends import is_build_output
+from rvit_deploy.backends import Plans, is_build_output
 from rvit_deploy.backends.cuda.protocols import GraphSetup
 from rvit_deploy.backends.tensorrt import build as building
 from rvit_deploy.backends.tensorrt import compiler
 from rvit_deploy.backends.tensorrt import executor as runtime
 from rvit_deploy.backends.tensorrt.bindings import TensorRt
-from rvit_deploy.backends.tensorrt.plans import Plans
 from rvit_deploy.bundle import Bundle, input_ports, output_ports
 from rvit_deploy.errors import BackendError, OutputError
 from tests.backends.tensorrt.gpus import gpu

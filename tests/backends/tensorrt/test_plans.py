@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rvit_deploy.backends import PlanError, Plans, gpu_precision
 from rvit_deploy.backends.tensorrt.bindings import TensorRt
-from rvit_deploy.backends.tensorrt.plans import PlanError, PlanName, Plans, gpu_precision
+from rvit_deploy.backends.tensorrt.plans import PlanName
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import OptionError
 from tests.backends.tensorrt.gpus import gpu

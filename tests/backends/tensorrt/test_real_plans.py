@@ -13,9 +13,10 @@ from pathlib import Path
 
 import pytest
 
+from rvit_deploy.backends import Plans
 from rvit_deploy.backends.tensorrt import build, compiler
 from rvit_deploy.backends.tensorrt.bindings import load_tensorrt
-from rvit_deploy.backends.tensorrt.plans import LOCK, Plans
+from rvit_deploy.backends.tensorrt.plans import LOCK
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import BackendError
 from rvit_deploy.export import workflow
