@@ -7,7 +7,7 @@ from rvit_deploy.video.options import FITS, MAX_ROWS, Source, VideoOptions
 from rvit_deploy.video.picture.geometry import Axis, Shape, plan_layout
 from rvit_deploy.video.picture.scaling import Still
 from rvit_deploy.video.pictures import fit_picture, fit_pictures, read_picture
-from rvit_deploy.video.reader import VideoReader, open_for
+from rvit_deploy.video.reader import READER_VERSION, VideoReader, open_for
 from rvit_deploy.video.source.damage import Damage
 from rvit_deploy.video.source.packets import VideoPacket, demux
 from rvit_deploy.video.source.provenance import (

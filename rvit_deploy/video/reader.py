@@ -23,6 +23,8 @@ from rvit_deploy.video.source.streams import BROADCAST_FORMATS, UseGpu, VideoInp
 
 T = TypeVar("T")
 
+# Rises whenever a video that was read wrongly is read rightly. Release 0.1 and the first record none.
+READER_VERSION = 2
 # A longer gap in a broadcast format is a splice or an outage, not a variable frame rate.
 _BROADCAST_GAP_SECONDS = 10
 _COUNTERS = ("bad_packets", "corrupt_frames", "lost_frames", "bad_timestamps", "logged_errors")
@@ -68,6 +70,7 @@ class VideoReader(AbstractContextManager["VideoReader"]):
         self.expected_seconds = stated if 0 < stated < math.inf else None
         self.end_seconds, self.warnings = options.start, track.sampler.warnings
         self.details: dict[str, Any] = {
+            "reader_version": READER_VERSION,
             "container": track.source.format,
             "codec": self.codec,
             "video_stream": track.source.stream_number,
