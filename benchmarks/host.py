@@ -15,13 +15,14 @@ import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
 import av
 import click
-from null_device import BARE, FPS, MODES, SIZE
+from null_device import BARE, BATCHES, FPS, MODES, SIZE
 
 from rvit_deploy.utils import usable_cores
 
@@ -68,13 +69,18 @@ def lock_time_a_row(mode: str, videos: Sequence[Path], folder: Path) -> str:
     )
     run = encode(mode, videos, preload=library)
     held = run["cpu_seconds"] - run["released_seconds"]
-    return f"{1000 * held / run['rows']:.2f} ms" if run["released_seconds"] else "not measured"
+    whole, planning = (
+        f"{1000 * seconds / run['rows']:.2f} ms" for seconds in (held, run["planning_seconds"])
+    )
+    return f"{whole} ({planning})" if run["released_seconds"] else "not measured"
 
 
-def cost_table(videos: Sequence[Path], release: Path | None, rounds: int, folder: Path) -> None:
+def cost_table(
+    videos: Sequence[Path], modes: Sequence[str], release: Path | None, rounds: int, folder: Path
+) -> None:
     cpu: dict[object, list[float]] = defaultdict(list)
     for _ in range(rounds):
-        for mode in MODES:
+        for mode in modes:
             ours = encode(mode, videos)
             cpu[mode].append(ours["cpu_seconds"])
             if release:
@@ -92,10 +98,10 @@ def cost_table(videos: Sequence[Path], release: Path | None, rounds: int, folder
     click.echo(f"One core, {rounds} rounds. For each row, ffmpeg takes {a_row('ffmpeg')}", nl=False)
     click.echo(f" and a bare decode {a_row(BARE)}.\n")
     click.echo(
-        "| Mode | CPU for a row | Of the release's | Of ffmpeg's | Of a bare decode's | Lock for a row |"
+        "| Mode | CPU for a row | Of the release's | Of ffmpeg's | Of a bare decode's | Lock (planning) |"
     )
     click.echo("|---" * 6 + "|")
-    for mode in MODES:
+    for mode in modes:
         ratios = " | ".join(ratio(mode, rival) for rival in ((mode, "release"), "ffmpeg", BARE))
         click.echo(f"| {mode} | {a_row(mode)} | {ratios} | {lock_time_a_row(mode, videos, folder)} |")
 
@@ -112,7 +118,7 @@ def scaling_table(videos: Sequence[Path], minutes: float, cores: int, folder: Pa
     repeats = 2 * cores
     inputs = {f"{repeats * len(videos)} files": (videos, repeats), f"One of {minutes:g} minutes": ([long], 1)}
     for name, (files, times) in inputs.items():
-        for mode in ("change", "motion"):
+        for mode in ("default", "motion"):
             one, many = (encode(mode, files, cores=count, repeats=times) for count in (1, cores))
             slow, fast = (run["rows"] / run["seconds"] for run in (one, many))
             used = many["cpu_seconds"] / many["seconds"] / cores
@@ -124,10 +130,23 @@ def scaling_table(videos: Sequence[Path], minutes: float, cores: int, folder: Pa
 @click.option("--release", type=Path, help="A checkout of an earlier release, to compare.")
 @click.option("--rounds", default=3, show_default=True, help="For the first table; 0 leaves it out.")
 @click.option("--minutes", default=2.0, show_default=True, help="The long file's; 0 leaves out its table.")
-def main(videos: Sequence[Path], release: Path | None, rounds: int, minutes: float) -> None:
+@click.option("--batches/--no-batches", default=True, help="Measure the batches that a GPU would get.")
+@click.option("--mode", "modes", type=click.Choice(list(MODES)), multiple=True, default=list(MODES))
+def main(
+    videos: Sequence[Path],
+    release: Path | None,
+    rounds: int,
+    minutes: float,
+    batches: bool,
+    modes: Sequence[str],
+) -> None:
     with TemporaryDirectory() as folder:
         if rounds:
-            cost_table(videos, release, rounds, Path(folder))
+            cost_table(videos, modes, release, rounds, Path(folder))
+        if batches:
+            sixteen = list(islice(cycle(videos), 16))
+            size = encode(BATCHES, sixteen, cores=usable_cores())["mean_batch"]
+            click.echo(f"\nWith 16 videos open, the mean batch is {size:.1f}.")
         if minutes:
             scaling_table(videos, minutes, usable_cores(), Path(folder))
 

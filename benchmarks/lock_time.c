@@ -5,7 +5,9 @@
 #include <time.h>
 
 atomic_llong released_nanoseconds;
-static __thread long long released_at;
+static __thread long long released_at, released_here;
+
+long long thread_released_nanoseconds(void) { return released_here; }
 
 static long long thread_nanoseconds(void) {
     struct timespec now;
@@ -24,6 +26,8 @@ void PyEval_RestoreThread(void *state) {
     static void (*restore)(void *);
     if (!restore) restore = dlsym(RTLD_NEXT, "PyEval_RestoreThread");
     restore(state);
-    if (released_at) released_nanoseconds += thread_nanoseconds() - released_at;
+    long long released = released_at ? thread_nanoseconds() - released_at : 0;
+    released_nanoseconds += released;
+    released_here += released;
     released_at = 0;
 }

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 # Writes an option, and the value to give it if there is one, as a front end's users would type them.
-Spelling: TypeAlias = Callable[[str, str], str]
-_MENTION = re.compile(r"\0(.+?)=(.*?)\0")  # no path holds that character, and users' other text is quoted
+Spelling: TypeAlias = Callable[[str, str | None], str]
+_MENTION = re.compile(r"\0(.+?)=(.+?)??\0")  # no path holds that character, and users' other text is quoted
 
 
-def as_keyword(option: str, value: str = "") -> str:
+def as_keyword(option: str, value: str | None = None) -> str:
     return f"{option}={value!r}" if value else option
 
 
-def as_flag(option: str, value: str = "") -> str:
-    return f"--{option.replace('_', '-')} {value}".strip()
+def as_flag(option: str, value: str | None = None) -> str:
+    return f"--{option.replace('_', '-')} {value or ''}".strip()
 
 
 def mention(option: str, value: str = "") -> str:
@@ -30,18 +30,26 @@ class RvitError(Exception):
     """The base of every error that this library raises on purpose.
 
     Attributes:
-        cause, remedy: What went wrong, and what to do about it. `spelled` makes either fit to print.
-        option: The first keyword that they mention, or None.
+        cause: What went wrong, in a sentence or two.
+        remedy: What to do about it, or None. `{option}` in it stands for `option` and its `value`.
+        option: The keyword that the remedy sets, or that is at fault; or None.
+        value: What the remedy sets `option` to, or None.
     """
 
     def __init__(self, cause: str = "", remedy: str = "") -> None:
-        self.cause, self.remedy = cause, remedy
-        self.option = found[1] if (found := _MENTION.search(cause + remedy)) else None
+        self._cause, self._remedy = cause, remedy
+        found = _MENTION.search(remedy) or _MENTION.search(cause)
+        self.option, self.value = found.groups() if found else (None, None)
+        self.cause, self.remedy = spelled(cause), spelled(_MENTION.sub("{option}", remedy, 1)) or None
         super().__init__(self.worded(as_keyword))
+
+    def advice(self, spell: Spelling) -> str | None:
+        """The remedy, in a front end's spelling."""
+        return spelled(self._remedy, spell) or None
 
     def worded(self, spell: Spelling) -> str:
         """The whole message, in a front end's spelling."""
-        return spelled(f"{self.cause} {self.remedy}" if self.remedy else self.cause, spell)
+        return spelled(f"{self._cause} {self._remedy}" if self._remedy else self._cause, spell)
 
 
 class OptionError(RvitError, ValueError):

@@ -20,7 +20,7 @@ from rvit_deploy.backends import (
 )
 from rvit_deploy.backends.tensorrt import bindings
 from rvit_deploy.bundle import Bundle, Role, roles
-from rvit_deploy.errors import BackendError, BundleError, OptionError, RvitError, as_flag, spelled
+from rvit_deploy.errors import BackendError, BundleError, OptionError, RvitError, as_flag
 from rvit_deploy.options import EncoderOptions
 
 # A note is something absent that is not needed to run.
@@ -78,7 +78,7 @@ def examine(**options: Unpack[EncoderOptions]) -> Diagnosis:
 
 
 def _explain(subject: str, status: Status, error: RvitError) -> Finding:
-    return Finding(subject, status, spelled(error.cause, as_flag), spelled(error.remedy, as_flag) or None)
+    return Finding(subject, status, error.cause, error.advice(as_flag))
 
 
 def _find_gpu(device: int | None) -> tuple[Gpu | None, list[Finding]]:

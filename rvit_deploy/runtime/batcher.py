@@ -23,6 +23,8 @@ from rvit_deploy.utils import Array, Floats, logger
 
 # A backend that answers later is given this many batches' worth of rows, and then no more until it answers.
 _BATCHES_IN_FLIGHT = 4
+# On a GPU, a file's passes wait this long at most for those of other files.
+_GATHER_SECONDS = 0.5
 _CLOSED = "This encoder is closed."
 
 
@@ -46,10 +48,12 @@ class Batcher:
     """A queue of frames from many videos, which one worker thread runs in batches.
 
     `in_order` says that P steps update their slot, so that a group's P-frames cannot share a batch.
+    If it `gathers`, a batch that is not full starts once half of the open files have asked for it.
     """
 
-    def __init__(self, backend: Backend, *, in_order: bool) -> None:
-        self._backend, self._in_order = backend, in_order
+    def __init__(self, backend: Backend, *, in_order: bool, gathers: bool = False) -> None:
+        self._backend, self._in_order, self._gathers = backend, in_order, gathers
+        self._asking: set[Lane] = set()
         self._free_slots = list(range(backend.batch_size + MAX_LANES))
         self._lanes = self._lasting_lanes = 0
         self._changed = threading.Condition()
@@ -83,15 +87,15 @@ class Batcher:
             self._lanes += 1
             self._lasting_lanes += lasting
             self._changed.notify_all()
-        lane = Lane(self)
+        lane = Lane(self, self._gathers and not lasting)
         try:
             yield lane
         finally:
             with self._changed:
                 lane.end_group()
-                self.flush()
                 self._lanes -= 1
                 self._lasting_lanes -= lasting
+                lane.flush()
                 self._changed.notify_all()
 
     def check_open(self) -> None:
@@ -134,6 +138,13 @@ class Batcher:
             if self._queue and (deadline := time.monotonic() + within_seconds) < self._deadline:
                 self._deadline = deadline
                 self._changed.notify_all()
+
+    def gather(self, lane: "Lane") -> None:
+        with self._changed:
+            if self._jobs:
+                self._asking.add(lane)
+            is_enough = 2 * len(self._asking) >= self._lanes - self._lasting_lanes
+            self.flush(0 if is_enough else _GATHER_SECONDS)
 
     def stop(self) -> None:
         """Fail the jobs that have not started, and free the backend, without waiting.
@@ -181,6 +192,7 @@ class Batcher:
                     self._jobs -= 1
             if not self._queue:
                 self._deadline = math.inf
+                self._asking.clear()
             self._changed.notify_all()
             return taken
 
@@ -286,8 +298,8 @@ def _fail(jobs: list[_Job], error: RvitError) -> None:
 class Lane:
     """One video's handle on the batcher. It takes planned frames, in order, from one thread."""
 
-    def __init__(self, batcher: Batcher) -> None:
-        self._batcher = batcher
+    def __init__(self, batcher: Batcher, gathers: bool) -> None:
+        self._batcher, self._gathers = batcher, gathers
         self._group: _Group | None = None
         self._started: deque[Future[Floats]] = deque()
 
@@ -308,7 +320,10 @@ class Lane:
 
     def flush(self, within_seconds: float = 0) -> None:
         """Start what is queued by then, although it is less than a batch."""
-        self._batcher.flush(within_seconds)
+        if self._gathers:
+            self._batcher.gather(self)
+        else:
+            self._batcher.flush(within_seconds)
 
     def end_group(self) -> None:
         if self._group:

@@ -55,7 +55,7 @@ class Pipeline:
         self._on_gpu = uses_gpu(backend.name)
         most = threads if self._on_gpu else max(_DECODERS_ON_A_CPU, threads // 2)
         self.decoding_threads = min(threads, most)
-        self.batcher = Batcher(backend, in_order=self.manifest.p_encoder == "cached")
+        self.batcher = Batcher(backend, in_order=self.manifest.p_encoder == "cached", gathers=self._on_gpu)
         weakref.finalize(self, self.batcher.stop)
         self.queries = QueryMaker(bundle, self.batcher)
         self._reduction = self.manifest.vision.reduction
@@ -70,7 +70,7 @@ class Pipeline:
         """The requested settings and the graphs' checksum. Resuming compares it with an output's."""
         recipe = self.metadata("", settings, [])["settings"]
         del recipe["backend"]  # backends agree to rounding, so a run may be resumed on another machine
-        if settings.options["schedule"] in ("quality", "adaptive"):
+        if settings.by_quality:
             del recipe["keep"]  # a file gets no P pass
         # The fingerprint covers the backbone alone, and two residual tokenizers may share it.
         graphs = self.manifest.graphs[recipe["precision"]]
@@ -144,6 +144,7 @@ class Pipeline:
             motion_grid=grid,
             threads=self.decoding_threads,
             use_gpu=self.gpu_for(settings, source_name(source)),
+            defers=settings.by_quality,
         )
 
     def gpu_for(self, settings: Settings, name: str) -> UseGpu | None:

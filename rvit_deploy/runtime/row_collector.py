@@ -13,7 +13,7 @@ import numpy as np
 
 from rvit_deploy.features import FORMAT_VERSION, GAP_STEPS, Features
 from rvit_deploy.runtime.batcher import Lane
-from rvit_deploy.schedules import Row, Setup, make_schedule
+from rvit_deploy.schedules import QualitySchedule, Row, Setup, make_schedule
 from rvit_deploy.utils import Floats
 from rvit_deploy.video import Sample
 
@@ -51,7 +51,7 @@ class RowCollector:
         with self._planning():
             self._times.append(sample.time_seconds)
             self._deadlines.append(time.monotonic() + within_seconds)
-            self._submit(self._schedule.add(sample.pixels, sample.motion))
+            self._submit(self._plan(sample))
         self.collect()
 
     def collect(self) -> None:
@@ -89,6 +89,14 @@ class RowCollector:
         # Through JSON, so that the result is the same before it is saved and after it is loaded.
         plain = json.loads(json.dumps(whole, default=lambda number: number.item()))
         return Features(features=rows, times_seconds=times, kinds=kinds, metadata=plain)
+
+    def _plan(self, sample: Sample) -> list[Row]:
+        schedule, rows = self._schedule, []
+        if not isinstance(schedule, QualitySchedule):  # the only one for which a reader defers frames
+            return schedule.add(sample.pixels, sample.motion)
+        for seconds, pixels in sample.key_frames:
+            rows += schedule.add_key_frame(pixels, (sample.time_seconds - seconds) / self._step)
+        return rows + (schedule.add_deferred(sample.decode) if sample.decode else schedule.add(sample.pixels))
 
     @contextmanager
     def _planning(self) -> Iterator[None]:

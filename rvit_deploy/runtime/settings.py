@@ -43,6 +43,10 @@ class Settings:
     def needs_motion(self) -> bool:
         return self.options["keep"] == "motion" and self.options["interleave"] != 0
 
+    @property
+    def by_quality(self) -> bool:
+        return self.options["schedule"] in SCHEDULE_OPTIONS["quality"]
+
     def record(self) -> dict[str, Any]:
         """For a feature file's metadata."""
         return {**self.options, "restart_at_cuts": self.restart_at_cuts or None}

@@ -10,3 +10,4 @@ from rvit_deploy.schedules.planner import (
     to_patches,
 )
 from rvit_deploy.schedules.protocol import Row, Setup, make_schedule
+from rvit_deploy.schedules.quality import QualitySchedule

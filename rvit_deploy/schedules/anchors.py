@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from copy import copy
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
 from rvit_deploy.bundle import REFERENCE, Bundle, QualityCalibration
-from rvit_deploy.schedules.appearance import Appearance, differing_cells, distances, sketch_of
-from rvit_deploy.schedules.cuts import CutFinder
+from rvit_deploy.schedules.appearance import Appearance, differing_cells, distances, sketches_of
+from rvit_deploy.schedules.frames import CLEAR_CHANGE, STILL_SHARE, Frame, kriging_over
 from rvit_deploy.schedules.kriging import Kriging
 from rvit_deploy.utils import Array, Floats, Pixels, load_arrays
 
@@ -23,46 +22,11 @@ _HALF_LIFE = 16
 _MARGIN = 1.2
 # A frame with something new in this share of its cells gets a pass, whatever the mean error is. Where
 # frames have lately been changing in more cells than that, it takes a part of their share.
-_NEW_SHARE, _PART_OF_ACTIVITY, _RECENT_STEPS = 0.05, 0.6, 8
-# While fewer cells than `_NEW_SHARE` are changing, the camera is still, and one cell is enough. It must
-# change clearly, and must not have changed in this share of a longer run of steps, as leaves in wind do.
-_CLEAR_CHANGE, _RESTLESS_SHARE, _RESTLESS_STEPS = 1.0, 0.2, 32
+_NEW_SHARE, _PART_OF_ACTIVITY = 0.05, 0.6
 # Frames of one real shot differ this much in their features, for the same distance of their sketches, as a
 # share of what the clip's scenes do. It is fitted on the tuning clips of docs/measurements.md.
 _WITHIN_SHOTS = 0.6
 _LEAST_SCALE = 1e-6
-
-
-@dataclass(frozen=True)
-class Frame:
-    index: int
-    shot: int
-    pixels: Pixels
-    sketch: Floats
-    activity: float  # the share of the cells that changed in a recent step before this frame
-    calm: Array  # for each cell, whether it has seldom changed
-
-
-class Frames:
-    """Describes one video's frames, in order."""
-
-    def __init__(self, fps: float) -> None:
-        self._cuts, self._index, self._shot = CutFinder(fps), -1, -1
-        self._before: Floats | None = None
-        self._activity, self._cell_activity = 0.0, np.zeros(1)
-
-    def describe(self, pixels: Pixels) -> Frame:
-        appearance = Appearance.of(pixels)
-        self._index += 1
-        self._shot += self._cuts.follows_cut(appearance)
-        sketch, calm = sketch_of(pixels, appearance), self._cell_activity < _RESTLESS_SHARE
-        frame = Frame(self._index, self._shot, pixels, sketch, self._activity, calm)
-        if self._before is not None:
-            changed = differing_cells(sketch, self._before)
-            self._activity += (float(changed.mean()) - self._activity) / min(self._index, _RECENT_STEPS)
-            self._cell_activity = self._cell_activity + (changed - self._cell_activity) / _RESTLESS_STEPS
-        self._before = frame.sketch
-        return frame
 
 
 class Anchors:
@@ -80,14 +44,7 @@ class Anchors:
     def begin(self, new: list[Frame]) -> tuple[list[Frame], Kriging]:
         """The anchors and then the new frames, and a Kriging over them that has those anchors."""
         frames = self.frames + new
-        kriging = Kriging(
-            distances(np.stack([frame.sketch for frame in frames])),
-            np.array([frame.index for frame in frames]),
-            np.array([frame.shot for frame in frames]),
-        )
-        for at in range(len(self.frames)):
-            kriging.add(at)
-        return frames, kriging
+        return frames, kriging_over(frames, range(len(self.frames)))[0]
 
     def add(self, frame: Frame, row: Floats) -> None:
         self.frames.append(frame)
@@ -105,19 +62,29 @@ class Anchors:
 
     def short_events(self, new: list[Frame]) -> list[int]:
         """Places in `new` of frames that need a pass however small the mean error is."""
-        return self._large_events(new) or self._small_events(new)
+        shots = {anchor.shot for anchor in self.frames}
+        places = [at for at, frame in enumerate(new) if not frame.between and frame.shot in shots]
+        seen = [new[at] for at in places]
+        return [places[at] for at in self._large_events(seen) or self._small_events(seen)] if seen else []
 
     def _small_events(self, new: list[Frame]) -> list[int]:
         """Frames of a still camera that are nearly an anchor, but differ clearly from each somewhere."""
-        shown, found = list(self.frames), []
-        for at, frame in enumerate(new):
-            if frame.activity < _NEW_SHARE:
-                sketches = np.stack([each.sketch for each in shown if each.shot == frame.shot])
-                is_local = differing_cells(sketches, frame.sketch).mean(1).min() < _NEW_SHARE
-                is_new = (differing_cells(sketches, frame.sketch, _CLEAR_CHANGE) & frame.calm).any(1).all()
-                if is_local and is_new:
-                    shown.append(frame)
-                    found.append(at)
+        sketches, calm = np.stack([frame.sketch for frame in new]), np.stack([frame.calm for frame in new])
+        shots, activity = np.array([(frame.shot, frame.activity) for frame in new]).T
+        is_new, is_local, found = activity < STILL_SHARE, np.zeros(len(new), bool), list[int]()
+
+        def compare(shown: Frame) -> None:
+            if (left := is_new & (shots == shown.shot)).any():
+                is_local[left] |= differing_cells(sketches[left], shown.sketch).mean(1) < _NEW_SHARE
+                clear = differing_cells(sketches[left], shown.sketch, CLEAR_CHANGE)
+                is_new[left] = (clear & calm[left]).any(1)
+
+        for anchor in self.frames:
+            compare(anchor)
+        for at in np.flatnonzero(is_new).tolist():
+            if is_new[at] and is_local[at]:
+                found.append(at)
+                compare(new[at])
         return found
 
     def _large_events(self, new: list[Frame]) -> list[int]:
@@ -152,7 +119,7 @@ class Anchors:
         few.clear()
         few.add(kriging.anchors[last])
         while len(few.anchors) < min(_KEPT, wanted.sum()):
-            few.add(few.best_anchor(wanted))
+            few.add(few.best_anchor(wanted, wanted > 0))
         kept = sorted(map(kriging.anchors.index, few.anchors), key=lambda at: self.frames[at].index)
         self.frames, self._rows = [self.frames[at] for at in kept], [self._rows[at] for at in kept]
 
@@ -168,7 +135,7 @@ def read_calibration(bundle: Bundle) -> QualityCalibration:
 
 def calibrate_quality(frames: Pixels, features: Floats, errors: Mapping[str, float]) -> QualityCalibration:
     """From frames of different scenes, their FP32 features, and each lower precision's 1 - cosine."""
-    apart = distances(np.stack([sketch_of(each, Appearance.of(each)) for each in frames]))
+    apart = distances(sketches_of(frames, Appearance.of_each(frames)))
     scale = _WITHIN_SHOTS * float((1 - features.astype(np.float64) @ features.T).sum() / apart.sum())
     return QualityCalibration(
         scale=max(round(scale, 6), _LEAST_SCALE),

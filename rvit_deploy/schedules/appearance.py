@@ -6,10 +6,13 @@ appearance's constants were fitted to dinov2-small, and the sketch's to SigLIP 2
 """
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
 from rvit_deploy.utils import Array, Floats, Pixels
+
+Box: TypeAlias = tuple[tuple[int, int], tuple[int, int]]  # its first row and the one after; so its columns
 
 _SIDE = 56  # of the thumbnail
 _COARSE, _FINE = 7, 14  # cells a side
@@ -19,6 +22,7 @@ _TEXTURE_MAP, _TEXTURE_LEVELS, _COLOUR_LEVELS = 0.07, 0.45, 3.2  # their weights
 _BRIGHTNESS_BINS = (0.25, 0.5, 0.75, 1, 1.3, 1.8)
 _COLOUR_BINS = (-0.3, -0.12, -0.04, 0.04, 0.12, 0.3)
 _GRID = 14
+CELLS = _GRID**2  # of a sketch
 _COLOUR_WEIGHT = 5
 # A cell that is further than this from another shows something else. Noise and flicker stay under it.
 _NEW_CONTENT = 0.6
@@ -35,85 +39,94 @@ class Appearance:
 
     @classmethod
     def of(cls, pixels: Pixels) -> "Appearance":
-        return cls._of_thumbnail(block_means(pixels, _SIDE))
-
-    def within(self, rows: slice, columns: slice) -> "Appearance":
-        """That of a part of the thumbnail, stretched to fill it."""
-        part = self.thumbnail[:, rows, columns]
-        down, across = (np.arange(_SIDE) * size // _SIDE for size in part.shape[1:])
-        return self._of_thumbnail(part[:, down[:, None], across])
+        return cls.of_each(pixels[None])[0]
 
     @classmethod
-    def _of_thumbnail(cls, thumbnail: Floats) -> "Appearance":
-        red, green, blue = thumbnail
-        grey = thumbnail.mean(0)
-        brightness = grey.mean() + _DARK
+    def of_each(cls, pictures: Pixels) -> list["Appearance"]:
+        """For `[N, S, S, 3]` pictures at once, which holds Python's lock for far less time."""
+        return cls._of_thumbnails(block_means(pictures, _SIDE))
+
+    @classmethod
+    def within(cls, thumbnails: Floats, box: Box) -> list["Appearance"]:
+        """Those of a part of each thumbnail, stretched to fill it."""
+        down, across = (first + np.arange(_SIDE) * (after - first) // _SIDE for first, after in box)
+        return cls._of_thumbnails(thumbnails.take(down, 2).take(across, 3))
+
+    @classmethod
+    def _of_thumbnails(cls, thumbnails: Floats) -> list["Appearance"]:
+        red, green, blue = thumbnails.swapaxes(0, 1)
+        grey = thumbnails.mean(1)
+        brightness = grey.mean((1, 2), keepdims=True) + _DARK
         colours = [(red - green) / brightness, (blue - green) / brightness]
         coarse, fine = _cells(grey, _COARSE), _cells(grey, _FINE)
         texture = np.sort(_texture(fine))
         parts = (
             (_TEXTURE_MAP, _standardised(_texture(coarse), 0.1)),
-            (_TEXTURE_LEVELS, texture - texture.mean()),
-            (_COLOUR_LEVELS, np.concatenate([np.sort(_cells(each, _FINE).mean(1)) for each in colours])),
+            (_TEXTURE_LEVELS, texture - texture.mean(1, keepdims=True)),
+            (_COLOUR_LEVELS, np.hstack([np.sort(_cells(each, _FINE).mean(2)) for each in colours])),
         )
         bins = np.searchsorted(_BRIGHTNESS_BINS, grey / brightness)
         for each in colours:
             bins = bins * 7 + np.searchsorted(_COLOUR_BINS, each)
-        return cls(
-            thumbnail=thumbnail,
-            colourfulness=float(sum(each.var() for each in colours)) ** 0.5,
-            summary=np.concatenate([part * (weight / len(part)) ** 0.5 for weight, part in parts]),
-            layout=_standardised(coarse.mean(1), 4) / _COARSE,
-            palette=np.sqrt(np.bincount(bins.ravel(), minlength=7**3) / bins.size, dtype=np.float32),
-            detail=fine - fine.mean(1, keepdims=True),
+        counts = np.stack([np.bincount(each.ravel(), minlength=7**3) for each in bins])
+        fields = (
+            thumbnails,
+            np.hstack([part * (weight / part.shape[1]) ** 0.5 for weight, part in parts]),
+            _standardised(coarse.mean(2), 4) / _COARSE,
+            np.sqrt(counts / _SIDE**2, dtype=np.float32),
+            np.sqrt(sum(each.var((1, 2)) for each in colours)),
+            fine - fine.mean(2, keepdims=True),
         )
+        return [cls(*values) for values in zip(*fields, strict=True)]
 
 
-def block_means(pixels: Pixels, side: int) -> Floats:
-    """Shrink `[S, S, channels]` pixels to `[channels, side, side]`."""
-    edges = np.arange(side + 1) * len(pixels) // side
+def block_means(pictures: Array, side: int) -> Floats:
+    """Shrink `[N, S, S, channels]` pixels to `[N, channels, side, side]`."""
+    edges = np.arange(side + 1) * pictures.shape[1] // side
     counts = np.maximum(np.diff(edges), 1)
-    columns = _sum_rows(pixels, edges[:-1], counts).swapaxes(0, 1)
-    sums = _sum_rows(np.ascontiguousarray(columns), edges[:-1], counts)
-    means: Floats = (sums.T / np.outer(counts, counts)).astype(np.float32, order="C")
+    columns = _sum_rows(pictures, edges[:-1], counts).swapaxes(1, 2)
+    sums = _sum_rows(np.ascontiguousarray(columns), edges[:-1], counts).transpose(0, 3, 2, 1)
+    means: Floats = (sums / np.outer(counts, counts)).astype(np.float32, order="C")
     return means
 
 
-def _sum_rows(rows: Array, starts: Array, counts: Array) -> Array:
+def _sum_rows(pictures: Array, starts: Array, counts: Array) -> Array:
     """As `np.add.reduceat`, which takes several times as long."""
-    sums = rows[starts].astype(np.int32)
+    sums = pictures.take(starts, 1).astype(np.int32)
     for offset in range(1, counts.max()):
         longer = slice(None) if offset < counts.min() else counts > offset
-        sums[longer] += rows[starts[longer] + offset]
+        sums[:, longer] += pictures.take(starts[longer] + offset, 1)
     return sums
 
 
-def _cells(plane: Array, grid: int) -> Floats:
-    return plane.reshape(grid, _SIDE // grid, grid, -1).swapaxes(1, 2).reshape(grid * grid, -1)
+def _cells(planes: Array, grid: int) -> Floats:
+    side = _SIDE // grid
+    return planes.reshape(-1, grid, side, grid, side).swapaxes(2, 3).reshape(-1, grid**2, side**2)
 
 
 def _texture(cells: Floats) -> Array:
-    contrast: Array = np.log(cells.var(1) + NOISE_VARIANCE) / 2
+    contrast: Array = np.log(cells.var(2) + NOISE_VARIANCE) / 2
     return contrast
 
 
-def _standardised(values: Array, least_spread: float) -> Array:
-    scaled: Array = (values - values.mean()) / np.sqrt(values.var() + least_spread**2)
+def _standardised(rows: Array, least_spread: float) -> Array:
+    spread = np.sqrt(rows.var(1, keepdims=True) + least_spread**2)
+    scaled: Array = (rows - rows.mean(1, keepdims=True)) / spread
     return scaled
 
 
-def sketch_of(pixels: Pixels, appearance: Appearance) -> Floats:
-    """`[4, cells]`, with the exposure taken out."""
-    block = appearance.thumbnail.shape[1] // _GRID
-    rows = appearance.thumbnail.reshape(3, _GRID, block, -1).sum(2)
-    red, green, blue = np.einsum("cyxb->cyx", rows.reshape(3, _GRID, _GRID, block))
+def sketches_of(pictures: Pixels, appearances: list[Appearance]) -> Floats:
+    """`[N, 4, cells]`, with the exposure taken out."""
+    block = _SIDE // _GRID
+    rows = np.stack([each.thumbnail for each in appearances]).reshape(-1, 3, _GRID, block, _SIDE).sum(3)
+    red, green, blue = np.einsum("ncyxb->cnyx", rows.reshape(-1, 3, _GRID, _GRID, block))
     grey = (red + green + blue) / 3
-    brightness = grey.mean() + _DARK * block**2
-    plane = pixels[:, :, 1].astype(np.int16)
-    edges = abs(plane[1:, 1:] - plane[:-1, 1:]) + abs(plane[1:, 1:] - plane[1:, :-1])
-    sharpness = np.log1p(block_means(edges[:, :, None], _GRID)[0])
+    brightness = grey.mean((1, 2), keepdims=True) + _DARK * block**2
+    planes = pictures[..., 1:2].astype(np.int16)
+    edges = abs(planes[:, 1:, 1:] - planes[:, :-1, 1:]) + abs(planes[:, 1:, 1:] - planes[:, 1:, :-1])
+    sharpness = np.log1p(block_means(edges, _GRID)[:, 0])
     colours = [_COLOUR_WEIGHT * (each - green) / brightness for each in (red, blue)]
-    return np.stack([grey / brightness, *colours, sharpness]).reshape(4, -1)
+    return np.stack([grey / brightness, *colours, sharpness], 1).reshape(len(pictures), 4, -1)
 
 
 def distances(sketches: Floats) -> Array:

@@ -1,10 +1,11 @@
 """Finds cuts from pixels. The constants were fitted on the tuning clips of docs/measurements.md."""
 
 import math
+from collections import defaultdict
 
 import numpy as np
 
-from rvit_deploy.schedules.appearance import NOISE_VARIANCE, Appearance
+from rvit_deploy.schedules.appearance import NOISE_VARIANCE, Appearance, Box
 from rvit_deploy.utils import Array, Floats
 
 # No pair of frames from two different tuning clips scores under 0.36. Without colour there is less to
@@ -32,14 +33,20 @@ class CutFinder:
         self._still_steps_of_cells: Array = np.zeros(1, int)
         self._before: Appearance | None = None
 
-    def follows_cut(self, frame: Appearance) -> bool:
+    def look_like_cuts(self, frames: list[Appearance]) -> list[bool]:
+        """For the next few frames, by each and the one before it alone. At once, it holds the lock less."""
+        return _are_cuts([self._before or frames[0], *frames]) if frames else []
+
+    def follows_cut(self, frame: Appearance, looks_like_one: bool | None = None) -> bool:
+        if looks_like_one is None:
+            (looks_like_one,) = self.look_like_cuts([frame])
         before, self._before = self._before, frame
         if before is None:
             return True
         change = _change(before.detail, frame.detail)
         jumps = change > _JUMP and self._still_steps >= self._least_still_steps
         self._still_steps = self._still_steps + 1 if change < _STILL else 0
-        return self._jumps_beside_an_inset(before.detail, frame.detail) or jumps or is_cut(before, frame)
+        return self._jumps_beside_an_inset(before.detail, frame.detail) or jumps or looks_like_one
 
     def _jumps_beside_an_inset(self, before: Array, after: Array) -> bool:
         changed = _has_detail(after - before)
@@ -50,20 +57,35 @@ class CutFinder:
         return changed[marked].mean() > _CHANGED_CELLS and _change(before[marked], after[marked]) > _JUMP
 
 
-def is_cut(before: Appearance, after: Appearance) -> bool:
+def _are_cuts(frames: list[Appearance]) -> list[bool]:
+    """Between each two in a row. Bars are the same on both sides, and would outweigh the picture."""
+    thumbnails = np.stack([each.thumbnail for each in frames])
+    pairs_by_box = defaultdict(list)
+    for at, box in enumerate(_find_pictures(np.concatenate([thumbnails[:-1], thumbnails[1:]], 1))):
+        pairs_by_box[box].append(at)
+    cuts = np.zeros(len(frames) - 1, bool)
+    for box, pairs in pairs_by_box.items():
+        places = sorted({*pairs, *(at + 1 for at in pairs)})
+        inside = Appearance.within(thumbnails[places], box) if box else [frames[at] for at in places]
+        cuts[pairs] = _differ_in_all(inside)[np.searchsorted(places, pairs)]
+    return list(map(bool, cuts))
+
+
+def _differ_in_all(frames: list[Appearance]) -> Array:
     """A pan keeps the palette, and a change of light keeps the layout. A cut keeps nothing."""
-    # Bars are the same on both sides of a cut, and would outweigh the picture between them.
-    if picture := find_picture(before.thumbnail, after.thumbnail):
-        before, after = before.within(*picture), after.within(*picture)
-    greys = [each.thumbnail.mean(0) for each in (before, after)]
-    if max(map(np.std, greys)) < _BLANK_SPREAD and abs(greys[0].mean() - greys[1].mean()) > _BLANK_STEP:
-        return True
+
+    def stacked(name: str) -> Array:
+        return np.stack([getattr(each, name) for each in frames])
+
+    greys, colourfulness = stacked("thumbnail").mean(1), stacked("colourfulness")
+    is_blank, levels = greys.std((1, 2)) < _BLANK_SPREAD, greys.mean((1, 2))
     summary, layout, palette = (
-        float(np.square(getattr(after, name) - getattr(before, name)).sum())
-        for name in ("summary", "layout", "palette")
+        np.square(np.diff(stacked(name), axis=0)).sum(1) for name in ("summary", "layout", "palette")
     )
-    least = np.interp(max(before.colourfulness, after.colourfulness), _COLOURFULNESS, _CUT_SCORES)
-    return bool((summary**0.6 * (layout + 0.05) ** 0.5 * palette) ** (1 / 2.1) > least)
+    least = np.interp(np.maximum(colourfulness[:-1], colourfulness[1:]), _COLOURFULNESS, _CUT_SCORES)
+    differ: Array = (summary**0.6 * (layout + 0.05) ** 0.5 * palette) ** (1 / 2.1) > least
+    differ |= is_blank[:-1] & is_blank[1:] & (abs(np.diff(levels)) > _BLANK_STEP)
+    return differ
 
 
 def _has_detail(cells: Array) -> Array:
@@ -78,49 +100,55 @@ def _change(before: Array, after: Array) -> float:
     return float(np.square(pair[1] - pair[0]).sum()) / 2
 
 
-def find_picture(before: Floats, after: Floats) -> tuple[slice, slice] | None:
-    """The picture's rows and columns in two `[3, side, side]` thumbnails, or None if they have no bars."""
-    both = np.concatenate([before, after])
-    if picture := _on_plain_ground(both):
-        return picture
+def _find_pictures(pairs: Floats) -> list[Box | None]:
+    """The picture between the bars in each of `[N, 6, side, side]` pairs of thumbnails, if they have any."""
+    side = pairs.shape[2]
+    corners = pairs[:, :, :: side - 1, :: side - 1].reshape(-1, 6, 4).swapaxes(1, 2)
+    is_ground = abs(corners[..., :3] - corners[..., 3:]).max(2) < _SPREAD
+    # What differs from each corner's colour. The ground is the corner with the least of it.
+    shown = np.stack([abs(pairs - corners[:, at, :, None, None]).max(1) >= _SPREAD for at in range(4)], 1)
+    areas = np.where(is_ground, shown.sum((2, 3)), side**2)
+    shown = shown[np.arange(len(pairs)), areas.argmin(1)]
+    is_likely = (_LEAST_PICTURE * side**2 < areas.min(1)) & (areas.min(1) < (1 - _LEAST_BARS) * side**2)
+    rows, columns = _fullest_runs(shown.sum(2)), _fullest_runs(shown.sum(1))
     # A dark picture fills no rectangle, but black bars of one width at both ends still give it away.
-    rows, columns = _between_black_bars(both, (0, 2)), _between_black_bars(both, (0, 1))
-    return (rows or slice(None), columns or slice(None)) if rows or columns else None
+    black_rows, black_columns = _black_bars(pairs, (1, 3)), _black_bars(pairs, (1, 2))
+    boxes: list[Box | None] = []
+    for at in range(len(pairs)):
+        if is_likely[at] and _is_filled(shown[at], rows[at], columns[at]):
+            boxes.append((_without_edges(*rows[at], side), _without_edges(*columns[at], side)))
+        elif any(bars := (black_rows[at], black_columns[at])):
+            down, across = (_without_edges(width, side - width, side) for width in bars)
+            boxes.append((down, across))
+        else:
+            boxes.append(None)
+    return boxes
 
 
-def _on_plain_ground(planes: Array) -> tuple[slice, slice] | None:
-    """A rectangle anywhere, with the colour of a corner all around it."""
-    colours = [planes[:, y, x, None, None] for y in (0, -1) for x in (0, -1)]
-    if not (colours := [each for each in colours if abs(each[:3] - each[3:]).max() < _SPREAD]):
-        return None
-    shown = min((abs(planes - each).max(0) >= _SPREAD for each in colours), key=np.count_nonzero)
-    if not _LEAST_PICTURE < shown.mean() < 1 - _LEAST_BARS:
-        return None
-    rows, columns = _fullest_run(shown.mean(1)), _fullest_run(shown.mean(0))
-    inside = shown[rows, columns]
-    if (
-        min(inside.shape) < _LEAST_LINES
-        or inside.mean() < _FILLED_PICTURE
-        or shown.sum() - inside.sum() >= (1 - _PLAIN_BARS) * (shown.size - inside.size)
-    ):
-        return None
-    return _without_edges(rows, len(shown)), _without_edges(columns, len(shown))
+def _is_filled(shown: Array, rows: tuple[int, int], columns: tuple[int, int]) -> bool:
+    """Whether a rectangle holds a picture, with plain ground all around it."""
+    inside = shown[slice(*rows), slice(*columns)]
+    filled = np.count_nonzero(inside)
+    is_plain = np.count_nonzero(shown) - filled < (1 - _PLAIN_BARS) * (shown.size - inside.size)
+    return bool(min(inside.shape) >= _LEAST_LINES and filled >= _FILLED_PICTURE * inside.size and is_plain)
 
 
-def _fullest_run(shares: Array) -> slice:
-    """The longest run of lines that show nearly as much as any."""
-    edges = np.flatnonzero(np.diff(shares > 0.8 * shares.max(), prepend=False, append=False))
-    first, after = max(edges.reshape(-1, 2).tolist(), key=lambda run: run[1] - run[0])
-    return slice(first, after)
+def _fullest_runs(counts: Array) -> list[tuple[int, int]]:
+    """In each row of counts, the longest run of lines that show nearly as much as any."""
+    after = np.arange(1, counts.shape[1] + 1)
+    lengths = after - np.maximum.accumulate(after * (counts <= 0.8 * counts.max(1, keepdims=True)), 1)
+    ends = lengths.argmax(1) + 1
+    return list(zip((ends - lengths.max(1)).tolist(), ends.tolist(), strict=True))
 
 
-def _between_black_bars(planes: Array, across: tuple[int, int]) -> slice | None:
-    """None unless there is a bar at both ends, and a quarter of the picture between them."""
-    is_bar = (planes.max(across) < _BLACK_LEVEL) & (np.ptp(planes, across) < _SPREAD)
-    width, lines = min(int(is_bar.argmin()), int(is_bar[::-1].argmin())), len(is_bar)
-    return _without_edges(slice(width, lines - width), lines) if 0 < width < 3 * lines // 8 else None
+def _black_bars(pairs: Array, across: tuple[int, int]) -> list[int]:
+    """Their width, or 0 unless there is a bar at both ends, and a quarter of the picture between them."""
+    brightest = pairs.max(across)
+    is_bar = (brightest < _BLACK_LEVEL) & (brightest - pairs.min(across) < _SPREAD)
+    widths = np.minimum(is_bar.argmin(1), is_bar[:, ::-1].argmin(1))
+    return list(map(int, widths * (widths < 3 * is_bar.shape[1] // 8)))
 
 
-def _without_edges(picture: slice, lines: int) -> slice:
+def _without_edges(first: int, after: int, lines: int) -> tuple[int, int]:
     """The line after a bar is partly bar."""
-    return slice(picture.start + (picture.start > 0), picture.stop - (picture.stop < lines))
+    return first + (first > 0), after - (after < lines)

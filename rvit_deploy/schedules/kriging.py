@@ -41,10 +41,10 @@ class Kriging:
         errors: Array = self._left.diagonal().clip(0) / 2
         return errors
 
-    def best_anchor(self, scales: Array) -> int:
-        """The frame whose feature would most lower the sum of `scales * errors`. Its own scale is above 0."""
+    def best_anchor(self, scales: Array, candidates: Array) -> int:
+        """The one of `candidates`, a mask, whose feature would most lower the sum of `scales * errors`."""
         gains = np.einsum("i,ij,ij->j", scales, self._left, self._left) / self._left.diagonal().clip(1e-9)
-        gains[scales == 0] = gains[self.anchors] = -1
+        gains[~candidates] = gains[self.anchors] = -1
         return int(gains.argmax())
 
     def predict(self, frames: Sequence[int], features: Array) -> Array:

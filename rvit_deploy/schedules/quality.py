@@ -2,16 +2,20 @@
 
 It works on one window of frames at a time. Pixels show which frames would explain the others best. Those get
 a pass, their features show how large the remaining error is, and this repeats until it is small enough.
+Rows that the reader has deferred are decoded only if passes on the pictures at hand cannot get there.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from copy import copy
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias, cast
+
+import numpy as np
 
 from rvit_deploy.errors import OptionError, mention
-from rvit_deploy.schedules.anchors import Anchors, Frame, Frames, read_calibration
+from rvit_deploy.schedules.anchors import Anchors, read_calibration
+from rvit_deploy.schedules.frames import Frame, Frames, gaps_in, kriging_over, look_at
 from rvit_deploy.schedules.kriging import UNKNOWN, Kriging
 from rvit_deploy.schedules.planner import PlannedFrame, Planner
 from rvit_deploy.schedules.protocol import Passes, Row, Schedule, Setup
@@ -26,11 +30,15 @@ WINDOW_FRAMES = 32
 _SAVINGS_SECONDS = 60
 # A round runs this share of the passes that seem needed, and then looks again.
 _ROUND_SHARE = 0.6
+# Decoding the rows between two key frames takes about as long as this many passes.
+_PASSES_A_GAP = 5
 # A frame may spend this share of the error that earlier ones were allowed, and did not have.
 _SPENT_SHARE = 0.25
 # One P pass puts the next full one off, if its patches cover this much of the change. It leaves this share
 # of the error. A second P pass, or one that covers less, loses to full passes at equal time.
 _P_COVERAGE, _P_LEAVES = 0.85, 0.6
+
+_Rounds: TypeAlias = Iterator[list[Future[Floats]]]
 
 
 def make(setup: Setup, passes: Passes) -> Schedule:
@@ -60,8 +68,13 @@ class _Base:
         self._passes, self._target, self._allowed = passes, target, target.allowed_error
         self._frames, self._anchors = Frames(target.fps), Anchors(target.scale)
         self._price = _PRICE_FRAMES * self._allowed
+        self._rows = 0
         self._savings = 0.0  # the error that earlier frames were allowed, and did not have
         self._credit = 0.0  # how many more full passes the budget allows. Forced passes may leave a debt.
+
+    def _next_row(self, pixels: Pixels | None, decode: Callable[[], Pixels] | None = None) -> Frame:
+        self._rows += 1
+        return Frame(self._rows - 1, pixels, decode)
 
     def _earn_credit(self, frames: int) -> None:
         most_saved = max(1.0, self._target.budget * self._target.fps * _SAVINGS_SECONDS)
@@ -77,13 +90,24 @@ class QualitySchedule(_Base):
     def __init__(self, passes: Passes, target: Target) -> None:
         super().__init__(passes, target)
         self._filling: list[Frame] = []
-        self._rounds: Iterator[list[Future[Floats]]] = iter(())
+        self._rounds: _Rounds = iter(())
         self._running: list[Future[Floats]] = []
         self._ready: list[Row] = []
 
     def add(self, pixels: Pixels, motion: Floats | None = None) -> list[Row]:
-        self._filling.append(self._frames.describe(pixels))
-        if len(self._filling) == WINDOW_FRAMES:
+        return self._add(self._next_row(pixels))
+
+    def add_key_frame(self, pixels: Pixels, rows_early: float) -> list[Row]:
+        """A picture that no row shows, from this long before the next row."""
+        return self._add(Frame(self._rows - rows_early, pixels, is_row=False))
+
+    def add_deferred(self, decode: Callable[[], Pixels]) -> list[Row]:
+        """A row that is not decoded yet."""
+        return self._add(self._next_row(None, decode))
+
+    def _add(self, frame: Frame) -> list[Row]:
+        self._filling.append(frame)
+        if not frame.decode and sum(each.is_row for each in self._filling) >= WINDOW_FRAMES:
             self._start_window()
         return self._advance(wait=False)
 
@@ -93,6 +117,7 @@ class QualitySchedule(_Base):
         return self._advance(wait=True)
 
     def _start_window(self) -> None:
+        self._frames.describe(self._filling)
         self._ready = self._advance(wait=True)
         self._rounds, self._filling = self._plan(self._filling), []
 
@@ -102,55 +127,101 @@ class QualitySchedule(_Base):
         ready, self._ready = self._ready, []
         return ready
 
-    def _plan(self, window: list[Frame]) -> Iterator[list[Future[Floats]]]:
+    def _plan(self, window: list[Frame]) -> _Rounds:
         """Yields each round's passes once they have started, and at last makes the window's rows ready."""
         anchors = self._anchors
-        earlier = len(anchors.frames)
-        frames, kriging = anchors.begin(window)
-        allowance = self._allowed * len(window) + self._savings
-        self._earn_credit(len(window))
+        earlier, frames = len(anchors.frames), anchors.frames + window
+        kriging, floors = kriging_over(frames, range(earlier))
+        is_new = np.arange(len(frames)) >= earlier
+        is_row = is_new & [frame.is_row for frame in frames]
+        allowance = self._allowed * (rows := int(is_row.sum())) + self._savings
+        self._earn_credit(rows)
         while True:
-            scales = anchors.scales(frames, kriging)
-            scales[:earlier] = 0
-            least, most = len(kriging.anchors) == earlier, int(min(max(self._credit, 0), len(window)))
-            chosen = _choose(copy(kriging), scales, allowance, self._price, least=least, most=most)
-            if not (chosen := chosen or [earlier + at for at in anchors.short_events(window)[:most]]):
+            scales, gaps = anchors.scales(frames, kriging) * is_row, gaps_in(frames)
+            gains = [float(scales[gap] @ floors[gap]) for gap in gaps]  # of decoding each
+            most = int(min(max(self._credit, 0), rows))
+            chosen = _choose(
+                copy(kriging),
+                scales,
+                is_new & [frame.between is None for frame in frames],
+                allowance=allowance,
+                prices=(max(gains, default=0) / _PASSES_A_GAP, self._price),
+                counts=(len(kriging.anchors) == earlier, most),
+            )
+            if chosen := chosen or [earlier + at for at in anchors.short_events(window)[:most]]:
+                yield from self._run(chosen, frames, kriging)
+            elif most and (wanted := _gaps_to_decode(gaps, gains, scales @ kriging.errors - allowance)):
+                look_at([frames[at] for at in wanted])
+                kriging, floors = kriging_over(frames, kriging.anchors)
+            else:
                 break
-            self._credit -= len(chosen)
-            passes = [self._passes.put(PlannedFrame("I", {"pixels": frames[at].pixels})) for at in chosen]
-            self._passes.flush()
-            yield passes
-            for at, future in zip(chosen, passes, strict=True):
-                kriging.add(at)
-                anchors.add(frames[at], future.result())
         # Only a little is saved, so that a still night does not buy a poor morning.
         spent = float(scales @ kriging.errors)
         self._savings = min(allowance - spent, self._allowed * WINDOW_FRAMES / 2)
 
-        places = range(earlier, len(frames))
-        rows = dict(zip(places, kriging.predict(places, anchors.features), strict=True))
-        rows |= zip(kriging.anchors, anchors.features, strict=True)
+        places = np.flatnonzero(is_row).tolist()
+        features = dict(zip(places, kriging.predict(places, anchors.features), strict=True))
+        features |= zip(kriging.anchors, anchors.features, strict=True)
+        passed = _rows_with_passes(frames, places, kriging.anchors[earlier:])
         anchors.forget(kriging)
-        self._ready += [Row.known("I" if at in kriging.anchors else "S", rows[at]) for at in places]
+        self._ready += [Row.known("I" if at in passed else "S", features[at]) for at in places]
+
+    def _run(self, chosen: list[int], frames: list[Frame], kriging: Kriging) -> _Rounds:
+        """Yields the passes once they have started, and then makes anchors of their frames."""
+        self._credit -= len(chosen)
+        pictures = [cast(Pixels, frames[at].pixels) for at in chosen]
+        passes = [self._passes.put(PlannedFrame("I", {"pixels": pixels})) for pixels in pictures]
+        self._passes.flush()
+        yield passes
+        for at, future in zip(chosen, passes, strict=True):
+            kriging.add(at)
+            self._anchors.add(frames[at], future.result())
 
 
 def _choose(
-    kriging: Kriging, scales: Array, allowance: float, price: float, *, least: bool, most: int
+    kriging: Kriging,
+    scales: Array,
+    candidates: Array,
+    *,
+    allowance: float,
+    prices: tuple[float, float],
+    counts: tuple[int, int],
 ) -> list[int]:
-    """The next round's anchors: the best of those that are needed for the allowance, or worth their price.
+    """The next round's anchors: the best of those that remove their price in error.
 
-    Past `most`, only a shot that has no anchor gets one.
+    The first price holds until the error is within the allowance, and the second from then on. `counts` are
+    the fewest and the most to choose. Past the most, only a shot that has no anchor gets one.
     """
     chosen: list[int] = []
-    while len(kriging.anchors) < len(scales):
+    least, most = counts
+    for _ in range(candidates.sum() - candidates[kriging.anchors].sum()):
         before = scales @ kriging.errors
-        if max(least, most) <= len(chosen) and kriging.errors.max() < UNKNOWN:
+        if max(least, most) <= len(chosen) and kriging.errors[scales > 0].max() < UNKNOWN:
             break
-        kriging.add(kriging.best_anchor(scales))
-        if before <= allowance and before - scales @ kriging.errors < price and least <= len(chosen):
+        kriging.add(kriging.best_anchor(scales, candidates))
+        if before - scales @ kriging.errors < prices[int(before <= allowance)] and least <= len(chosen):
             break
         chosen.append(kriging.anchors[-1])
     return chosen[: max(2, math.ceil(_ROUND_SHARE * len(chosen)))]
+
+
+def _gaps_to_decode(gaps: list[list[int]], gains: list[float], excess: float) -> list[int]:
+    """The places of the rows in the worst gaps, as many as could remove the excess error."""
+    wanted: list[int] = []
+    for gain, gap in sorted(zip(gains, gaps, strict=True), reverse=True):
+        if excess > 0:
+            wanted += gap
+            excess -= gain
+    return sorted(wanted)
+
+
+def _rows_with_passes(frames: list[Frame], rows: list[int], anchors: list[int]) -> set[int]:
+    """The pass of a key frame that is no row counts for the nearest row that has none."""
+    without = [at for at in rows if at not in anchors]
+    for key in (frames[at] for at in anchors if not frames[at].is_row):
+        if without:
+            without.remove(min(without, key=lambda at: abs(frames[at].index - key.index)))
+    return set(rows) - set(without)
 
 
 class LiveQualitySchedule(_Base):
@@ -166,7 +237,8 @@ class LiveQualitySchedule(_Base):
         self._running: tuple[Frame, Kriging, Future[Floats]] | None = None
 
     def add(self, pixels: Pixels, motion: Floats | None = None) -> list[Row]:
-        frame, anchors = self._frames.describe(pixels), self._anchors
+        frame, anchors = self._next_row(pixels), self._anchors
+        self._frames.describe([frame])
         self._take_anchor()
         frames, kriging = anchors.begin([frame])
         error = float((anchors.scales(frames, kriging) * kriging.errors)[-1])
@@ -179,7 +251,7 @@ class LiveQualitySchedule(_Base):
             if is_good or self._credit < 1:
                 self._savings -= min(error, limit)
                 return [Row.known("S", kriging.predict([len(frames) - 1], anchors.features)[0])]
-            if self._planner and self._may_run_p and self._planner.coverage(frame.pixels) > _P_COVERAGE:
+            if self._planner and self._may_run_p and self._planner.coverage(pixels) > _P_COVERAGE:
                 self._savings -= _P_LEAVES * error
                 self._credit -= self._planner.p_cost
                 self._may_run_p = False

@@ -34,6 +34,7 @@ class VideoReader(AbstractContextManager["VideoReader"]):
     """Iterate once for the samples. `end_seconds`, `warnings` and `details` are complete after that.
 
     `threads` is divided among the videos that are open at once. NVDEC decodes in `use_gpu`'s context.
+    With `defers`, large video is decoded key frames first: see `Sample`.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class VideoReader(AbstractContextManager["VideoReader"]):
         motion_grid: int | None,
         threads: int,
         use_gpu: UseGpu | None = None,
+        defers: bool = False,
     ) -> None:
         self.name, self._options = source_name(source), options
         self._use_gpu, self._may_stall = use_gpu, may_stall(source)
@@ -55,6 +57,7 @@ class VideoReader(AbstractContextManager["VideoReader"]):
         def open_track() -> Track:
             with naming_errors(self.name):
                 track = Track(VideoInput(source, options, use_gpu), self._cleanup, size, motion_grid, threads)
+                track.sampler.defers = defers
                 _check_length(track.source, options)
                 return track
 

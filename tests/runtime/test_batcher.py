@@ -198,3 +198,23 @@ def test_a_lane_that_joins_another_leaves_the_batches_full():
         results = [lane.put(frame("I")) for _ in range(10)]
         results[-1].result(PATIENCE)
     assert backend.calls == [("I", 10)]
+
+
+def test_a_gpus_batch_waits_until_half_of_the_files_have_asked(monkeypatch):
+    monkeypatch.setattr("rvit_deploy.runtime.batcher._GATHER_SECONDS", PATIENCE)
+    backend = WatchedBackend(Adder(64), False)
+    with closing(Batcher(backend, in_order=True, gathers=True)) as batcher, ExitStack() as stack:
+        lanes, rows = [stack.enter_context(batcher.lane()) for _ in range(8)], []
+        for lane in lanes[:4]:
+            rows += [lane.put(PlannedFrame("I", frame("I").inputs)) for _ in range(3)]
+            lane.flush()
+        assert all(row.result(PATIENCE) == 1 for row in rows)
+        assert backend.calls == [("I", 12)]
+
+
+def test_a_file_does_not_wait_long_for_others_that_stand_still():
+    with closing(Batcher(Adder(64), in_order=True, gathers=True)) as batcher, ExitStack() as stack:
+        lane, *_ = [stack.enter_context(batcher.lane()) for _ in range(8)]
+        row = lane.put(frame("I"))
+        lane.flush()
+        assert row.result(PATIENCE) == 1

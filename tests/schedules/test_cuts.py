@@ -1,11 +1,11 @@
 from functools import cache
-from itertools import pairwise, permutations
+from itertools import permutations
 
 import numpy as np
 import pytest
 
 from rvit_deploy.schedules.appearance import Appearance
-from rvit_deploy.schedules.cuts import CutFinder, is_cut
+from rvit_deploy.schedules.cuts import CutFinder
 from rvit_deploy.utils import SAMPLE_VIDEO, SCENES
 from rvit_deploy.video import VideoOptions, VideoReader
 
@@ -19,8 +19,8 @@ def clip():
 
 def test_the_clips_cuts_are_found_and_its_camera_motion_is_no_cut():
     looks = [Appearance.of(picture) for picture in clip()]
-    cuts = [index / 3 for index, pair in enumerate(pairwise(looks), 1) if is_cut(*pair)]
-    assert cuts == [scene.start_seconds for scene in SCENES[1:]]
+    cuts = np.flatnonzero(CutFinder(3).look_like_cuts(looks)) / 3
+    assert list(cuts) == [scene.start_seconds for scene in SCENES[1:]]
 
 
 def letterboxed(picture):
@@ -44,7 +44,7 @@ def dark(picture):
 @pytest.mark.parametrize("change", [letterboxed, pillarboxed, grey, dark])
 def test_cuts_are_found_between_bars_without_colour_and_in_the_dark(change):
     looks = [Appearance.of(change(picture)) for picture in clip()]
-    assert [index for index, pair in enumerate(pairwise(looks), 1) if is_cut(*pair)] == [24, 48, 72]
+    assert list(np.flatnonzero(CutFinder(3).look_like_cuts(looks))) == [24, 48, 72]
 
 
 def slide(seed):

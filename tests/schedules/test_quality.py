@@ -4,7 +4,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rvit_deploy.schedules import Planner
@@ -184,3 +184,43 @@ def test_live_a_small_change_gets_one_p_pass_and_a_wide_one_none(clip):
     assert kinds.startswith("ISPI")
     assert "PP" not in kinds
     assert "P" not in run(clip[::4], live=True, planner=Planner(**planner))[0]
+
+
+def run_with_key_frames(frames, phase, **target):
+    """Each third frame is a key frame, which with a `phase` is no row. It lists the rows that it decodes."""
+    passes, decoded, rows = Passes(target.pop("gain", 1.0)), [], []
+    schedule = QualitySchedule(passes, Target(3, 0.02, 0.07, **target))
+    for at, pixels in enumerate(frames):
+        if at % 3 == 0 and phase:
+            rows += schedule.add_key_frame(pixels, phase)
+        if at % 3 or phase:
+            rows += schedule.add_deferred(lambda at=at: decoded.append(at) or frames[at])
+        else:
+            rows += schedule.add(pixels)
+    rows += schedule.finish()
+    return "".join(each.kind for each in rows), np.stack([each.feature.result() for each in rows]), decoded
+
+
+@pytest.mark.parametrize("phase", [0, 0.1])
+def test_deferred_rows_are_decoded_at_cuts_and_where_the_error_calls_for_it(clip, phase):
+    counts = []
+    for gain in (0.3, 4):
+        _, rows, decoded = run_with_key_frames(clip[1:], phase, gain=gain)
+        assert np.vecdot(rows, [model(each, gain) for each in clip[1:]]).mean() > 0.975
+        assert {22, 23, 46, 47, 70, 71} <= set(decoded)
+        assert len(decoded) == len(set(decoded))
+        counts.append(len(decoded))
+    assert counts[0] < 24 < counts[1]
+
+
+@given(
+    st.lists(st.integers(0, 95), min_size=1, max_size=40),
+    st.sampled_from([0, 0.4]),
+    st.sampled_from([0.05, 1]),
+)
+@settings(max_examples=15)
+def test_any_frames_between_key_frames_give_a_unit_row_each(clip, order, phase, budget):
+    kinds, rows, _ = run_with_key_frames([clip[at] for at in order], phase, budget=budget)
+    assert len(kinds) == len(order)
+    assert "I" in kinds
+    assert np.allclose(np.linalg.norm(rows, axis=1), 1, atol=1e-4)

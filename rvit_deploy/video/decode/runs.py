@@ -6,7 +6,7 @@ near the true ones, and a key frame may depend on parameter sets that an earlier
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from typing import TypeAlias
@@ -14,6 +14,7 @@ from typing import TypeAlias
 from av import VideoStream
 
 from rvit_deploy.video.decode.decoding import IrregularStreamError
+from rvit_deploy.video.decode.deferring import GroupJudge
 from rvit_deploy.video.decode.sampling import Sampler
 from rvit_deploy.video.source.packets import VideoPacket
 from rvit_deploy.video.source.streams import VideoInput
@@ -92,10 +93,11 @@ class Run:
     """The frames from one key frame up to a later one. All stamps are in the stream's ticks."""
 
     frames: list[tuple[int, int]]  # each one's stamp and duration, in the order shown
-    sampled: set[int]  # those that a row shows
+    sampled: set[int]  # those that a row shows, and the key frames around deferred ones
     needed: list[int]  # those, and the ones around them whose motion counts
     stretches: list[Packets]  # what to decode. Each begins at a key frame.
     size_bytes: int
+    deferred: Sequence["Run"] = ()  # the rows of each group that is decoded only if the schedule asks
 
 
 class RunPlanner:
@@ -117,6 +119,8 @@ class RunPlanner:
         self._held_seconds = (options.start + 1 / options.fps) * bool(stream.container.streams.audio)
         self._frames_to_follow = 0
         self._cuts: deque[_Cut] = deque()
+        self._groups = GroupJudge.for_source(source) if sampler.defers else None
+        self._follows_deferred = False
 
     def forget_oldest(self) -> None:
         self._cuts.popleft()
@@ -185,10 +189,35 @@ class RunPlanner:
         if self._at_beginning and count:
             near.add(0)  # for the video's shape, and to be sure that time starts there
             self._at_beginning = False
-        needed = [frames[place][0] for place in sorted(near) if place < count]
         keys = cut.keys + [len(cut.packets)] * bool(following.packets)
-        stretches = _stretches(packets, stamps, keys, set(needed), self._overruns)
-        return Run(frames[:count], {frames[place][0] for place in ours}, needed, stretches, cut.size_bytes)
+        needed = {frames[place][0] for place in near if place < count}
+        pictures, deferred = {frames[place][0] for place in ours}, []
+        if self._follows_deferred:
+            pictures.add(cut.stamps[0])
+        for key, next_key in self._quiet_groups(packets, keys, following):
+            rows = {stamp for stamp in pictures if stamps[key] < stamp < stamps[next_key]}
+            if rows:
+                stretches = _stretches(packets, stamps, keys, rows, overrun=False)
+                deferred.append(Run([], rows, sorted(rows), stretches, 0))
+                needed, pictures = needed - rows, pictures - rows | {stamps[key], stamps[next_key]}
+        self._follows_deferred = limit in pictures
+        pictures = {stamp for stamp in pictures if stamp < limit}
+        needed |= pictures
+        stretches = _stretches(packets, stamps, keys, needed, self._overruns)
+        return Run(frames[:count], pictures, sorted(needed), stretches, cut.size_bytes, deferred)
+
+    def _quiet_groups(self, packets: Packets, keys: list[int], following: _Cut) -> list[tuple[int, int]]:
+        """The places of the key frames before and after each group that may be deferred."""
+        if self._groups is None:
+            return []
+        later = [keys[-1] + key for key in following.keys[1:2]]
+        groups = [packets[first:after] for first, after in pairwise(keys + later)]
+        pairs = zip(pairwise(keys), pairwise([*groups, []]), strict=False)
+        return [
+            (key, next_key)
+            for (key, next_key), (group, next_group) in pairs
+            if self._groups.is_quiet(group, next_group) and not packets[next_key].is_discard
+        ]
 
     def _sampled(self, frames: list[tuple[int, int]], *, whole: bool) -> list[int]:
         """The places of the frames that rows show. The last counts only if the frames are `whole`."""

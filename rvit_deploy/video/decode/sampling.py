@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -23,12 +23,19 @@ MOTION_REACH = 5
 
 @dataclass(frozen=True)
 class Sample:
-    """`pixels` is [size, size, 3] RGB and `motion` is [grid, grid]. A held picture's samples share both."""
+    """`pixels` is [size, size, 3] RGB and `motion` is [grid, grid]. A held picture's samples share both.
+
+    Attributes:
+        decode: Only if the frame is deferred. It gives its pixels, and those here are an earlier frame's.
+        key_frames: Beside deferred frames, the time and pixels of those since the last sample.
+    """
 
     time_seconds: float
     pixels: Pixels
     motion: Floats | None
     still: Still | None = None
+    decode: Callable[[], Pixels] | None = None
+    key_frames: Sequence[tuple[float, Pixels]] = ()
 
 
 class SampleTimes:
@@ -74,6 +81,7 @@ class Prepared:
     pixels: Pixels | None = None
     still: Still | None = None
     warnings: Sequence[str] = ()
+    decode: Callable[[], Pixels] | None = None  # in place of the pixels of a deferred frame
 
 
 SKIPPED = Prepared()
@@ -92,6 +100,7 @@ class Sampler:
     motion_grid: int | None
     tick_seconds: float
     first_shape: Shape | None = None
+    defers: bool = False  # whether the taker of the samples can do without some frames' pixels
 
     def __post_init__(self) -> None:
         self.times = SampleTimes(self.options, tick_seconds=self.tick_seconds)
@@ -100,16 +109,18 @@ class Sampler:
         self._scaler, self._reformatter = Scaler(), VideoReformatter()
         self._layout: Layout | None = None
         self._shown: Decoded | Prepared = SKIPPED
-        self._frames = 0
+        self._frames, self._since_seconds = 0, 0.0
+        self._current: Decoded | Prepared = SKIPPED
+        self._key_frames: list[tuple[float, Pixels]] = []
         # A Decoded frame's map is computed only if a sample needs it, and then takes the place of its call.
         self._maps = deque[Floats | Callable[[], list[Floats]] | None](maxlen=2 * self.reach + 1)
-        self.waiting: deque[tuple[int, list[float], Pixels, Still | None]] = deque()
+        self.waiting: deque[tuple[int, list[float], Sample]] = deque()
 
     def show(self, frame: Decoded | Prepared) -> None:
         """Make this the current frame. Call it for every frame, sampled or not."""
-        self._frames += 1
+        self._frames, self._current = self._frames + 1, frame
         if isinstance(frame, Prepared):
-            # A frame with no pixels is sampled only if damage holds it on screen. An earlier one stands in.
+            # An earlier frame stands in for one that is deferred, or that damage holds on screen.
             self._shown = self._shown if frame.pixels is None else frame
             self._maps.append(frame.motion)
             return
@@ -122,20 +133,27 @@ class Sampler:
 
     def sample_until(self, seconds: float) -> int:
         """Queue the current frame as the sample for each time before `seconds`, and return how many."""
+        current = self._current if isinstance(self._current, Prepared) else SKIPPED
         if times := self.times.take_before(seconds):
             shown = self._shown if isinstance(self._shown, Prepared) else self._scaled(self._shown)
             if shown.pixels is None:
                 raise VideoError(f"It is damaged, and has no picture at {times[0]:g} s. Give a later start.")
             for warning in shown.warnings:
                 self._warn(warning)
-            self.waiting.append((self._frames, times, shown.pixels, shown.still))
+            first = Sample(times[0], shown.pixels, None, shown.still, current.decode, self._key_frames)
+            self.waiting.append((self._frames, times, first))
+            self._key_frames = []
+        elif current.pixels is not None:
+            self._key_frames = [*self._key_frames[-1:], (self._since_seconds, current.pixels)]
+        self._since_seconds = seconds
         return len(times)
 
     def take_ready(self, *, ended: bool = False) -> Iterator[Sample]:
         while self.waiting and (ended or self.waiting[0][0] + self.reach <= self._frames):
-            frame, times, pixels, still = self.waiting.popleft()
+            frame, times, first = self.waiting.popleft()
             motion = self._mean_motion(self._frames - frame + self.reach + 1)
-            yield from (Sample(time, pixels, motion, still) for time in times)
+            yield replace(first, motion=motion)
+            yield from (Sample(time, first.pixels, motion, first.still, first.decode) for time in times[1:])
 
     def forget_motion(self) -> None:
         self._maps.clear()
@@ -174,6 +192,9 @@ class Sampler:
             if shape.orientation.skewed:
                 self._warn("It is meant to be shown at a slant. The nearest quarter turn is used.")
         return self._layout
+
+    def pixels_of(self, decoded: Decoded) -> Pixels:
+        return self._scaler.scale(decoded.frame, self._layout_of(decoded.shape), self.options.resize)
 
     def _scaled(self, decoded: Decoded) -> Prepared:
         frame, layout = decoded.frame, self._layout_of(decoded.shape)

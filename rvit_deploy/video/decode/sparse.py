@@ -10,7 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, takewhile
@@ -23,6 +23,7 @@ from av import FFmpegError, VideoStream
 from rvit_deploy.errors import RvitError
 from rvit_deploy.utils import in_background, result_of, usable_memory_bytes
 from rvit_deploy.video.decode.decoding import Decoder, IrregularStreamError
+from rvit_deploy.video.decode.deferring import OnDemand
 from rvit_deploy.video.decode.runs import Run, RunPlanner
 from rvit_deploy.video.decode.sampling import SKIPPED, Prepared, Sampler
 from rvit_deploy.video.decode.timeline import Stamped
@@ -93,8 +94,8 @@ class SparseDecoder:
         self._idle: SimpleQueue[_Worker | None] = SimpleQueue()  # None is a place for a new one
         self._workers = 0
         self._jobs: deque[tuple[Run, Future[list[_Piece]] | None]] = deque()
-        self._containers = ExitStack()
         self._closed = threading.Event()
+        self._on_demand: OnDemand | None = None
         self.is_complete = False
 
     def close(self) -> None:
@@ -104,7 +105,7 @@ class SparseDecoder:
         wait([job for _, job in self._jobs if job])
         self._jobs.clear()
         self._idle = SimpleQueue()
-        self._containers.close()
+        self._on_demand = None
 
     def decode(self, packets: Iterator[VideoPacket]) -> Iterator[list[Stamped[Prepared]]]:
         """Every frame, a few at a time.
@@ -113,7 +114,7 @@ class SparseDecoder:
         """
         tick, shape, held = self._source.tick_seconds, self._sampler.first_shape, list[Stamped[Prepared]]()
         for number, (run, pieces) in enumerate(self._with_pieces(self.planner.runs(packets))):
-            listed, earlier = deque(run.frames), len(held)
+            listed, earlier, deferred = deque(run.frames), len(held), self._deferred_in(run)
             is_new = number > 0
             for piece in pieces:
                 if piece is None:
@@ -125,7 +126,8 @@ class SparseDecoder:
                 last = next(reversed(piece), -math.inf)
                 while listed and listed[0][0] <= last:
                     stamp, ticks = listed.popleft()
-                    held.append(Stamped(piece.get(stamp, SKIPPED), stamp * tick, ticks * tick))
+                    frame = piece.get(stamp) or deferred.get(stamp, SKIPPED)
+                    held.append(Stamped(frame, stamp * tick, ticks * tick))
                     if stamp in run.sampled:
                         earlier = len(held)
                 given, held, earlier = held[:earlier], held[earlier:], 0
@@ -134,9 +136,21 @@ class SparseDecoder:
                     is_new = False
                 if given:
                     yield given
-            held += [Stamped(SKIPPED, stamp * tick, ticks * tick) for stamp, ticks in listed]
+            held += [Stamped(deferred.get(at, SKIPPED), at * tick, ticks * tick) for at, ticks in listed]
         if self.is_complete and held:
             yield held
+
+    def _deferred_in(self, run: Run) -> dict[int, Prepared]:
+        if not run.deferred:
+            return {}
+        if self._on_demand is None:
+            decoder = self._open_decoder(per_video(self._threads))
+            self._on_demand = OnDemand(decoder, replace(self._sampler), self._sampler.warnings)
+        return {
+            stamp: Prepared(decode=partial(self._on_demand.picture, group.stretches, group.needed, stamp))
+            for group in run.deferred
+            for stamp in group.needed
+        }
 
     def _with_pieces(self, runs: Iterator[Run]) -> Iterator[tuple[Run, Iterable[_Piece]]]:
         """Start runs ahead on other cores. With none to spare, each is decoded as its pieces are taken."""
@@ -191,10 +205,8 @@ class SparseDecoder:
 
     def _open_decoder(self, threads: int) -> Decoder:
         """Another decoder for the file. It has seen the first frame, which may say how to read the rest."""
-        with ffmpeg_log.listening():
-            container = self._source.again()
+        with ffmpeg_log.listening(), self._source.looking_ahead() as container:
             assert container
-            self._containers.enter_context(container)
             stream = cast(VideoStream, container.streams[self._source.stream.index])
             decoder = Decoder(stream, Damage(), threads=threads, vectors=self._vectors)
             deque(decoder.decode(islice(container.demux(stream), 1)), maxlen=0)

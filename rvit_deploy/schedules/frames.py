@@ -1,0 +1,152 @@
+"""Describes a video's frames for the quality schedule, and decodes deferred ones where pictures call for it.
+
+On large video the reader decodes key frames first, and defers the rows between two of them. Those rows are
+taken to lie on a rough path from the one picture to the other, until the schedule asks for them.
+"""
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import cast
+
+import numpy as np
+
+from rvit_deploy.schedules.appearance import CELLS, Appearance, differing_cells, distances, sketches_of
+from rvit_deploy.schedules.cuts import CutFinder
+from rvit_deploy.schedules.kriging import Kriging
+from rvit_deploy.utils import Array, Floats, Pixels
+
+# While fewer cells than this share are changing, the camera is still, and one cell is an event. It must
+# change clearly, and must not have changed in this share of a longer run of steps, as leaves in wind do.
+STILL_SHARE, CLEAR_CHANGE, _RESTLESS_SHARE = 0.05, 1.0, 0.2
+_RECENT_STEPS, _RESTLESS_STEPS = 8, 32
+
+
+@dataclass(eq=False)
+class Frame:
+    """A row, or a key frame that lies between two rows. A deferred row has `decode`, and no pixels yet."""
+
+    index: float  # in rows
+    pixels: Pixels | None
+    decode: Callable[[], Pixels] | None = None
+    is_row: bool = True
+    shot: int = 0
+    activity: float = 0  # the share of the cells that changed in a recent step before this frame
+    calm: Array = field(init=False)  # for each cell, whether it has seldom changed
+    sketch: Floats = field(init=False)
+    between: tuple["Frame", "Frame"] | None = None  # the pictures around a deferred row
+
+    def path(self) -> list[tuple["Frame", float]]:
+        """The pictures that this frame is expected to be a mix of, with their weights."""
+        if self.between is None:
+            return [(self, 1)]
+        before, after = self.between
+        share = (self.index - before.index) / (after.index - before.index)
+        return [(before, 1 - share), (after, share)]
+
+
+class Frames:
+    """Describes one video's frames, in order."""
+
+    def __init__(self, fps: float) -> None:
+        self._cuts, self._steps, self._shot = CutFinder(fps), 0, -1
+        self._before: Frame | None = None
+        self._activity, self._cell_activity = 0.0, np.zeros(CELLS)
+        self._changed: Array = np.zeros(CELLS, bool)  # in the latest step
+
+    def describe(self, frames: Sequence[Frame]) -> None:
+        """Deferred rows are decoded where they hold a cut or an event, or have no picture on one side."""
+        appearances = look_at([each for each in frames if each.pixels is not None])
+        seen = zip(appearances, self._cuts.look_like_cuts(appearances), strict=True)
+        deferred: list[Frame] = []
+        for frame in frames:
+            if frame.pixels is None:
+                deferred.append(frame)
+                continue
+            cuts = copy(self._cuts)
+            appearance, looks_like_cut = next(seen)
+            is_cut = cuts.follows_cut(appearance, looks_like_cut)
+            if deferred and (is_cut or self._begins_event(frame)):
+                self._decode([*deferred, frame])
+            else:
+                for each in deferred:
+                    each.between = cast(Frame, self._before), frame
+                    self._place(each)
+                self._cuts = cuts
+                self._follow(frame, is_cut)
+            deferred = []
+        self._decode(deferred)
+
+    def _decode(self, frames: list[Frame]) -> None:
+        appearances = look_at(frames)
+        looks = self._cuts.look_like_cuts(appearances)
+        for frame, appearance, looks_like_cut in zip(frames, appearances, looks, strict=True):
+            self._follow(frame, self._cuts.follows_cut(appearance, looks_like_cut))
+
+    def _begins_event(self, frame: Frame) -> bool:
+        """Whether something has begun to happen before a still camera."""
+        calm = self._cell_activity < _RESTLESS_SHARE
+        was_still = self._activity < STILL_SHARE and not (self._changed & calm).any()
+        changed = differing_cells(frame.sketch, cast(Frame, self._before).sketch, CLEAR_CHANGE)
+        return bool(was_still and (changed & calm).any())
+
+    def _place(self, frame: Frame) -> None:
+        frame.shot, frame.activity = self._shot, self._activity
+        frame.calm = self._cell_activity < _RESTLESS_SHARE
+
+    def _follow(self, frame: Frame, is_cut: bool) -> None:
+        self._shot += is_cut
+        self._place(frame)
+        if self._before is not None:
+            changed = self._changed = differing_cells(frame.sketch, self._before.sketch)
+            self._steps += 1
+            self._activity += (float(changed.mean()) - self._activity) / min(self._steps, _RECENT_STEPS)
+            self._cell_activity = self._cell_activity + (changed - self._cell_activity) / _RESTLESS_STEPS
+        self._before = frame
+
+
+def look_at(frames: Sequence[Frame]) -> list[Appearance]:
+    """Decode those that are deferred, and give each its sketch."""
+    if not frames:
+        return []
+    for frame in frames:
+        if frame.decode:
+            frame.pixels, frame.decode, frame.between = frame.decode(), None, None
+    pictures = np.stack([frame.pixels for frame in frames if frame.pixels is not None])
+    appearances = Appearance.of_each(pictures)
+    for frame, sketch in zip(frames, sketches_of(pictures, appearances), strict=True):
+        frame.sketch = sketch
+    return appearances
+
+
+def gaps_in(frames: Sequence[Frame]) -> list[list[int]]:
+    """The places of each run of deferred rows."""
+    runs = groupby(range(len(frames)), lambda at: frames[at].between)
+    return [list(places) for between, places in runs if between]
+
+
+def kriging_over(frames: Sequence[Frame], anchors: Sequence[int]) -> tuple[Kriging, Array]:
+    """Also each frame's error that no anchor can remove, which is 0 unless it is deferred."""
+    paths = [frame.path() for frame in frames]
+    places = {each: at for at, each in enumerate(dict.fromkeys(each for path in paths for each, _ in path))}
+    apart, own = distances(np.stack([each.sketch for each in places])), np.zeros(len(frames))
+    if any(frame.between for frame in frames):
+        weights = np.zeros((len(frames), len(places)))
+        for at, path in enumerate(paths):
+            for each, weight in path:
+                weights[at, places[each]] = weight
+            if frames[at].between:
+                # The variance of a bridge whose distances grow as the root of the time.
+                (before, back), (after, ahead) = path
+                roughness = back * ahead**0.5 + ahead * back**0.5 - back * ahead
+                own[at] = roughness * apart[places[before], places[after]]
+        mixed = np.einsum("ik,jk->ij", np.einsum("ij,jk->ik", weights, apart), weights)
+        excess = own - mixed.diagonal() / 2
+        apart = mixed + excess[:, None] + excess
+        np.fill_diagonal(apart, 0)
+    indices, shots = np.array([(frame.index, frame.shot) for frame in frames]).T
+    kriging = Kriging(apart, indices, shots)
+    for at in anchors:
+        kriging.add(at)
+    return kriging, own

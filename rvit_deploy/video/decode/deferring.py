@@ -1,0 +1,123 @@
+"""Key frames first: which groups of pictures need not be decoded yet, and their decoding on demand.
+
+docs/measurements.md says what the constants were fitted on.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Self
+
+import numpy as np
+from av import FFmpegError
+
+from rvit_deploy.errors import VideoError
+from rvit_deploy.utils import Array, Pixels
+from rvit_deploy.video.decode.decoding import Decoder, IrregularStreamError
+from rvit_deploy.video.decode.sampling import Sampler
+from rvit_deploy.video.source import ffmpeg_log
+from rvit_deploy.video.source.packets import VideoPacket
+from rvit_deploy.video.source.streams import VideoInput
+
+# Up to 720p, a pass takes longer than decoding all that it could save.
+_LEAST_PIXELS = 1_000_000
+# No second goes unseen. With fewer rows to a group, its key frame costs about what they do.
+_MOST_SECONDS, _LEAST_ROWS = 1.05, 1.4
+_MOST_BYTES = 16 << 20  # some twenty groups wait for the schedule
+# Sizes are summed over this many packets, which evens out the pattern of B-frames.
+_SUMMED = 4
+# Something happened if they jump this much against those of every group nearby. Rate control and noise give
+# up to 1.5, and a new picture 1.8 or more. So it did if one packet is this many times the usual large one.
+_JUMP, _SPIKE = 1.6, 2.5
+_EARLIER_GROUPS = 3
+
+
+class GroupJudge:
+    """Tells from the sizes of its packets that nothing sudden happens in a group. Give it each, in order."""
+
+    def __init__(self, source: VideoInput) -> None:
+        self._tick, self._least_seconds = source.tick_seconds, _LEAST_ROWS / source.options.fps
+        self._frame_seconds = source.frame_seconds
+        self._earlier: deque[Array] = deque(maxlen=_EARLIER_GROUPS)
+
+    @classmethod
+    def for_source(cls, source: VideoInput) -> Self | None:
+        context = source.stream.codec_context
+        is_large = context.width * context.height >= _LEAST_PIXELS
+        return cls(source) if is_large and source.can_seek and source.options.decoder == "software" else None
+
+    def is_quiet(self, group: Sequence[VideoPacket], following: Sequence[VideoPacket]) -> bool:
+        if len(group) <= 2 * _SUMMED + 1:
+            return False
+        stamps = [packet.pts or 0 for packet in group]
+        seconds = (max(stamps) - min(stamps)) * self._tick + self._frame_seconds
+        sizes, profile = [packet.size for packet in group], _profile(group)
+        others = [*self._earlier, *([_profile(following)] if len(following) > 2 * _SUMMED + 1 else [])]
+        self._earlier.append(profile)
+        if not self._least_seconds <= seconds <= _MOST_SECONDS or sum(sizes) > _MOST_BYTES:
+            return False
+        inner = sorted(sizes[1:])
+        if group[0].is_discard or inner[-1] > _SPIKE * inner[len(inner) * 5 // 6]:
+            return False
+        return any(_largest_jump(profile, other) < _JUMP for other in others)
+
+
+def _profile(group: Sequence[VideoPacket]) -> Array:
+    sizes = np.array([packet.size for packet in group[1:]], float)
+    profile: Array = np.convolve(sizes + sizes.mean() / 10, np.ones(_SUMMED), "valid")
+    return profile
+
+
+def _largest_jump(profile: Array, other: Array) -> float:
+    """A shorter group is no measure for the end of this one."""
+    if len(other) < len(profile) - _SUMMED:
+        return np.inf
+    ratios = np.log(profile[: len(other)] / other[: len(profile)])
+    return float(np.exp(abs(ratios[_SUMMED:] - ratios[:-_SUMMED]).max()))
+
+
+@dataclass
+class OnDemand:
+    """Decodes a video's deferred groups, in any thread and even after it is closed.
+
+    `sampler` is for this alone. Damage is added to `warnings`.
+    """
+
+    decoder: Decoder
+    sampler: Sampler
+    warnings: list[str]
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+    _latest: dict[int, Pixels] = field(default_factory=dict)
+
+    def picture(self, stretches: list[list[VideoPacket]], stamps: list[int], stamp: int) -> Pixels:
+        """One of the frames with these stamps, which are decoded together."""
+        with self._lock:
+            if stamp not in self._latest:
+                with ffmpeg_log.listening() as lines:
+                    try:
+                        self._latest, is_whole = self._decode(stretches, stamps), True
+                    except (IrregularStreamError, FFmpegError):
+                        self._latest, is_whole = self._decode_damaged(stretches, stamps), False
+                lines += self.decoder.worker_log.take()
+                warning = "The video is damaged between two of its key frames."
+                is_damaged = not is_whole or ffmpeg_log.count_errors(lines, self.decoder.log_names)
+                if is_damaged and warning not in self.warnings:
+                    self.warnings.append(warning)
+            return self._latest[stamp]
+
+    def _decode(self, stretches: list[list[VideoPacket]], stamps: list[int]) -> dict[int, Pixels]:
+        batches = self.decoder.decode_only(stretches, stamps, stamps)
+        return {stamp: self.sampler.pixels_of(frame) for batch in batches for stamp, frame in batch.items()}
+
+    def _decode_damaged(self, stretches: list[list[VideoPacket]], stamps: list[int]) -> dict[int, Pixels]:
+        """As a player shows them: a frame that is lost leaves the one before it on screen."""
+        self.decoder.rewind()
+        found: dict[int, Pixels] = {}
+        for stamped in self.decoder.decode(chain.from_iterable(stretches), after_seek=True):
+            if later := [each for each in stamps if not found or each >= (stamped.frame.frame.pts or 0)]:
+                found |= dict.fromkeys(later, self.sampler.pixels_of(stamped.frame))
+        if not found:
+            raise VideoError("A key frame that could be decoded before no longer can.")
+        return found

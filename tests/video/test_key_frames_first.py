@@ -1,0 +1,128 @@
+"""Large video with a key frame each second, whose groups are decoded only on demand."""
+
+import io
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+
+from rvit_deploy import Encoder, Features
+from rvit_deploy.video import VideoOptions, VideoReader
+from tests.video.clips import SIZE, read, texture, write
+
+WIDTH, HEIGHT = 1280, 800
+EVENT, CUT = (2.3, 2.8), 5.5
+PHONE = {"preset": "ultrafast", "g": "30", "bf": "2", "x264-params": "b-adapt=0:scenecut=0:deblock=1"}
+OPEN_GROUPS = {"preset": "ultrafast", "g": "30", "x265-params": "log-level=none:scenecut=0:pools=1"}
+
+
+class Film:
+    """Two textures that slide, with half a second of a third in the first. Each frame is made when read."""
+
+    def __init__(self, seconds):
+        self.frames = 30 * seconds
+
+    def __getitem__(self, number):
+        if number >= self.frames:
+            raise IndexError
+        seconds = number / 30
+        scene = 1 if EVENT[0] <= seconds < EVENT[1] else 2 * (seconds >= CUT)
+        tint = np.uint8([(0, 0, 0), (2, 0, 2), (0, 2, 1)][scene])
+        picture = texture(WIDTH, HEIGHT, scene, blur=(160, 16, 40)[scene]) >> tint
+        return np.roll(picture, number // 2 * 2, axis=1)
+
+
+@pytest.fixture(scope="module")
+def phone(tmp_path_factory):
+    path = tmp_path_factory.mktemp("phone") / "phone.mp4"
+    return write(path, Film(9), rate=Fraction(30_000, 1001), options=PHONE)
+
+
+@pytest.fixture(scope="module")
+def encoder(cached_bundle):
+    with Encoder(cached_bundle, backend="cpu", threads=2) as opened:
+        yield opened
+
+
+def samples_of(source, threads=1, **options):
+    options = VideoOptions(fit="stretch", **options)
+    with VideoReader(source, options, size=SIZE, motion_grid=None, threads=threads, defers=True) as video:
+        return list(video), video.warnings
+
+
+def pictures(samples):
+    return np.stack([each.decode() if each.decode else each.pixels for each in samples])
+
+
+@pytest.mark.parametrize(("threads", "span"), [(1, {}), (2, {"start": 3.4, "end": 7.5})])
+def test_deferred_rows_are_those_of_a_full_decode_even_after_closing(phone, threads, span):
+    samples, warnings = samples_of(phone, threads, **span)
+    assert sum(bool(each.decode) for each in samples) >= 3
+    assert np.array_equal(pictures(samples), read(phone, strict=True, **span).pixels)
+    assert not warnings
+
+
+@pytest.mark.slow
+def test_so_are_those_of_open_groups(tmp_path):
+    path = write(tmp_path / "hevc.mp4", Film(6), rate=30, options=OPEN_GROUPS)
+    samples, _ = samples_of(path)
+    assert any(each.decode for each in samples)
+    assert np.array_equal(pictures(samples), read(path, strict=True).pixels)
+
+
+def test_no_second_goes_unseen_and_a_sudden_event_is_not_deferred(phone):
+    samples, _ = samples_of(phone)
+    keys = [seconds for each in samples for seconds, _ in each.key_frames]
+    assert keys == pytest.approx([round(seconds) * 1.001 for seconds in keys])
+    seen = sorted(keys + [each.time_seconds for each in samples if not each.decode])
+    assert np.diff(seen).max() < 1.01
+    assert not any(each.decode for each in samples if EVENT[0] <= each.time_seconds < EVENT[1])
+
+
+def test_the_event_gets_a_pass_and_the_cut_is_placed_to_the_row(encoder, phone):
+    features, full = encoder.encode(phone, quality=0.98), encoder.encode(phone, interleave=0)
+    during = (EVENT[0] < features.times_seconds) & (features.times_seconds < EVENT[1])
+    assert "I" in features.kinds[during]
+    assert np.array_equal(features.times_seconds, full.times_seconds)
+    for rows in (features.features, full.features):
+        steps = 1 - np.vecdot(rows[1:], rows[:-1])
+        assert 12 + steps[12:].argmax() == int(CUT * 3)
+    assert np.vecdot(features.features, full.features).mean() > 0.98
+
+
+def test_a_stream_and_a_file_object_give_the_rows_of_encode(encoder, phone):
+    expected = encoder.encode(phone, quality=0.98)
+    streamed = Features.concatenate(encoder.stream(phone, quality=0.98))
+    for found in (streamed, encoder.encode(io.BytesIO(phone.read_bytes()), quality=0.98)):
+        assert np.array_equal(found.kinds, expected.kinds)
+        assert np.allclose(found.features, expected.features, atol=1e-5)
+
+
+def test_strict_and_a_pipe_defer_nothing(phone):
+    class Pipe(io.BytesIO):
+        def seekable(self):
+            return False
+
+    remuxed = io.BytesIO()
+    with av.open(str(phone)) as source, av.open(remuxed, "w", "matroska") as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        for packet in filter(lambda packet: packet.size, source.demux()):
+            packet.stream = stream
+            target.mux(packet)
+    for samples, _ in (samples_of(phone, strict=True, end=5), samples_of(Pipe(remuxed.getvalue()), end=5)):
+        assert len(samples) == 15
+        assert not any(each.decode or each.key_frames for each in samples)
+
+
+def test_damage_in_a_deferred_group_is_reported_once_that_is_decoded(phone, tmp_path):
+    deferred = next(each.time_seconds for each in samples_of(phone)[0] if each.decode)
+    with av.open(str(phone)) as container:
+        packet = list(container.demux())[int(deferred) * 30 + 1]
+    data = bytearray(phone.read_bytes())
+    data[packet.pos + 8 : packet.pos + packet.size] = b"\xff" * (packet.size - 8)
+    (tmp_path / "damaged.mp4").write_bytes(data)
+    samples, warnings = samples_of(tmp_path / "damaged.mp4")
+    assert not warnings
+    assert len(pictures(samples)) == 28
+    assert warnings == ["The video is damaged between two of its key frames."]
