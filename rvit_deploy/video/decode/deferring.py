@@ -46,7 +46,8 @@ class GroupJudge:
     def for_source(cls, source: VideoInput) -> Self | None:
         context = source.stream.codec_context
         is_large = context.width * context.height >= _LEAST_PIXELS
-        return cls(source) if is_large and source.can_seek and source.options.decoder == "software" else None
+        needs_all = source.options.stills or source.options.decoder != "software"
+        return cls(source) if is_large and source.can_seek and not needs_all else None
 
     def is_quiet(self, group: Sequence[VideoPacket], following: Sequence[VideoPacket]) -> bool:
         if len(group) <= 2 * _SUMMED + 1:

@@ -114,7 +114,10 @@ class SparseDecoder:
         """
         tick, shape, held = self._source.tick_seconds, self._sampler.first_shape, list[Stamped[Prepared]]()
         for number, (run, pieces) in enumerate(self._with_pieces(self.planner.runs(packets))):
-            listed, earlier, deferred = deque(run.frames), len(held), self._deferred_in(run)
+            try:
+                listed, earlier, deferred = deque(run.frames), len(held), self._deferred_in(run)
+            except (FFmpegError, RvitError, OSError):  # as when the file has been moved
+                return
             is_new = number > 0
             for piece in pieces:
                 if piece is None:
