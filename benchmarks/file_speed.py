@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import av
 import click
 import numpy as np
 import torch
@@ -21,12 +20,14 @@ from rival import Rival
 
 from rvit_deploy import Encoder, Features
 from rvit_deploy.bundle import Bundle
+from rvit_deploy.checks.plain_loop import Rows, plain_loop
 from rvit_deploy.checks.timing import time_in_turns
 from rvit_deploy.cli import run
-from rvit_deploy.utils import Array, usable_cores
+from rvit_deploy.utils import usable_cores
 
 FPS = 3
 PLAIN, DEFAULT = "PyTorch FP32", "`--quality 0.98`"
+KEY_FRAMES = "PyTorch FP32 on key frames alone, interpolated"
 OURS: dict[str, dict[str, Any]] = {
     **{f"`--quality {quality}`": {"quality": quality} for quality in (0.95, 0.98, 0.99)},
     "`--interleave 2`": {"interleave": 2},
@@ -42,36 +43,15 @@ class Result(NamedTuple):
     cost: float
 
 
-def plain_loop(rival: Rival, batch_size: int, path: Path) -> Array:
-    """Decode with frame threads, and convert and preprocess the sampled frames alone."""
-    features, batch, taken = [], [], 0
-    with av.open(str(path)) as container:
-        stream = container.streams.video[0]
-        stream.thread_type = "AUTO"
-        for frame in container.decode(stream):
-            if frame.time >= taken / FPS:
-                batch.append(rival.preprocess(frame.to_image()))  # type: ignore[no-untyped-call]
-                taken += 1
-            if len(batch) == batch_size:
-                features.append(rival.encode(torch.stack(batch)))
-                batch = []
-    if batch:
-        features.append(rival.encode(torch.stack(batch)))
-    return torch.cat(features).numpy()
-
-
-def compare(found: Features | Array, truth: Features, plain: Array | None, seconds: float) -> Result:
+def compare(found: Features | Rows, truth: Features, plain: Rows | None, seconds: float) -> Result:
     """A PyTorch loop picks and resizes its own frames, so it is compared with `plain`, the FP32 one."""
-    if not isinstance(found, Features):
-        error = float((1 - np.vecdot(found, truth.features if plain is None else plain)).mean())
-        return Result(len(truth), seconds, error * len(truth), len(truth))
-    place = np.interp(truth.times_seconds, found.times_seconds, np.arange(len(found)))
-    share = (place % 1)[:, None]
-    rows = (1 - share) * found.features[place.astype(int)] + share * found.features[
-        np.ceil(place).astype(int)
-    ]
-    cosines = np.vecdot(rows, truth.features) / np.linalg.norm(rows, axis=1)
-    return Result(len(truth), seconds, float((1 - cosines).sum()), found.metadata["cost"] * len(found))
+    times, expected = (plain or truth).times_seconds, (plain or truth).features
+    place = np.interp(times, found.times_seconds, np.arange(len(found.features)))
+    before, after = (found.features[each(place).astype(int)] for each in (np.floor, np.ceil))
+    rows = before + (place % 1)[:, None] * (after - before)
+    error = float((1 - np.vecdot(rows, expected) / np.linalg.norm(rows, axis=1)).mean())
+    passes = len(found.features) * (found.metadata["cost"] if isinstance(found, Features) else 1)
+    return Result(len(truth), seconds, error * len(truth), passes)
 
 
 def pooled(results: list[dict[str, Result]]) -> dict[str, Result]:
@@ -86,11 +66,13 @@ def uniform_error(results: dict[str, Result]) -> float:
 
 def report(title: str, results: list[dict[str, Result]]) -> None:
     total = pooled(results)
-    baseline = total.get(PLAIN, total["`--interleave 0`"])
+    baseline = total.get(PLAIN) or total["`--interleave 0`"]
     print(f"\n{title}\n\n| | Frames a second | Speed-up | Mean cosine | Cost |\n|---|---|---|---|---|")
     for name, (frames, seconds, error, cost) in total.items():
         speed = f"{frames / seconds:.1f} | {baseline.seconds / seconds:.1f}x"
         print(f"| {name} | {speed} | {1 - error / frames:.4f} | {cost / frames:.2f} |")
+    if not total.keys() >= UNIFORM.keys():
+        return
     ours = total[DEFAULT].error
     print(
         f"\nAt equal time, the default's error is {1 - ours / uniform_error(total):.0%} below that of even "
@@ -126,6 +108,7 @@ def draw(total: dict[str, Result], path: Path) -> None:
 @click.option("--rivals/--no-rivals", default=True)
 @click.option("--rival-batch", default=4)
 @click.option("--openvino", type=Path, help="Time OpenVINO too, and keep its INT8 model in this .xml file.")
+@click.option("--without", multiple=True, help="Leave out the contenders whose names hold this.")
 @click.option("--rounds", default=1)
 @click.option("--plot", type=Path)
 def main(
@@ -136,15 +119,18 @@ def main(
     rivals: bool,
     rival_batch: int,
     openvino: Path | None,
+    without: tuple[str, ...],
     rounds: int,
     plot: Path | None,
 ) -> None:
     torch.set_num_threads(usable_cores())
-    manifest, contenders = Bundle(bundle).manifest, dict[str, Callable[[Path], Features | Array]]()
+    manifest, contenders = Bundle(bundle).manifest, dict[str, Callable[[Path], Features | Rows]]()
     for name, dtype in ((PLAIN, torch.float32), ("PyTorch BF16", torch.bfloat16)) if rivals else ():
         rival = Rival(manifest, dtype, pretrained=not manifest.random_weights)
         rival.encode(torch.zeros(rival_batch, 3, manifest.vision.image_size, manifest.vision.image_size))
         contenders[name] = partial(plain_loop, rival, rival_batch)
+        if name == PLAIN:
+            contenders[KEY_FRAMES] = partial(plain_loop, rival, rival_batch, key_frames=True)
     if openvino:
         contenders["OpenVINO INT8"] = OpenVinoRival(Bundle(bundle), openvino).encode
     groups, found = defaultdict(list), dict[str, Any]()
@@ -159,6 +145,8 @@ def main(
             {n: {"fps": FPS / step, "interleave": 0} for n, step in UNIFORM.items()} | OURS
         ).items():
             contenders[name] = partial(encoder.encode, **options)
+        for name in [name for name in contenders if any(part in name for part in without)]:
+            del contenders[name]
         for number, video in enumerate(videos):
             calls = {name: [partial(take_turn, name, video)] for name in list(contenders)[:: (-1) ** number]}
             timings = time_in_turns(calls, rounds=rounds, warm_up=0)

@@ -16,14 +16,13 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import NamedTuple
 
-import av
 import numpy as np
-from PIL import Image, ImageOps
 
 from rvit_deploy import Encoder
 from rvit_deploy.backends import Backend, Gpu, find_gpu
 from rvit_deploy.backends.choice import BACKENDS
 from rvit_deploy.bundle import Bundle
+from rvit_deploy.checks.plain_loop import centre_square, sampled_pictures
 from rvit_deploy.checks.timing import time_in_turns
 from rvit_deploy.errors import RvitError, VideoError
 from rvit_deploy.options import SourceOptions
@@ -34,8 +33,8 @@ TARGET = 4
 RIVAL = "PyAV + PyTorch"
 OURS: dict[str, SourceOptions] = {
     "ours": {},
-    "ours, keep change": {"keep": "change"},
-    "ours, keep change, NVDEC": {"keep": "change", "decoder": "nvdec"},
+    "ours, NVDEC": {"decoder": "nvdec"},
+    "ours, the paper's schedule": {"interleave": 2, "keep": "change"},
 }
 
 
@@ -46,14 +45,8 @@ class Work(NamedTuple):
 
 def decode(path: Path, side: int) -> tuple[Pixels, float]:
     """The rival's worker. It converts and resizes the sampled frames alone, and also gives its CPU time."""
-    began, pictures = time.process_time(), list[Pixels]()
-    with av.open(path) as container:
-        start = None
-        for frame in container.decode(video=0):
-            start = frame.time if start is None else start
-            if frame.time - start >= len(pictures) / FPS:
-                picture = frame.to_image()  # type: ignore[no-untyped-call]
-                pictures.append(np.asarray(ImageOps.fit(picture, (side, side), Image.Resampling.BICUBIC)))
+    began = time.process_time()
+    pictures = [centre_square(picture, side) for _, picture in sampled_pictures(path, fps=FPS, threads=1)]
     return np.stack(pictures), time.process_time() - began
 
 
@@ -143,7 +136,7 @@ def main(words: Sequence[str] | None = None) -> None:
     try:
         with ExitStack() as cleanup:
             measure(arguments, cleanup)
-    except (RvitError, av.FFmpegError) as error:
+    except RvitError as error:
         sys.exit(f"Error: {error}")
 
 

@@ -35,7 +35,15 @@ from rvit_deploy.bundle import (
     text_port,
 )
 from rvit_deploy.bundle.architecture import P_ENCODERS
-from rvit_deploy.checks.timing import Calls, Frames, batch_calls, frames_per_round, plan_frames, time_in_turns
+from rvit_deploy.checks.timing import (
+    Calls,
+    Frames,
+    batch_calls,
+    frames_per_round,
+    plan_frames,
+    skipped_without_memory,
+    time_in_turns,
+)
 from rvit_deploy.errors import RvitError
 from rvit_deploy.model.backbone import Backbone, Blueprint, assemble, describe, seeded_weights
 from rvit_deploy.model.rebuild import rebuild_vision, to_precision
@@ -213,7 +221,9 @@ def measure(arguments: argparse.Namespace, place: torch.device) -> list[dict[str
                 n: plan_frames(pictures, count, vision, kept=kept, interleave=n) for n in (0, INTERLEAVE)
             }
             calls = {name: split(frames[n], size) for name, (split, n) in contenders.items()}
-            timings = time_in_turns(calls, rounds=arguments.rounds, warm_up=2)
+            timings = {}
+            with skipped_without_memory(size, []):
+                timings = time_in_turns(calls, rounds=arguments.rounds, warm_up=2)
             for name, timing in timings.items():
                 row = {
                     "batch_size": size,

@@ -11,6 +11,7 @@ from torch import Tensor
 from rvit_deploy.bundle import Manifest
 from rvit_deploy.checks.model_speed import siglip_tower
 from rvit_deploy.errors import OptionError
+from rvit_deploy.utils import Array
 
 _MODELS = {(768, 32): "ViT-B-32-quickgelu", (768, 16): "ViT-B-16-quickgelu", (1024, 14): "ViT-L-14-quickgelu"}
 
@@ -42,6 +43,6 @@ class Rival:
                 "The rival is SigLIP, or CLIP B/32, B/16 or L/14. Give a bundle of one of those."
             )
 
-    def encode(self, batch: Tensor) -> Tensor:
+    def encode(self, batch: Tensor | Array) -> Tensor:
         with torch.inference_mode():
-            return torch.nn.functional.normalize(self._model(batch.to(self._dtype)).float())
+            return torch.nn.functional.normalize(self._model(torch.as_tensor(batch).to(self._dtype)).float())

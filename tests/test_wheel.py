@@ -4,10 +4,13 @@ import json
 import shutil
 import subprocess
 import sys
+import tomllib
 import venv
+from itertools import chain
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from rvit_deploy import Encoder, ground
 from rvit_deploy.utils import SAMPLE_VIDEO
@@ -88,3 +91,15 @@ def test_the_cpu_install_never_mixes_the_two_wheels(tmp_path, extras, message):
     result = subprocess.run([tmp_path / "bin/python", INSTALL_CPU, *extras], capture_output=True, text=True)
     assert result.returncode
     assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("system", "machine"),
+    [("linux", "x86_64"), ("linux", "aarch64"), ("win32", "AMD64"), ("darwin", "arm64")],
+)
+def test_no_extra_brings_a_second_onnx_runtime(system, machine):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needs = map(Requirement, chain(project["dependencies"], *project["optional-dependencies"].values()))
+    place = {"sys_platform": system, "platform_machine": machine}
+    names = {need.name for need in needs if not need.marker or need.marker.evaluate(place)}
+    assert len(names & {"onnxruntime", "onnxruntime-gpu"}) == 1

@@ -37,6 +37,9 @@ class Backend(Protocol):
 
         An I step writes its slots; with no slots it is the plain ViT, and keeps nothing. A P step reads
         its slots. Under `cached` it also updates them, so they must differ. A text step has no slots.
+
+        The first step of each kind may be slow, since it loads its graph. On a GPU, one I step with a slot
+        and one without load every image graph.
         """
 
     def release(self, slot: int) -> None:

@@ -29,6 +29,7 @@ from rvit_deploy.video import is_url, source_name
 
 _MOST_FILES_A_TASK = 32
 _MOST_DEFAULT_THREADS = 4
+_GPU_UNITS = 10_000
 _RETRIES = 3  # not for ever, since a file may crash every worker that opens it
 _Reply: TypeAlias = Outcome | RvitError | logging.LogRecord
 _LOCAL = "local"
@@ -42,13 +43,16 @@ _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 class Pool:
     workers: int
     threads: int
-    gpus: int  # for each worker
+    gpus: float  # for each worker
 
 
 def plan_pool(
     nodes: list[dict[str, float]], *, backend: str, workers: int | None, threads: int | None, grows: bool
 ) -> Pool:
-    """One worker for each GPU, or else as many as the cores allow. `nodes` are Ray's resources."""
+    """One worker for each GPU, or else as many as the cores allow. `nodes` are Ray's resources.
+
+    More `workers` than GPUs share them, if the cores have room for all. If not, each waits for its own.
+    """
     has_gpu = any(node.get("GPU") for node in nodes)
     if backend in GPU_BACKENDS and not has_gpu and not (grows and workers):
         raise without_gpu(f"The {backend} backend needs an NVIDIA GPU, and Ray has none.")
@@ -56,15 +60,20 @@ def plan_pool(
     sizes = [(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in nodes]
     sizes = [(cpus, cards) for cpus, cards in sizes if cpus and (cards or not gpus)]
 
-    def room(each: int) -> int:
-        return sum(min(cpus // each, cards) if gpus else cpus // each for cpus, cards in sizes)
+    def room(each: int, sharing: int) -> int:
+        return sum(min(cpus // each, cards * sharing) if gpus else cpus // each for cpus, cards in sizes)
 
+    wanted = workers or 1
+    sharing = next((count for count in range(1, wanted + 1) if room(threads or 1, count) >= wanted), 1)
     if threads is None:
-        shares = [cpus // cards if gpus else min(cpus // 2, _MOST_DEFAULT_THREADS) for cpus, cards in sizes]
+        shares = [
+            cpus // (cards * sharing) if gpus else min(cpus // 2, _MOST_DEFAULT_THREADS)
+            for cpus, cards in sizes
+        ]
         threads = max(min(shares, default=1), 1)
-        while workers and threads > 1 and room(threads) < workers:
+        while workers and threads > 1 and room(threads, sharing) < workers:
             threads -= 1
-    most = room(threads)
+    most = room(threads, sharing)
     if not (workers or most):
         raise OptionError(
             f"No node of Ray has room for a worker of {threads} threads.",
@@ -72,10 +81,11 @@ def plan_pool(
         )
     if workers and workers > most:
         if not grows:
-            remedy = f"This machine has room for {most}."
+            remedy = f"This machine has room for {room(threads, workers)}."
             raise OptionError(f"{mention('ray_workers')} cannot be {workers}.", remedy)
         logger.warning("Ray has room for %d of %d workers. The rest wait for it to grow.", most, workers)
-    return Pool(workers or most, threads, gpus)
+    # Rounded down to Ray's unit, or the last share might not fit.
+    return Pool(workers or most, threads, gpus * (_GPU_UNITS // sharing) / _GPU_UNITS)
 
 
 def run_on_ray(
@@ -87,11 +97,12 @@ def run_on_ray(
     Settings.resolve(among(SourceOptions, options), SourceOptions, bundle.manifest)  # fail before Ray starts
     paths = {"bundle": bundle.folder, "engine_cache": cache and Path(cache).absolute()}
     backend, threads = options.get("backend", "auto"), options.get("threads")
+    workers = workers and min(workers, len(jobs))  # or a few would share one GPU while others stood idle
     cpus = max(usable_cores(), (workers or 1) * (threads or 1))
     with ray_session(address, cpus) as nodes, held_file(run.output.absolute() / "marker") as (marker, _):
         pool = plan_pool(nodes, backend=backend, workers=workers, threads=threads, grows=address != _LOCAL)
         pool = replace(pool, workers=min(pool.workers, len(jobs)))
-        logger.info("Ray: %d workers of %d threads and %d GPUs each.", pool.workers, pool.threads, pool.gpus)
+        logger.info("Ray: %d workers of %d threads and %g GPUs each.", pool.workers, pool.threads, pool.gpus)
         setup = marker, {**options, **paths, "threads": pool.threads}, run.overwrite
         waiting, logged = {job.output.absolute(): job for job in jobs}, set[str]()
         for reply in _in_rounds(waiting.values(), pool, setup):
@@ -139,7 +150,7 @@ def _replies(jobs: Sequence[Job], pool: Pool, setup: tuple[Any, ...], size: int)
     replies: Any = ray.data.from_items(tasks, override_num_blocks=len(tasks)).map_batches(
         _RayWorker,
         fn_constructor_args=setup,
-        batch_size=None,
+        batch_size=1,  # one task. Ray demands a size from workers that have a GPU.
         batch_format="pyarrow",
         # A task that was queued behind another would use up its retries on that one's crashes.
         compute=ray.data.ActorPoolStrategy(size=pool.workers, max_tasks_in_flight_per_actor=1),

@@ -14,8 +14,15 @@ import torch
 from rvit_deploy.backends import Backend, open_backend, uses_gpu
 from rvit_deploy.backends.torch.eager import EagerBackend
 from rvit_deploy.bundle import Bundle, VisionConfig
-from rvit_deploy.checks.timing import Calls, batch_calls, frames_per_round, plan_frames, time_in_turns
-from rvit_deploy.errors import BackendError
+from rvit_deploy.checks.timing import (
+    Calls,
+    batch_calls,
+    frames_per_round,
+    plan_frames,
+    skipped_without_memory,
+    time_in_turns,
+)
+from rvit_deploy.errors import BackendError, mention
 from rvit_deploy.model.rebuild import rebuild_vision
 from rvit_deploy.model.towers import ViT
 from rvit_deploy.options import BackendOptions, EncoderOptions, validated
@@ -50,6 +57,7 @@ class ModelResult:
     threads: int
     rounds: int
     results: list[Speed]
+    skipped_batch_sizes: list[int]  # for want of memory
 
     @property
     def title(self) -> str:
@@ -87,10 +95,10 @@ def measure_model(
     on_gpu = uses_gpu(ours.name)
     sizes = sizes or (_GPU_BATCH_SIZES if on_gpu else _CPU_BATCH_SIZES)
     rounds = rounds or (30 if on_gpu else 5)
-    speeds = []
+    speeds, skipped = list[Speed](), list[int]()
     with ExitStack() as cleanup:
         calls = {ours: cleanup.enter_context(batch_calls(ours, vision))}
-        rivals = _open_rivals(bundle, max(sizes), f"cuda:{options.get('device') or 0}" if on_gpu else None)
+        rivals = open_rivals(bundle, max(sizes), (options.get("device") or 0) if on_gpu else None)
         calls |= {rival: cleanup.enter_context(batch_calls(rival, vision)) for rival in rivals}
         for size in sizes:
             count = frames_per_round(size, interleave)
@@ -99,7 +107,9 @@ def measure_model(
                 frames = plan_frames(pictures, count, vision, kept=manifest.kept_patches, interleave=p_frames)
                 for backend in (*backends, ours):
                     contenders[model, backend] = calls[backend](frames, size)
-            timings = time_in_turns(contenders, rounds=rounds, on_turn=on_turn)
+            timings = {}
+            with skipped_without_memory(size, skipped):
+                timings = time_in_turns(contenders, rounds=rounds, on_turn=on_turn)
             speeds += [
                 Speed(
                     model=model,
@@ -113,11 +123,16 @@ def measure_model(
                 )
                 for (model, backend), timing in timings.items()
             ]
-    return ModelResult(manifest.source, manifest.p_encoder, interleave, threads, rounds, speeds)
+    if not speeds:
+        raise BackendError(
+            "No batch size fits in memory.", f"Use a smaller {mention('batch_size')} or backbone."
+        )
+    return ModelResult(manifest.source, manifest.p_encoder, interleave, threads, rounds, speeds, skipped)
 
 
-def _open_rivals(bundle: Bundle, batch_size: int, gpu: str | None) -> list[Backend]:
-    """SigLIP's own library, for a SigLIP, and then our eager module."""
+def open_rivals(bundle: Bundle, batch_size: int, device: int | None) -> list[Backend]:
+    """SigLIP's own library, for a SigLIP, and then our eager module. With no `device`, on the CPU."""
+    gpu = None if device is None else f"cuda:{device}"
     if gpu and not torch.cuda.is_available():
         raise BackendError("This torch cannot use the GPU, so there is no rival.", "Install one with CUDA.")
     vit = rebuild_vision(bundle).half().to(gpu) if gpu else rebuild_vision(bundle)

@@ -1,7 +1,9 @@
 """Interleaved timing of backends: contenders take turns, so that the machine's load affects all alike."""
 
+import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -12,9 +14,10 @@ import numpy as np
 
 from rvit_deploy.backends import Backend
 from rvit_deploy.bundle import PEncoder, VisionConfig
+from rvit_deploy.errors import BackendError
 from rvit_deploy.runtime import Batcher
 from rvit_deploy.schedules import PlannedFrame, Planner
-from rvit_deploy.utils import Floats, Pixels
+from rvit_deploy.utils import Floats, Pixels, logger
 
 Name = TypeVar("Name")
 
@@ -26,6 +29,7 @@ Frames: TypeAlias = Sequence[PlannedFrame]
 @dataclass
 class Timing:
     rounds: list[list[float]] = field(default_factory=list)  # the seconds of each call
+    cpu_seconds: list[float] = field(default_factory=list)  # of each round, in all of the process's threads
 
     @property
     def round_seconds(self) -> float:
@@ -47,9 +51,11 @@ def time_in_turns(
     order = list(contenders)
     for number in range(-warm_up, rounds):
         for name in order:
+            cpu_began = time.process_time()
             seconds = [_time(call) for call in contenders[name]]
             if number >= 0:
                 timings[name].rounds.append(seconds)
+                timings[name].cpu_seconds.append(time.process_time() - cpu_began)
             on_turn()
         order.reverse()  # so that none always follows the same rival
     return timings
@@ -59,6 +65,34 @@ def _time(call: Callable[[], object]) -> float:
     began = time.perf_counter()
     call()
     return time.perf_counter() - began
+
+
+@contextmanager
+def each_message_once() -> Iterator[None]:
+    """For a video that is read several times, or by several encoders: each would repeat the warnings."""
+    counts = Counter[str]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        counts[record.getMessage()] += 1
+        return counts[record.getMessage()] == 1
+
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
+
+
+@contextmanager
+def skipped_without_memory(batch_size: int, skipped: list[int]) -> Iterator[None]:
+    """If a backend runs out of memory in the block, warn, and add the batch size to `skipped`."""
+    try:
+        yield
+    except BackendError as error:
+        if not isinstance(error.__cause__, MemoryError):
+            raise
+        logger.warning("Batch size %d does not fit in memory, and is left out.", batch_size)
+        skipped.append(batch_size)
 
 
 def frames_per_round(batch_size: int, interleave: int) -> int:

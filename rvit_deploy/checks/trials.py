@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -50,7 +51,7 @@ class Verifier:
         arguments, self._options = among(EncoderOptions, options), among(SourceOptions, options)
         self._reference = self._encoder = encoder = cleanup.enter_context(Encoder(**arguments))
         settings = encoder.pipeline.settings(self._options)
-        used = _warm_up(encoder, settings, 0 if settings.options["interleave"] == 0 else 1)
+        used = _warm_up(encoder, settings, 1 if settings.options["interleave"] else 0)
         _warm_up(encoder, settings, 0)
         graphs = encoder.pipeline.manifest.graphs
         self.reference_precision = next(
@@ -75,7 +76,7 @@ class Verifier:
         unscheduled = {name: value for name, value in self._options.items() if name not in SCHEDULE_OPTIONS}
         every_frame = among(SourceOptions, unscheduled | {"schedule": "fixed", "interleave": 0})
         full, full_seconds = _timed(self._reference, source, every_frame, progress)
-        _check_unchanged(chosen, full)
+        _check_unchanged(chosen, full, lambda: _timed(self._encoder, source, self._options, progress)[0])
 
         # Interpolation runs in the chosen precision, so that a full pass costs the same on both sides.
         if self._encoder is self._reference:
@@ -111,14 +112,25 @@ def _cosines(features: Features, full: Features) -> Array:
     return cosines.clip(-1, 1)
 
 
-def _check_unchanged(features: Features, full: Features) -> None:
+def _same_pictures(features: Features, other: Features) -> bool:
+    """Whether the rows that had a full pass in both readings agree."""
+    if not np.array_equal(features.times_seconds, other.times_seconds):
+        return False
+    cosines = _cosines(features, other)[(features.kinds == "I") & (other.kinds == "I")]
+    return bool(len(cosines) and cosines.min() >= _SAME_PICTURE[features.metadata["settings"]["precision"]])
+
+
+def _check_unchanged(features: Features, full: Features, again: Callable[[], Features] | None = None) -> None:
+    """`again` repeats the reading that gave `features`."""
     file = full.metadata.get("source_file")
     same = np.array_equal(features.times_seconds, full.times_seconds) and (
         features.metadata.get("source_file") == file
     )
-    if same and file is None:  # a live URL, cut short by `end`, has the same times at every reading
-        least = _SAME_PICTURE[features.metadata["settings"]["precision"]]
-        same = _cosines(features, full)[features.kinds == "I"].min() >= least
+    # A live URL, cut short by `end`, has the same times at every reading.
+    if same and file is None and not _same_pictures(features, full):
+        # Unless the schedule is fixed, a row's pass may be that of a key frame near the row's own picture.
+        is_fixed = features.metadata["settings"]["schedule"] == "fixed"
+        same = again is not None and not is_fixed and _same_pictures(features, again())
     if not same:
         raise VideoError(
             f"{full.source}: It changed between two readings, as a live stream or a growing file does. "

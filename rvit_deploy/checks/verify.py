@@ -1,8 +1,6 @@
 """The `verify` workflow: from videos to a report."""
 
-import logging
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
@@ -10,6 +8,7 @@ from typing import Unpack
 
 from rvit_deploy.batch import Paths, find_files, reads_once
 from rvit_deploy.checks.report import VerifyReport, plot_verification
+from rvit_deploy.checks.timing import each_message_once
 from rvit_deploy.checks.trials import Verifier
 from rvit_deploy.errors import OptionError, VideoError
 from rvit_deploy.options import RunOptions, validated
@@ -62,8 +61,7 @@ def verify(
     texts = [query] if isinstance(query, str) else list(query)
     images = list(map(Path, [image] if isinstance(image, str | os.PathLike) else image))
     trials, unreadable = [], []
-    with ExitStack() as cleanup:
-        _log_each_message_once(cleanup)
+    with each_message_once(), ExitStack() as cleanup:
         verifier = Verifier(cleanup, options, texts, images)
         for source in sources:
             try:
@@ -78,15 +76,3 @@ def verify(
     if plot and trials:
         plot_verification(trials, Path(plot))
     return report
-
-
-def _log_each_message_once(cleanup: ExitStack) -> None:
-    """A video is read several times, and by up to two encoders, and each would repeat the warnings."""
-    counts = Counter[str]()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        counts[record.getMessage()] += 1
-        return counts[record.getMessage()] == 1
-
-    logger.addFilter(is_new)
-    cleanup.callback(logger.removeFilter, is_new)

@@ -135,7 +135,7 @@ def _training_on(device: torch.device, threads: int) -> Iterator[None]:
         # The backward passes of CUDA's fused attention add in no fixed order, so no run would repeat.
         with sdpa_kernel(SDPBackend.MATH) if device.type == "cuda" else nullcontext():
             yield
-    except torch.OutOfMemoryError as error:
+    except (torch.OutOfMemoryError, MemoryError) as error:
         raise BackendError(
             f"{device} ran out of memory. Free some and run again, or pass {_ON_CPU}."
         ) from error

@@ -34,6 +34,7 @@ class PushStream(AbstractContextManager["PushStream"]):
         self._warnings: list[str] = []
         self._start_utc: str | None = None
         self._lock = threading.Lock()
+        pipeline.warm_up(settings, live=True)
         cleanup = ExitStack()
         self._rows = cleanup.enter_context(pipeline.row_collector(settings, lasting=True, live=True))
         self._release = weakref.finalize(self, cleanup.close)

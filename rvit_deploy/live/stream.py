@@ -82,7 +82,7 @@ def take_stills(stream: Stream, rows: int) -> list[Still]:
 def _run(feed: Feed, stills: deque[Still]) -> Generator[Features | None, None, None]:
     feed.pipeline.batcher.check_open()
     with closing(feed):
-        feed.pipeline.warm_up(feed.settings)
+        feed.pipeline.warm_up(feed.settings, live=feed.is_live)
         feed.start()
         while not (feed.queue.items or feed.is_over):
             feed.wait_for_news()

@@ -77,8 +77,9 @@ class ViT(nn.Module):
         *,
         prune: bool = True,
         merger: Merger | None = None,
+        with_state: bool = False,
     ) -> tuple[Tensor, list[Tensor]]:
-        """Run the transformer on `tokens`; return the feature, and each layer's keys and values.
+        """Return the feature of `tokens` and, `with_state`, each layer's keys and values.
 
         Nothing reads the last layer's other tokens, so `prune` skips their queries and MLP.
         """
@@ -90,7 +91,8 @@ class ViT(nn.Module):
             last = layer == len(self.blocks) - 1
             bias, merge = (merger.attention_bias, merger.merge) if merger else (mask, None)
             x, keys, values = block(x, bias, cache[2 * layer : 2 * layer + 2], prune and last, merge)
-            state += [keys, values]
+            if with_state:
+                state += [keys, values]
         first = x[:, 0].to(self.patch_embedding.weight.dtype)
         return unit_length(self.projection(self.post_norm(first))), state
 
@@ -100,7 +102,7 @@ class ViT(nn.Module):
 
     def i_cached(self, pixels: Tensor) -> tuple[Tensor, ...]:
         """The full pass; returns the features, then the cache."""
-        features, cache = self.transform(self.embed_pixels(pixels))
+        features, cache = self.transform(self.embed_pixels(pixels), with_state=True)
         return features, *cache
 
     def p_residual(self, patches: Tensor, positions: Tensor, i_features: Tensor) -> Tensor:
@@ -126,7 +128,7 @@ class ViT(nn.Module):
         prefix = self.config.prefix_tokens
         stale = functional.pad(replaced, (prefix, 0), value=1.0)
         mask = functional.pad(stale * HIDDEN, (0, prefix + positions.shape[1]))[:, None, None]
-        features, rows = self.transform(self.embed_patches(patches, positions), mask, cache)
+        features, rows = self.transform(self.embed_patches(patches, positions), mask, cache, with_state=True)
         return features, *rows
 
 

@@ -40,8 +40,11 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -
 
 
 def spelled_out_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-    """Attention as MatMul, Softmax and MatMul: the pattern that every TensorRT version fuses."""
-    scores: Tensor = queries @ keys.transpose(2, 3) * queries.shape[3] ** -0.5
+    """Attention as MatMul, Softmax and MatMul: the pattern that every TensorRT version fuses.
+
+    It wants the scale before the first product, where that also keeps the scores from overflowing FP16.
+    """
+    scores: Tensor = (queries * queries.shape[3] ** -0.5) @ keys.transpose(2, 3)
     return (scores if mask is None else scores + mask).softmax(3) @ values
 
 

@@ -20,7 +20,7 @@ from rvit_deploy.runtime.batcher import Batcher
 from rvit_deploy.runtime.queries import QueryMaker
 from rvit_deploy.runtime.row_collector import RowCollector
 from rvit_deploy.runtime.settings import Settings
-from rvit_deploy.schedules import Setup, pass_cost
+from rvit_deploy.schedules import PlannedFrame, Setup, pass_cost
 from rvit_deploy.utils import Pixels, logger
 from rvit_deploy.video import (
     REMEDY,
@@ -81,11 +81,18 @@ class Pipeline:
         recipe |= {"model": hashlib.sha256("".join(checksums).encode()).hexdigest()}
         return dict(json.loads(json.dumps(recipe)))  # as it is read back
 
-    def warm_up(self, settings: Settings) -> None:
-        """Have a GPU backend capture its graphs before NVDEC starts, whose calls could break a capture."""
-        if settings.video.decoder == "nvdec" and self._on_gpu and not self._warm:
+    def warm_up(self, settings: Settings, *, live: bool = False) -> None:
+        """Have a GPU backend load every image graph now, if no later call on this encoder may load one.
+
+        NVDEC's calls could break its capture, and a live source would lose frames meanwhile.
+        """
+        if (live or settings.video.decoder == "nvdec") and self._on_gpu and not self._warm:
             side = self.manifest.vision.image_size
-            self.batcher.run("I", [{"pixels": np.zeros((side, side, 3), np.uint8)}])
+            blank = {"pixels": np.zeros((side, side, 3), np.uint8)}
+            with self.batcher.lane() as lane:
+                rows = [lane.put(PlannedFrame("I", blank, starts_group=each)) for each in (False, True)]
+            for row in rows:
+                row.result()
             self._warm = True
 
     def encode_video(self, source: Source, settings: Settings, progress: Progress | None) -> Features:

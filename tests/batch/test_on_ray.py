@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from rvit_deploy import BackendError, OptionError, OutputError
 from rvit_deploy.batch import Job, Outcome
@@ -109,6 +111,48 @@ def test_two_workers_of_which_one_is_killed_give_the_results_without_ray(encode,
     assert all(address.is_loopback for address in addresses), addresses
 
 
+def test_two_workers_share_a_gpu_that_ray_sees(encode, cached_bundle, tmp_path):
+    """The GPU is only declared, and no machine has one of that number, so `auto` runs on the CPU."""
+    pytest.importorskip("ray")
+    make_library(tmp_path / "videos", 4)
+    encode("-o", "expected")
+    declared = {"RAY_OVERRIDE_RESOURCES": '{"GPU": 1}', "CUDA_VISIBLE_DEVICES": "999", "HOME": str(tmp_path)}
+    command = [
+        sys.executable,
+        "-m",
+        "rvit_deploy",
+        "encode",
+        "videos",
+        "-o",
+        "out",
+        "--bundle",
+        cached_bundle,
+    ]
+    run = subprocess.run(
+        [*command, "--threads", "1", "--ray", "--ray-workers", "2"],
+        env=os.environ | declared,
+        capture_output=True,
+        text=True,
+        timeout=MAX_WAIT_SECONDS,
+    )
+    assert run.returncode == 0, run.stderr
+    assert "2 workers of 1 threads and 0.5 GPUs each" in run.stderr
+    assert_same_results(Path("out"), Path("expected"))
+
+
+@given(st.lists(st.tuples(st.integers(1, 64), st.integers(1, 8)), min_size=1, max_size=4), st.data())
+def test_workers_that_the_cores_have_room_for_all_fit_on_the_gpus(sizes, data):
+    workers = data.draw(st.integers(1, sum(cpus for cpus, _ in sizes)))
+    nodes = [{"CPU": cpus, "GPU": cards} for cpus, cards in sizes]
+    pool = plan_pool(nodes, backend="auto", workers=workers, threads=None, grows=False)
+    on_each_gpu = 10_000 // round(pool.gpus * 10_000)
+    assert (
+        sum(min(cpus // pool.threads, cards * on_each_gpu) for cpus, cards in sizes)
+        >= pool.workers
+        == workers
+    )
+
+
 def test_a_file_that_kills_its_workers_takes_no_other_with_it(encode, tmp_path, monkeypatch):
     def without_the_task_that_dies(jobs, pool, setup, size):
         for first in range(0, len(jobs), size):
@@ -137,7 +181,10 @@ def test_a_file_that_kills_its_workers_takes_no_other_with_it(encode, tmp_path, 
         ([{"CPU": 32, "GPU": 4}], {"backend": "cpu"}, Pool(8, 4, 0)),
         ([{"CPU": 0}], {"backend": "tensorrt", "workers": 5, "threads": 6, "grows": True}, Pool(5, 6, 1)),
         ([{"CPU": 8}], {"backend": "cuda", "workers": 2}, BackendError),
-        ([{"CPU": 8, "GPU": 1}], {"workers": 2}, OptionError),
+        ([{"CPU": 8, "GPU": 1}], {"workers": 2}, Pool(2, 4, 0.5)),
+        ([{"CPU": 24, "GPU": 2}], {"workers": 12}, Pool(12, 2, 0.1666)),
+        ([{"CPU": 8, "GPU": 1}], {"workers": 4, "threads": 8, "grows": True}, Pool(4, 8, 1)),
+        ([{"CPU": 8, "GPU": 1}], {"workers": 9}, OptionError),
         ([{"CPU": 4}, {"CPU": 4}], {"threads": 8}, OptionError),
     ],
 )
@@ -172,7 +219,7 @@ def test_a_worker_keeps_the_only_features_of_a_video_that_has_gone(
     monkeypatch.setattr(logger, "setLevel", lambda level: None)
     worker = _RayWorker(output, {"bundle": cached_bundle, "backend": "cpu", "threads": 1}, False)
     replies = worker(pa.table({"jobs": [pickle.dumps([Job("tuesday", str(tuesday), output)])]}))
-    assert "overwrite option" in pickle.loads(replies["reply"][-1].as_py()).reason
+    assert "use overwrite" in pickle.loads(replies["reply"][-1].as_py()).reason
     assert stamps(Path("out")) == before
 
 

@@ -29,9 +29,10 @@ def test_products_round_as_torchs_own_fp16_does():
 
 
 def test_attention_scores_overflow_as_the_graphs_do():
-    large = torch.full((1, 1, 2, 16), 100.0).half()
+    fitting, large = (torch.full((1, 1, 2, 16), size).half() for size in (100.0, 200.0))
     assert attend(large, large, large, None).isfinite().all()
     with TrueFp16():
+        assert attend(fitting, fitting, fitting, None).isfinite().all()  # 160,000 if it were not scaled first
         assert attend(large, large, large, None).isnan().all()
 
 

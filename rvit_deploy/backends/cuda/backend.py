@@ -12,11 +12,12 @@ from rvit_deploy.backends import self_check
 from rvit_deploy.backends.cuda.protocols import Device, Executor
 from rvit_deploy.backends.cuda.scheduler import Scheduler
 from rvit_deploy.backends.protocol import MAX_LANES, Inputs, Step, role_of
-from rvit_deploy.bundle import Manifest, Role, roles
+from rvit_deploy.bundle import Manifest, Role
 from rvit_deploy.errors import BackendError, mention
 from rvit_deploy.utils import Floats, logger
 
 DEFAULT_BATCH_SIZE = 64
+_GROUP: tuple[Step, ...] = ("I", "P")
 _Parts: TypeAlias = dict[int, Future[Floats]]  # the launches of one call, by the row after each one's last
 
 
@@ -76,14 +77,15 @@ class GpuBackend:
         if self._manifest.p_encoder == "cached" and len(set(slots)) < len(slots):
             raise BackendError("A P step named a slot twice, although it updates its slots.")
 
-    def _prepare(self, role: Role) -> None:
-        """Load, capture and check all that a step may need, so that no later batch has to.
+    def _prepare(self, role: Role, *, with_slots: bool) -> None:
+        """Load, capture and check the graphs that a step needs, unless an earlier step has.
 
-        The first image step prepares every image graph: a schedule may first want P-frames at any time.
+        A step with slots also prepares the P graph and the slots, so that no load falls inside a group.
         """
-        if role in self._checks:
+        needed = [role_of(step, [0], self._manifest.p_encoder) for step in _GROUP] if with_slots else [role]
+        if not (together := [each for each in needed if each not in self._checks]):
             return
-        together = [each for each in roles(self._manifest) if (each == "text") == (role == "text")]
+        logger.info("Loading on %s: %s.", self._device.gpu, ", ".join(together))
         sizes = {each: self._scheduler.load(each).sizes for each in together}
         reference = self._reference()
         try:
@@ -95,7 +97,7 @@ class GpuBackend:
             for slot in self_check.private_slots(reference):
                 self.release(slot)
         logger.debug("The worst cosines to the reference, with their batch sizes: %s", checks)
-        if role != "text":
+        if with_slots:
             self._scheduler.pool.reserve(self.batch_size + MAX_LANES)
         self._checks |= checks
 
@@ -114,7 +116,7 @@ class GpuBackend:
         parts: _Parts = {}
         while True:
             try:
-                self._prepare(role)
+                self._prepare(role, with_slots=bool(slots))
                 self._refuse_if_wrong(role)
                 return self._launch(role, inputs, slots, parts)
             except MemoryError as error:

@@ -17,7 +17,7 @@ from rvit_deploy.utils import logger
 
 PROVIDER = "CUDAExecutionProvider"
 DEVICE_TYPE = "cuda"
-_INSTALL = "pip install onnxruntime-gpu"
+_INSTALL = 'pip install "onnxruntime-gpu[cuda,cudnn]"'
 # y = Neg(x) on one float, in opset 18. It is spelled out because the runtime does without the onnx package.
 _SMALLEST_MODEL = (
     b"\x08\x08:2\n\x0b\n\x01x\x12\x01y\x22\x03Neg\x12\x01g"
@@ -57,7 +57,7 @@ class OnnxProgram:
         self._setup = setup
         self._runs: dict[int, tuple[Any, Any]] = {}
         # It captures in global mode, which other threads' CUDA calls break. The image graphs load before
-        # the first batch runs, but the text graph may load at any time.
+        # NVDEC starts, but the text graph may load at any time.
         setup.captures &= setup.role != "text"
         try:
             self._session = self._open(bundle, precision)

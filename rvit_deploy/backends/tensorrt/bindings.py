@@ -48,6 +48,15 @@ class TensorRt:
     def is_rtx(self) -> bool:
         return self.name == _NAMES["tensorrt_rtx"]
 
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.version)))
+
+    @property
+    def fuses_fp32_attention(self) -> bool:
+        """Whether attention stays one kernel if its products sum in FP32."""
+        return self.is_rtx or self.release >= (11, 3)
+
     def rtx_target(self, capability: tuple[int, int]) -> Any:
         """TensorRT-RTX's name for a GPU architecture, or None if it does not support it."""
         return getattr(self.module.ComputeCapability, "SM{}{}".format(*capability), None)
@@ -96,7 +105,7 @@ def load_tensorrt() -> TensorRt:
             library = TensorRt(module, name, module.__version__)
         except (AttributeError, ImportError, OSError) as error:
             raise BackendError(f"{name} is installed but does not load: {error}.", _INSTALL) from error
-        if not library.is_rtx and tuple(map(int, re.findall(r"\d+", library.version))) < _OLDEST_TENSORRT:
+        if not library.is_rtx and library.release < _OLDEST_TENSORRT:
             raise BackendError(f"{library} is too old: 10.3 or later is needed.", _INSTALL)
         return library
     raise BackendError("TensorRT is not installed.", _INSTALL)

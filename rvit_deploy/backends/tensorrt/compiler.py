@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from rvit_deploy.backends.cuda.probe import Gpu, use_gpu
 from rvit_deploy.backends.tensorrt.bindings import TensorRt
-from rvit_deploy.backends.tensorrt.plans import Plans, read_cache, write_cache
+from rvit_deploy.backends.tensorrt.plans import SMALL_BATCH_SIZE, Plans, read_cache, write_cache
 from rvit_deploy.bundle import Role, input_ports
 from rvit_deploy.errors import BackendError, mention
 
@@ -57,20 +57,21 @@ def _compile(
         if not parser.parse_from_file(str(bundle.verified(graph.file))):
             transcript.errors[:] = [str(parser.get_error(0))] if parser.num_errors else []
             raise BackendError(f"{library} could not read {bundle.path / graph.file}: {transcript.cause}.")
-        sum_in_fp32(trt, network)
+        sum_in_fp32(trt, network, weights_only=not library.fuses_fp32_attention)
 
         config = builder.create_builder_config()
         # TF32 rounds as coarsely as FP16, and an FP16 graph's FP32 layers are those that cannot bear it.
         config.clear_flag(trt.BuilderFlag.TF32)
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # logs the layers, to count fused ones
         if library.is_rtx:
             _configure_rtx(library, config, plans.gpu)
-        # Queries mostly come alone. A batch of frames is shared between the I graph and the P graph.
-        usual = 1 if role == "text" else (max_batch_size + 1) // 2
-        profile = builder.create_optimization_profile()
-        for port in input_ports(bundle.manifest, role):
-            profile.set_shape(port.name, *((rows, *port.shape) for rows in (1, usual, max_batch_size)))
-        if config.add_optimization_profile(profile) < 0:
-            raise BackendError(f"{library} refused batches of 1 to {max_batch_size}.")
+        profiles = _profiles(role, max_batch_size)
+        for batches in profiles:
+            profile = builder.create_optimization_profile()
+            for port in input_ports(bundle.manifest, role):
+                profile.set_shape(port.name, *((rows, *port.shape) for rows in batches))
+            if config.add_optimization_profile(profile) < 0:
+                raise BackendError(f"{library} refused batches of 1 to {batches[-1]}.")
         # TensorRT-RTX times nothing while it builds, and has deprecated the cache.
         timings = None if library.is_rtx else _load_timings(config, timing_cache)
         config.progress_monitor = monitor
@@ -84,15 +85,25 @@ def _compile(
             raise BackendError(f"{library} could not build {graph.file}: {transcript.cause}.", remedy)
         if timings is not None and (serialized := timings.serialize()) is not None:
             write_cache(timing_cache, bytes(serialized))
-    layers = transcript.layers
-    fused = len(re.findall(r"^Name: [^,]*mha", layers, re.M)) if layers and library.is_rtx else None
-    return memoryview(plan), fused
+    if transcript.layers is None:
+        return memoryview(plan), None
+    fused = re.findall(r"^Name: (?:.*, TacticName: )?[^,\n]*mha", transcript.layers, re.M)
+    return memoryview(plan), len(fused) // len(profiles)  # each profile has its own layers
+
+
+def _profiles(role: Role, most: int) -> list[tuple[int, int, int]]:
+    """Each profile's least, usual and largest batch. The builder picks its kernels for the usual one.
+
+    Queries mostly come alone. Frames come in large batches from many files, and a few at a time from one.
+    """
+    if role == "text":
+        return [(1, 1, most)]
+    return [(1, (top + 1) // 2, top) for top in dict.fromkeys((most, min(most, SMALL_BATCH_SIZE)))]
 
 
 def _configure_rtx(library: TensorRt, config: Any, gpu: Gpu | None) -> None:
     trt = library.module
     config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or no CUDA graph can capture it
-    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # logs the layers, to count fused ones
     if gpu:
         target = library.rtx_target(gpu.compute_capability)
         config.num_compute_capabilities = 1
@@ -138,24 +149,29 @@ def _monitor(trt: Any, progress: Progress | None) -> Any:
     return Monitor()
 
 
-def sum_in_fp32(trt: Any, network: Any) -> None:
+def sum_in_fp32(trt: Any, network: Any, *, weights_only: bool) -> None:
     """Cast the inputs of each FP16 matrix product to FP32, and its result back.
 
     A strongly typed network has no other way to ask. TensorRT fuses the casts into the product, so weights
     and activations stay in FP16. In the ONNX graph itself, ONNX Runtime would really run the casts.
+    `weights_only` leaves out the products of two activations, which are attention's.
     """
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     readers = defaultdict(list)
-    for layer in layers:
+    activations = {network.get_input(index).name for index in range(network.num_inputs)}
+    for layer in layers:  # the parser adds each after those that it reads
         for index in range(layer.num_inputs):
             if (tensor := layer.get_input(index)) is not None:  # an optional input may be absent
                 readers[tensor.name].append((layer, index))
+                if tensor.name in activations:
+                    activations.update(layer.get_output(each).name for each in range(layer.num_outputs))
     products = [
         layer
         for layer in layers
         if layer.type == trt.LayerType.MATRIX_MULTIPLY
         and layer.get_output(0).dtype == trt.DataType.HALF
         and not layer.get_output(0).is_network_output  # whose type must stay
+        and not (weights_only and all(layer.get_input(index).name in activations for index in (0, 1)))
     ]
     # Results first: one product may read another's.
     for product in products:

@@ -8,7 +8,7 @@ from typing import Any
 from rvit_deploy.backends.cuda.probe import use_gpu
 from rvit_deploy.backends.cuda.protocols import GraphSetup, Launch
 from rvit_deploy.backends.tensorrt.bindings import Transcript
-from rvit_deploy.backends.tensorrt.plans import Plans, read_cache, write_cache
+from rvit_deploy.backends.tensorrt.plans import SMALL_BATCH_SIZE, Plans, read_cache, write_cache
 from rvit_deploy.errors import BackendError, OutputError
 from rvit_deploy.utils import logger
 
@@ -60,12 +60,15 @@ class TensorRtProgram:
         return launch
 
     def _create_context(self, rows: int, addresses: Mapping[str, int]) -> None:
-        """All contexts use the plan's one optimisation profile, as they may since TensorRT 10.0."""
+        """Contexts share the plan's optimisation profiles, as they may since TensorRT 10.0."""
         settings = self._settings()  # out here: a saved cache that is refused logs an error, and is no fault
         with self._library.listening() as transcript:
             context = self._contexts[rows] = self._engine.create_execution_context(settings)
             if context is None:
                 raise _failure("create an execution context", transcript)
+            is_small = rows <= SMALL_BATCH_SIZE and self._engine.num_optimization_profiles > 1
+            if is_small and not context.set_optimization_profile_async(1, self._setup.stream):
+                raise _failure("take its profile for small batches", transcript)
             context.set_device_memory(self._scratch, self._scratch_bytes)
             if transcript.errors:  # it returns nothing
                 raise _failure("take its scratch memory", transcript)

@@ -22,6 +22,8 @@ from rvit_deploy.utils import staged_file
 EngineCache: TypeAlias = str | os.PathLike[str] | None
 
 MAX_BATCH_SIZE = 64
+# A plan's first optimisation profile takes every batch. A second, if it has one, is for those up to this.
+SMALL_BATCH_SIZE = 8
 # What TensorRT-RTX builds for when it is given no GPU: all that it supports from Ampere on.
 PORTABLE = "sm80up"
 LOCK = ".build.lock"
@@ -37,7 +39,7 @@ class PlanName:
     precision: str  # the graph's own, which is fp32 for one that could not be FP16, and how it sums
     architecture: str  # with the GPU's model, except for TensorRT-RTX
     library: str
-    max_batch_size: int  # the optimisation profile follows from it
+    max_batch_size: int  # the optimisation profiles follow from it
     graph: str  # a checksum of the graph and its weights
     content: str = ""
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rvit_deploy.backends.protocol import MAX_LANES, Inputs, Step
+from rvit_deploy.backends.protocol import Inputs, Step
 from rvit_deploy.model.towers import ViT
 from rvit_deploy.utils import Floats
 
@@ -25,12 +25,18 @@ class EagerBackend:
         self._pool: list[Tensor] = []
 
     def submit(self, step: Step, inputs: Inputs, slots: Sequence[int]) -> Future[Floats]:
+        try:
+            return self._run(step, inputs, slots)
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(str(error)) from None
+
+    def _run(self, step: Step, inputs: Inputs, slots: Sequence[int]) -> Future[Floats]:
         with torch.inference_mode():
             batch = {name: torch.from_numpy(np.stack(rows)).to(self._device) for name, rows in inputs.items()}
             if not slots:
                 features = self._full_pass(batch["pixels"])
             elif step == "I":
-                features = self._i_step(batch["pixels"], torch.tensor(slots, device=self._device))
+                features = self._i_step(batch["pixels"], slots)
             else:
                 features = self._p_step(**batch, slots=torch.tensor(slots, device=self._device))
             done: Future[Floats] = Future()
@@ -46,12 +52,16 @@ class EagerBackend:
     def _full_pass(self, pixels: Tensor) -> Tensor:
         return cast(Tensor, self._vit(pixels))
 
-    def _i_step(self, pixels: Tensor, slots: Tensor) -> Tensor:
+    def _i_step(self, pixels: Tensor, slots: Sequence[int]) -> Tensor:
         features, *state = self._vit.i_cached(pixels) if self._cached else 2 * [self._vit(pixels)]
-        if not self._pool:
-            self._pool = [part.new_empty(self.batch_size + MAX_LANES, *part.shape[1:]) for part in state]
+        self._pool = self._pool or [part.new_empty(0, *part.shape[1:]) for part in state]
+        for index, part in enumerate(state):
+            # Only up to the highest slot that is used, since one may be 25 MB.
+            if (missing := max(slots) + 1 - len(self._pool[index])) > 0:
+                self._pool[index] = torch.cat([self._pool[index], part.new_empty(missing, *part.shape[1:])])
+        places = torch.tensor(slots, device=self._device)
         for pool, part in zip(self._pool, state, strict=True):
-            pool[slots] = part
+            pool[places] = part
         return features
 
     def _p_step(self, patches: Tensor, positions: Tensor, slots: Tensor) -> Tensor:

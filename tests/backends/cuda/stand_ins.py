@@ -50,6 +50,7 @@ class Engine:
     def open(self):
         return self._handle(
             device_memory_size_v2=self.scratch_bytes,
+            num_optimization_profiles=1,
             create_execution_context=self._context,
             create_runtime_config=self._config,
         )

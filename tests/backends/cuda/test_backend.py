@@ -139,8 +139,8 @@ def test_a_failed_capture_is_said_once_for_each_graph_and_costs_only_speed(cache
     device = SimulatedDevice()
     device.capture = refuse
     with machine_with(device), Encoder(cached_bundle, backend="tensorrt", precision="fp32") as encoder:
-        assert len(encoder.encode_frames(tiny.changing_frames(5), interleave=0)) == 5
-    assert caplog.text.count("Going on without CUDA graphs") == 3
+        assert len(encoder.encode_frames(tiny.changing_frames(5), interleave=1)) == 5
+    assert caplog.text.count("Going on without CUDA graphs") == 2
 
 
 def test_onnx_runtime_drops_cuda_graphs_only_when_it_refuses_them(cached_bundle, monkeypatch, caplog):
@@ -160,5 +160,5 @@ def test_onnx_runtime_drops_cuda_graphs_only_when_it_refuses_them(cached_bundle,
         ):
             patch.setattr(onnx_executor, "open_session", refuse_graphs)
             encoder.encode_frames(tiny.changing_frames(2), interleave=0)
-    assert [options["enable_cuda_graph"] for _, options in providers] == ["0"] * 3
+    assert [options["enable_cuda_graph"] for _, options in providers] == ["0"]
     assert "Going on without CUDA graphs" in caplog.text

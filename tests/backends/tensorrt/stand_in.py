@@ -9,6 +9,7 @@ _PROPERTIES |= {
     "dtype": "DataType.HALF",
     "name": "x",
     "is_network_output": False,
+    "num_outputs": 1,
 }
 _CALLBACKS = {"ILogger": {"log"}, "IProgressMonitor": {"phase_start", "step_complete", "phase_finish"}}
 
@@ -19,6 +20,7 @@ class StandIn:
     def __init__(self, description):
         self.__version__, self.classes = description["version"], description["classes"]
         self.calls, self.failing, self.logger = [], {}, None
+        self.properties = _PROPERTIES | {"num_optimization_profiles": 2}
 
     def __getattr__(self, name):
         members = self.classes[name]
@@ -68,7 +70,7 @@ class Thing:
         member = self.members[name]
         if isinstance(member, list):
             return lambda *arguments: self.module.call(name, member, arguments)
-        return Constant(f"{self.kind}.{name}") if member == "constant" else _PROPERTIES[name]
+        return Constant(f"{self.kind}.{name}") if member == "constant" else self.module.properties[name]
 
     def __setattr__(self, name, value):
         assert self.members.get(name) == "writable", f"{self.kind}.{name} cannot be set"

@@ -147,10 +147,51 @@ def test_no_plan_uses_tf32(trt, build, precision):
     assert trt.arguments("clear_flag") == [("BuilderFlag.TF32",)] * 3
 
 
-def test_the_casts_around_matrix_products_fit_the_bindings(trt, build):
+def test_small_batches_have_a_profile_of_their_own(trt, build, load):
     build()
+    batches = [(name, *(shape[0] for shape in shapes)) for name, *shapes in trt.arguments("set_shape")]
+    assert [rows for name, *rows in batches if name == "pixels"] == [[1, 32, 64], [1, 4, 8]]
+    assert [rows for name, *rows in batches if name == "token_ids"] == [[1, 1, 64]]
+    trt.calls.clear()
+    load().bind([10, 8], ADDRESSES)
+    names = ("set_optimization_profile_async", "set_input_shape")
+    calls = [arguments for name, arguments in trt.calls if name in names and arguments[0] in (1, "positions")]
+    assert calls == [("positions", (10, 10)), (1, 77), ("positions", (8, 10))]
+
+
+def test_a_plan_with_one_profile_as_earlier_releases_built_it_serves_every_batch(trt, build, load):
+    build()
+    trt.properties["num_optimization_profiles"] = 1
+    assert list(load().bind([64, 1], ADDRESSES)) == [64, 1]
+    assert not trt.arguments("set_optimization_profile_async")
+
+
+def test_products_of_two_activations_are_widened_only_where_attention_stays_fused(trt, build):
+    build()
+    assert bool(trt.arguments("add_cast")) != trt.__version__.startswith("10.")
+    compiler.sum_in_fp32(trt, trt.Builder(trt.library.log).create_network(0), weights_only=False)
     assert {kind for _, kind in trt.arguments("add_cast")} == {"DataType.HALF", "DataType.FLOAT"}
     assert trt.arguments("set_input")
+
+
+@pytest.mark.parametrize(("version", "fuses"), [("10.16.1", False), ("11.2.9", False), ("11.3.0.1", True)])
+def test_fp32_attention_fuses_from_11_3_on(version, fuses):
+    assert TensorRt(None, "TensorRT", version).fuses_fp32_attention == fuses
+
+
+def test_every_version_counts_its_fused_attention(trt, build, monkeypatch):
+    def call(name, *rest, plain=trt.call):
+        if name == "build_serialized_network" and trt.arguments("profiling_verbosity"):
+            layers = [
+                "Name: _gemm_mha_v2_myl0_9, LayerType: kgen, TacticName: _gemm_mha_v2_0x1, StreamId: 0",
+                "Name: matmul_myl0_10, LayerType: kgen, TacticName: _gemm_mha_v2_0x1, StreamId: 0",
+                "Name: linear_myl0_11, LayerType: gemm, Inputs: [ { Name: mha_out } ], TacticName: xmma",
+            ]
+            trt.logger.log(trt.logger.Severity.VERBOSE, "\n".join(["Layers:", *layers * 2]))
+        return plain(name, *rest)
+
+    monkeypatch.setattr(trt, "call", call)
+    assert build()[0].fused_attention == 2
 
 
 def test_rtx_kernels_carry_over_unless_their_file_is_damaged_or_refused(trt, build, load, tmp_path):
@@ -220,6 +261,7 @@ def test_a_failed_build_gives_its_cause_and_no_plan(trt, build, tmp_path, method
         "Runtime",
         "deserialize_cuda_engine",
         "create_execution_context",
+        "set_optimization_profile_async",
         "set_device_memory",
         "set_input_shape",
         "set_tensor_address",

@@ -15,7 +15,7 @@ import pytest
 
 from rvit_deploy.backends import Plans
 from rvit_deploy.backends.tensorrt import build, compiler
-from rvit_deploy.backends.tensorrt.bindings import load_tensorrt
+from rvit_deploy.backends.tensorrt.bindings import TensorRt, load_tensorrt
 from rvit_deploy.backends.tensorrt.plans import LOCK
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import BackendError
@@ -64,8 +64,8 @@ def test_every_product_sums_in_fp32_and_the_casts_are_fused_away(siglip_bundle, 
     widen, library, inputs = compiler.sum_in_fp32, load_tensorrt(), []
 
     def compile_with(rewrite):
-        def watch(trt, network):
-            rewrite(trt, network)
+        def watch(trt, network, **options):
+            rewrite(trt, network, **options)
             layers = map(network.get_layer, range(network.num_layers))
             products = [layer for layer in layers if layer.type == trt.LayerType.MATRIX_MULTIPLY]
             inputs.append({layer.get_input(index).dtype.name for layer in products for index in (0, 1)})
@@ -77,10 +77,28 @@ def test_every_product_sums_in_fp32_and_the_casts_are_fused_away(siglip_bundle, 
             )
         return Counter(re.findall(r"LayerType: \w+|Datatype: \w+", transcript.layers))
 
-    plain = compile_with(lambda trt, network: None)
-    assert compile_with(widen) == plain
+    plain = compile_with(lambda *_, **__: None)
+    widened = compile_with(widen)
+    assert not widened - plain
+    assert set(plain - widened) <= {"Datatype: Half"}  # the queries' scale may be folded away too
     assert plain["Datatype: Half"] > plain["Datatype: Float"]
     assert inputs == [{"HALF", "FLOAT"}, {"FLOAT"}]
+
+
+def test_for_an_older_tensorrt_only_attentions_products_stay_in_fp16(siglip_bundle, tmp_path, monkeypatch):
+    widen, narrow = compiler.sum_in_fp32, []
+
+    def watch(trt, network, **options):
+        widen(trt, network, **options)
+        for layer in map(network.get_layer, range(network.num_layers)):
+            if layer.type == trt.LayerType.MATRIX_MULTIPLY and layer.get_input(0).dtype.name == "HALF":
+                narrow.append(len(layer.get_input(0).shape))
+
+    monkeypatch.setattr(compiler, "sum_in_fp32", watch)
+    monkeypatch.setattr(TensorRt, "fuses_fp32_attention", False)
+    plans = Plans(load_tensorrt(), Bundle(siglip_bundle), "fp16", None, tmp_path)
+    assert compiler.compile_plan(plans, "p", 4, 1, None)[1] == 3
+    assert narrow == [4] * 6  # two in each layer, of [batch, heads, tokens, width]
 
 
 def test_two_processes_build_each_plan_once(residual_bundle, tmp_path):

@@ -1,14 +1,17 @@
 import json
+import weakref
 from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 from rvit_deploy import Encoder
 from rvit_deploy.backends.torch.eager import EagerBackend
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.checks.timing import Timing, batch_calls, plan_frames, time_in_turns
 from rvit_deploy.model.rebuild import rebuild_vision
+from rvit_deploy.model.towers import ViT
 from tests.tiny import changing_frames
 
 
@@ -78,3 +81,35 @@ def test_bench_times_siglip_against_transformers(cli, siglip_bundle):
     first, *others = json.loads(result.out)["results"]
     assert (first["model"], first["backend"], first["speed_up"]) == ("full ViT", "transformers", 1)
     assert [row["backend"] for row in others] == ["eager", "cpu"] * 2
+
+
+def test_the_full_pass_keeps_no_earlier_layers_keys(siglip_bundle):
+    vit, keys, alive = rebuild_vision(Bundle(siglip_bundle)), [], []
+    for block in vit.blocks:
+        block.register_forward_hook(lambda _, __, outputs: keys.append(weakref.ref(outputs[1])))
+    vit.post_norm.register_forward_hook(lambda *_: alive.extend(each() is not None for each in keys))
+    vit(torch.from_numpy(np.stack(changing_frames(1))))
+    assert alive == [False, False, True]
+
+
+def test_the_eager_rival_holds_only_the_slots_that_are_used(cached_bundle):
+    eager = EagerBackend(rebuild_vision(Bundle(cached_bundle)), precision="fp32", batch_size=192)
+    for slots in ([0], [2, 1]):
+        eager.submit("I", {"pixels": list(changing_frames(len(slots)))}, slots)
+    assert {len(pool) for pool in eager._pool} == {3}
+
+
+def test_a_batch_size_that_does_not_fit_costs_only_its_own_rows(cli, flags, monkeypatch):
+    def forward(vit, pixels, plain=ViT.forward):
+        if len(pixels) > 3:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return plain(vit, pixels)
+
+    monkeypatch.setattr(ViT, "forward", forward)
+    result = cli("bench", *flags, "--batch-size", "3,6", "--rounds", 1, "--json")
+    report = json.loads(result.out)
+    assert ([row["batch_size"] for row in report["results"]], report["skipped_batch_sizes"]) == ([3] * 4, [6])
+    assert "Batch size 6 does not fit" in result.err
+    result = cli("bench", *flags, "--batch-size", 6, "--rounds", 1)
+    assert (result.code, result.out) == (1, "")
+    assert "No batch size fits" in result.err

@@ -230,6 +230,27 @@ def test_a_url_that_shows_other_pictures_at_each_reading_is_refused(
     assert "changed between two readings" in report["unreadable"][0]["error"]
 
 
+def test_passes_on_frames_near_their_rows_are_no_change_in_a_url(
+    cli, cached_bundle, videos, still, ffmpeg, tmp_path, monkeypatch
+):
+    ffmpeg("-i", videos / "b.mp4", "-c", "copy", moving := tmp_path / "b.mkv")
+    now, later, plain_encode = [moving], [], Encoder.encode
+
+    def encode_near_by(encoder, source, **options):
+        if options.get("schedule") != "quality":
+            return plain_encode(encoder, source, **options)
+        near = plain_encode(encoder, source, **options | {"start": 1 / 6, "end": 2 + 1 / 6})
+        now.extend(later)
+        return replace(near, times_seconds=np.arange(6) / 3)
+
+    monkeypatch.setattr(Encoder, "encode", encode_near_by)
+    with serving(lambda _: now[-1]) as url:
+        assert verify(cli, cached_bundle, url, "--end", 2, "--schedule", "quality")["passed"]
+        later.append(still)
+        report = verify(cli, cached_bundle, url, "--end", 2, "--schedule", "quality", code=1)
+    assert "changed between two readings" in report["unreadable"][0]["error"]
+
+
 def test_moments_in_two_videos_of_one_name_do_not_agree(residual_bundle, still):
     (trial,) = rvit_deploy.verify(still, query="a", bundle=residual_bundle, backend="cpu").trials
 
