@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from rvit_deploy.bundle import Bundle
+from rvit_deploy.checks.plain_loop import Rows
 from rvit_deploy.export.calibration import calibration_pictures
 from rvit_deploy.utils import Floats
 from rvit_deploy.video import open_for
@@ -32,14 +33,15 @@ class OpenVinoRival:
             )
         self._model = core.compile_model(cache, "CPU", {"PERFORMANCE_HINT": "THROUGHPUT"})
 
-    def encode(self, path: Path) -> Floats:
+    def encode(self, path: Path) -> Rows:
+        times: list[float] = []
         rows: dict[int, Floats] = {}
         queue = self._openvino.AsyncInferQueue(self._model)
         queue.set_callback(lambda done, index: rows.update({index: done.get_output_tensor().data[0].copy()}))
         with open_for(self._manifest, path) as video:
             for index, sample in enumerate(video):
+                times.append(sample.time_seconds)
                 queue.start_async(sample.pixels[None], index)
         queue.wait_all()
         found = np.stack([rows[index] for index in sorted(rows)])
-        unit: Floats = found / np.linalg.norm(found, axis=1, keepdims=True)
-        return unit
+        return Rows(np.array(times), found / np.linalg.norm(found, axis=1, keepdims=True))

@@ -21,6 +21,8 @@ from rvit_deploy.utils import Array, Floats, Pixels
 # change clearly, and must not have changed in this share of a longer run of steps, as leaves in wind do.
 STILL_SHARE, CLEAR_CHANGE, _RESTLESS_SHARE = 0.05, 1.0, 0.2
 _RECENT_STEPS, _RESTLESS_STEPS = 8, 32
+# An event follows a pause. Its first rows are all decoded, since a short one may show clearly in one alone.
+_PAUSE_SECONDS, _EVENT_SECONDS = 0.6, 3
 
 
 @dataclass(eq=False)
@@ -53,7 +55,8 @@ class Frames:
         self._cuts, self._steps, self._shot = CutFinder(fps), 0, -1
         self._before: Frame | None = None
         self._activity, self._cell_activity = 0.0, np.zeros(CELLS)
-        self._changed: Array = np.zeros(CELLS, bool)  # in the latest step
+        # In rows: when a calm cell last changed, and when one first did after a pause.
+        self._fps, self._last_change, self._onset = fps, 0.0, -np.inf
 
     def describe(self, frames: Sequence[Frame]) -> None:
         """Deferred rows are decoded where they hold a cut or an event, or have no picture on one side."""
@@ -67,7 +70,7 @@ class Frames:
             cuts = copy(self._cuts)
             appearance, looks_like_cut = next(seen)
             is_cut = cuts.follows_cut(appearance, looks_like_cut)
-            if deferred and (is_cut or self._begins_event(frame)):
+            if deferred and (is_cut or self._shows_event(frame)):
                 self._decode([*deferred, frame])
             else:
                 for each in deferred:
@@ -84,12 +87,17 @@ class Frames:
         for frame, appearance, looks_like_cut in zip(frames, appearances, looks, strict=True):
             self._follow(frame, self._cuts.follows_cut(appearance, looks_like_cut))
 
-    def _begins_event(self, frame: Frame) -> bool:
-        """Whether something has begun to happen before a still camera."""
+    def _shows_event(self, frame: Frame) -> bool:
+        """Whether something has lately begun to happen before a still camera."""
+        is_recent = frame.index - self._event_onset() <= _EVENT_SECONDS * self._fps
+        changed = differing_cells(frame.sketch, cast(Frame, self._before).sketch)
         calm = self._cell_activity < _RESTLESS_SHARE
-        was_still = self._activity < STILL_SHARE and not (self._changed & calm).any()
-        changed = differing_cells(frame.sketch, cast(Frame, self._before).sketch, CLEAR_CHANGE)
-        return bool(was_still and (changed & calm).any())
+        return bool(is_recent and self._activity < STILL_SHARE and (changed & calm).any())
+
+    def _event_onset(self) -> float:
+        """The row after which an event began, if the next picture shows a change."""
+        latest = cast(Frame, self._before).index
+        return latest if latest - self._last_change >= _PAUSE_SECONDS * self._fps else self._onset
 
     def _place(self, frame: Frame) -> None:
         frame.shot, frame.activity = self._shot, self._activity
@@ -99,7 +107,9 @@ class Frames:
         self._shot += is_cut
         self._place(frame)
         if self._before is not None:
-            changed = self._changed = differing_cells(frame.sketch, self._before.sketch)
+            changed = differing_cells(frame.sketch, self._before.sketch)
+            if (changed & frame.calm).any():
+                self._onset, self._last_change = self._event_onset(), frame.index
             self._steps += 1
             self._activity += (float(changed.mean()) - self._activity) / min(self._steps, _RECENT_STEPS)
             self._cell_activity = self._cell_activity + (changed - self._cell_activity) / _RESTLESS_STEPS

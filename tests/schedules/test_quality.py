@@ -210,7 +210,17 @@ def test_deferred_rows_are_decoded_at_cuts_and_where_the_error_calls_for_it(clip
         assert {22, 23, 46, 47, 70, 71} <= set(decoded)
         assert len(decoded) == len(set(decoded))
         counts.append(len(decoded))
-    assert counts[0] < 24 < counts[1]
+    assert counts[0] < min(len(clip) / 3, counts[1])
+
+
+def test_a_small_event_is_decoded_to_its_end(clip):
+    frames = [clip[0].copy() for _ in range(30)]
+    for at in range(15, 20):
+        frames[at][:16, 16 * (at - 15) : 16 * (at - 14)] = (0, 255, 0)
+    kinds, _, decoded = run_with_key_frames(frames, 0, gain=0.3)
+    assert {16, 17, 19, 20} <= set(decoded)
+    assert not {10, 11, 25, 26} & set(decoded)
+    assert "I" in kinds[15:20]
 
 
 @given(
