@@ -68,7 +68,7 @@ class RowCollector:
             on_ready()
 
     def cancel(self) -> None:
-        self._deadlines.clear()
+        self._drop_held()
         self._lane.cancel()
         self._pending.clear()
 
@@ -104,10 +104,15 @@ class RowCollector:
         try:
             yield
         except BaseException:
-            self._deadlines.clear()
+            self._drop_held()
             del self._times[len(self._kinds) :]
             self._schedule = make_schedule(self._setup, self._lane)
             raise
+
+    def _drop_held(self) -> None:
+        self._deadlines.clear()
+        if isinstance(self._schedule, QualitySchedule):
+            self._schedule.close()
 
     def _finish_schedule(self) -> None:
         with self._planning():

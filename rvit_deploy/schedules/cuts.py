@@ -37,7 +37,8 @@ class CutFinder:
         """For the next few frames, by each and the one before it alone. At once, it holds the lock less."""
         return _are_cuts([self._before or frames[0], *frames]) if frames else []
 
-    def follows_cut(self, frame: Appearance, looks_like_one: bool | None = None) -> bool:
+    def follows_cut(self, frame: Appearance, looks_like_one: bool | None = None, rows: int = 1) -> bool:
+        """The frame before this one was `rows` earlier."""
         if looks_like_one is None:
             (looks_like_one,) = self.look_like_cuts([frame])
         before, self._before = self._before, frame
@@ -45,13 +46,13 @@ class CutFinder:
             return True
         change = _change(before.detail, frame.detail)
         jumps = change > _JUMP and self._still_steps >= self._least_still_steps
-        self._still_steps = self._still_steps + 1 if change < _STILL else 0
-        return self._jumps_beside_an_inset(before.detail, frame.detail) or jumps or looks_like_one
+        self._still_steps = self._still_steps + rows if change < _STILL else 0
+        return self._jumps_beside_an_inset(before.detail, frame.detail, rows) or jumps or looks_like_one
 
-    def _jumps_beside_an_inset(self, before: Array, after: Array) -> bool:
+    def _jumps_beside_an_inset(self, before: Array, after: Array, rows: int) -> bool:
         changed = _has_detail(after - before)
         still = self._still_steps_of_cells >= self._least_still_steps
-        self._still_steps_of_cells = np.where(changed, 0, self._still_steps_of_cells + 1)
+        self._still_steps_of_cells = np.where(changed, 0, self._still_steps_of_cells + rows)
         if still.mean() < _STILL_CELLS or not (marked := still & _has_detail(before)).any():
             return False
         return changed[marked].mean() > _CHANGED_CELLS and _change(before[marked], after[marked]) > _JUMP

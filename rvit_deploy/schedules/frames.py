@@ -69,7 +69,7 @@ class Frames:
                 continue
             cuts = copy(self._cuts)
             appearance, looks_like_cut = next(seen)
-            is_cut = cuts.follows_cut(appearance, looks_like_cut)
+            is_cut = cuts.follows_cut(appearance, looks_like_cut, len(deferred) + frame.is_row or 1)
             if deferred and (is_cut or self._shows_event(frame)):
                 self._decode([*deferred, frame])
             else:

@@ -116,6 +116,10 @@ class QualitySchedule(_Base):
             self._start_window()
         return self._advance(wait=True)
 
+    def close(self) -> None:
+        """Let go of the frames that are held, and of their decoder, without waiting for the collector."""
+        self._rounds, self._filling = iter(()), []
+
     def _start_window(self) -> None:
         self._frames.describe(self._filling)
         self._ready = self._advance(wait=True)
@@ -216,11 +220,12 @@ def _gaps_to_decode(gaps: list[list[int]], gains: list[float], excess: float) ->
 
 
 def _rows_with_passes(frames: list[Frame], rows: list[int], anchors: list[int]) -> set[int]:
-    """The pass of a key frame that is no row counts for the nearest row that has none."""
+    """The pass of a key frame that is no row counts for the nearest row of its shot that has none."""
     without = [at for at in rows if at not in anchors]
     for key in (frames[at] for at in anchors if not frames[at].is_row):
         if without:
-            without.remove(min(without, key=lambda at: abs(frames[at].index - key.index)))
+            away = {at: (frames[at].shot != key.shot, abs(frames[at].index - key.index)) for at in without}
+            without.remove(min(away, key=away.__getitem__))
     return set(rows) - set(without)
 
 

@@ -1,7 +1,11 @@
 """Large video with a key frame each second, whose groups are decoded only on demand."""
 
+import gc
 import io
+from contextlib import closing
 from fractions import Fraction
+from itertools import pairwise
+from unittest import mock
 
 import av
 import numpy as np
@@ -9,6 +13,7 @@ import pytest
 
 from rvit_deploy import Encoder, Features
 from rvit_deploy.video import VideoOptions, VideoReader
+from rvit_deploy.video.decode.deferring import GroupJudge, OnDemand
 from tests.video.clips import SIZE, read, texture, write
 
 WIDTH, HEIGHT = 1280, 800
@@ -91,6 +96,30 @@ def test_the_event_gets_a_pass_and_the_cut_is_placed_to_the_row(encoder, phone):
     assert np.vecdot(features.features, full.features).mean() > 0.98
 
 
+def test_a_held_picture_is_not_deferred(phone, tmp_path):
+    with av.open(str(phone)) as source, av.open(str(tmp_path / "paused.mkv"), "w") as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        for number, packet in enumerate(filter(lambda packet: packet.size, source.demux())):
+            pause = int(20 / packet.time_base) * (number >= 240)
+            packet.pts, packet.dts, packet.stream = packet.pts + pause, packet.dts + pause, stream
+            target.mux(packet)
+    samples, _ = samples_of(tmp_path / "paused.mkv")
+    assert any(each.decode for each in samples)
+    assert not any(each.decode for each in samples if 8.1 < each.time_seconds < 28)
+
+
+@pytest.mark.parametrize("pattern", [(20,), (40, 10, 20, 10), (60, 10, 20, 10, 30, 10, 20, 10)])
+def test_two_large_packets_show_an_event_whatever_the_pattern_of_b_frames(pattern):
+    def group(second, event=()):
+        sizes = [1000 * pattern[at % len(pattern)] * (1 + (at in event)) for at in range(30)]
+        return [mock.Mock(pts=30 * second + at, size=size, is_discard=False) for at, size in enumerate(sizes)]
+
+    judge = GroupJudge(mock.Mock(tick_seconds=1 / 30, options=VideoOptions()))
+    groups = [group(second, (8, 24) if second in (2, 3) else ()) for second in range(6)]
+    quiet = [judge.is_quiet(this, following[0], following) for this, following in pairwise(groups)]
+    assert quiet == [True, True, False, False, True]
+
+
 def test_a_stream_and_a_file_object_give_the_rows_of_encode(encoder, phone):
     expected = encoder.encode(phone, quality=0.98)
     streamed = Features.concatenate(encoder.stream(phone, quality=0.98))
@@ -126,3 +155,20 @@ def test_damage_in_a_deferred_group_is_reported_once_that_is_decoded(phone, tmp_
     assert not warnings
     assert len(pictures(samples)) == 28
     assert warnings == ["The video is damaged between two of its key frames."]
+
+
+def test_a_cancelled_encode_frees_its_decoder_at_once(encoder, phone):
+    def decoders():
+        return sum(isinstance(each, OnDemand) for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = decoders()
+        with closing(encoder.stream(phone, quality=0.98, fps=15)) as pieces:
+            next(pieces)
+            assert decoders() > before
+        del pieces
+        assert decoders() == before
+    finally:
+        gc.enable()

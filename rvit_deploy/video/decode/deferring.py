@@ -8,10 +8,11 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from av import FFmpegError
+from numpy.lib.stride_tricks import sliding_window_view
 
 from rvit_deploy.errors import VideoError
 from rvit_deploy.utils import Array, Pixels
@@ -31,6 +32,8 @@ _SUMMED = 4
 # Something happened if they jump this much against those of every group nearby. Rate control and noise give
 # up to 1.5, and a new picture 1.8 or more. So it did if one packet is this many times the usual large one.
 _JUMP, _SPIKE = 1.6, 2.5
+# Or if one stands out from those around it by this much more than any does in a group nearby.
+_PEAK = 1.35
 _EARLIER_GROUPS = 3
 
 
@@ -39,8 +42,7 @@ class GroupJudge:
 
     def __init__(self, source: VideoInput) -> None:
         self._tick, self._least_seconds = source.tick_seconds, _LEAST_ROWS / source.options.fps
-        self._frame_seconds = source.frame_seconds
-        self._earlier: deque[Array] = deque(maxlen=_EARLIER_GROUPS)
+        self._earlier: deque[_Sizes] = deque(maxlen=_EARLIER_GROUPS)
 
     @classmethod
     def for_source(cls, source: VideoInput) -> Self | None:
@@ -49,26 +51,36 @@ class GroupJudge:
         needs_all = source.options.stills or source.options.decoder != "software"
         return cls(source) if is_large and source.can_seek and not needs_all else None
 
-    def is_quiet(self, group: Sequence[VideoPacket], following: Sequence[VideoPacket]) -> bool:
+    def is_quiet(
+        self, group: Sequence[VideoPacket], next_key: VideoPacket, following: Sequence[VideoPacket]
+    ) -> bool:
+        """`following` is the group that `next_key` begins, or empty if that is not known."""
         if len(group) <= 2 * _SUMMED + 1:
             return False
-        stamps = [packet.pts or 0 for packet in group]
-        seconds = (max(stamps) - min(stamps)) * self._tick + self._frame_seconds
-        sizes, profile = [packet.size for packet in group], _profile(group)
-        others = [*self._earlier, *([_profile(following)] if len(following) > 2 * _SUMMED + 1 else [])]
-        self._earlier.append(profile)
-        if not self._least_seconds <= seconds <= _MOST_SECONDS or sum(sizes) > _MOST_BYTES:
+        seconds = ((next_key.pts or 0) - (group[0].pts or 0)) * self._tick
+        own, inner = _Sizes.of(group), sorted(packet.size for packet in group[1:])
+        others = [*self._earlier, *([_Sizes.of(following)] if len(following) > 2 * _SUMMED + 1 else [])]
+        self._earlier.append(own)
+        if not self._least_seconds <= seconds <= _MOST_SECONDS or group[0].size + sum(inner) > _MOST_BYTES:
             return False
-        inner = sorted(sizes[1:])
-        if group[0].is_discard or inner[-1] > _SPIKE * inner[len(inner) * 5 // 6]:
+        if group[0].is_discard or next_key.is_discard or inner[-1] > _SPIKE * inner[len(inner) * 5 // 6]:
             return False
-        return any(_largest_jump(profile, other) < _JUMP for other in others)
+        is_even = any(_largest_jump(own.profile, other.profile) < _JUMP for other in others)
+        return is_even and own.peak < _PEAK * min(other.peak for other in others)
 
 
-def _profile(group: Sequence[VideoPacket]) -> Array:
-    sizes = np.array([packet.size for packet in group[1:]], float)
-    profile: Array = np.convolve(sizes + sizes.mean() / 10, np.ones(_SUMMED), "valid")
-    return profile
+class _Sizes(NamedTuple):
+    """Of a group's packets after its key frame."""
+
+    profile: Array  # their running sums
+    peak: float  # the largest ratio of one to the largest of those around it, and at least 1
+
+    @classmethod
+    def of(cls, group: Sequence[VideoPacket]) -> Self:
+        sizes = np.array([packet.size for packet in group[1:]], float)
+        sizes += sizes.mean() / 10
+        around = np.delete(sliding_window_view(np.pad(sizes, _SUMMED), 2 * _SUMMED + 1), _SUMMED, 1)
+        return cls(np.convolve(sizes, np.ones(_SUMMED), "valid"), max(1.0, (sizes / around.max(1)).max()))
 
 
 def _largest_jump(profile: Array, other: Array) -> float:

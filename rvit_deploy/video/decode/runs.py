@@ -216,7 +216,7 @@ class RunPlanner:
         return [
             (key, next_key)
             for (key, next_key), (group, next_group) in pairs
-            if self._groups.is_quiet(group, next_group) and not packets[next_key].is_discard
+            if self._groups.is_quiet(group, packets[next_key], next_group)
         ]
 
     def _sampled(self, frames: list[tuple[int, int]], *, whole: bool) -> list[int]:
