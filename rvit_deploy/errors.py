@@ -39,7 +39,8 @@ class RvitError(Exception):
     def __init__(self, cause: str = "", remedy: str = "") -> None:
         self._cause, self._remedy = cause, remedy
         found = _MENTION.search(remedy) or _MENTION.search(cause)
-        self.option, self.value = found.groups() if found else (None, None)
+        self.option: str | None = found[1] if found else None
+        self.value: str | None = found[2] if found else None
         self.cause, self.remedy = spelled(cause), spelled(_MENTION.sub("{option}", remedy, 1)) or None
         super().__init__(self.worded(as_keyword))
 
