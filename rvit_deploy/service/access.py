@@ -4,7 +4,7 @@ import hmac
 import ipaddress
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -60,16 +60,27 @@ def set_media_cookie(response: Response, key: bytes, *, secure: bool) -> None:
     response.set_cookie(_cookie_name(key), value, path=None, secure=secure, httponly=True, samesite="strict")
 
 
-def check_host(scope: Scope) -> None:
-    """With no key, any website could read the library by pointing its own name at 127.0.0.1."""
-    if scope["path"] != "/" and not scope["path"].startswith(LIBRARY):
+def check_local(scope: Scope, origins: Collection[str]) -> None:
+    """With no key, any website could make a browser call the server, or point its own name at 127.0.0.1."""
+    headers = HTTPConnection(scope).headers
+    host, origin, site = headers.get("host", ""), headers.get("origin"), headers.get("sec-fetch-site")
+    if not _is_loopback(host):
+        raise Refusal(403, f"With no key, Host must be localhost or a loopback address, not {host!r:.80}.")
+    if site in ("same-origin", "none") or origin in (*origins, f"http://{host}", f"https://{host}"):
         return
-    host = HTTPConnection(scope).headers.get("host", "")
+    # A link, a picture or a player names no origin. The last two may be those of an allowed site.
+    reads = scope["method"] in ("GET", "HEAD") and (origins or headers.get("sec-fetch-dest") == "document")
+    if origin is None and (site is None or reads):
+        return
+    cause = "With no key, a website may call only if --cors-origin names it"
+    raise Refusal(403, f"{cause}, and this one is {origin or 'unnamed':.80}.", code="forbidden_origin")
+
+
+def _is_loopback(host: str) -> bool:
     with suppress(ValueError):
         name = urlsplit(f"//{host}").hostname or ""
-        if "@" not in host and (name == "localhost" or ipaddress.ip_address(name).is_loopback):
-            return
-    raise Refusal(403, f"With no key, Host must be localhost or a loopback address, not {host!r:.80}.")
+        return "@" not in host and (name == "localhost" or ipaddress.ip_address(name).is_loopback)
+    return False
 
 
 def _cookie_name(key: bytes) -> str:

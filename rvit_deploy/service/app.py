@@ -72,8 +72,8 @@ def create_app(service: Service) -> FastAPI:
         app.routes.append(Route(route, page, methods=["GET"]))
 
     answer_errors(app, recheck=service.check)
-    # Probes and browsers send no key, and these routes reveal nothing about the model or its use.
-    app.add_middleware(Gate, service, open_routes={"/health/live", "/health/ready", "/openapi.json", *pages})
+    # Browsers send no key, and these routes reveal nothing about the model or its use.
+    app.add_middleware(Gate, service, open_routes={"/openapi.json", *pages})
     if service.origins:  # outside the gate: a preflight has no key, and a refusal must be readable too
         app.add_middleware(
             CORSMiddleware,

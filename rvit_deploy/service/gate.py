@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rvit_deploy.service import metrics
-from rvit_deploy.service.access import check_host, check_key
+from rvit_deploy.service.access import check_key, check_local
 from rvit_deploy.service.queues import Queue
 from rvit_deploy.service.refusals import CLIENT_LEFT, Refusal, server_failed
 from rvit_deploy.service.state import Service
@@ -20,6 +20,7 @@ from rvit_deploy.utils import logger
 
 T = TypeVar("T")
 MIN_BYTES_A_SECOND = 10_000
+_PROBES = ("/health/live", "/health/ready")
 
 
 class ReplyStalled(Exception):
@@ -132,13 +133,18 @@ class Gate:
                     metrics.request_seconds.labels(route).observe(seconds)
                 logger.info("POST %s %s %.2f s", route, status, seconds)
 
+    def _check_access(self, scope: Scope) -> None:
+        if scope["path"] in _PROBES:
+            return
+        if self.service.key is None:
+            check_local(scope, self.service.origins)
+        elif scope["path"] not in self.open_routes:
+            check_key(scope, self.service.key)
+
     async def _answer(self, scope: Scope, exchange: Exchange, queue: Queue | None) -> None:
         try:
             with ExitStack() as place:
-                if self.service.key is None:
-                    check_host(scope)
-                elif scope["path"] not in self.open_routes:
-                    check_key(scope, self.service.key)
+                self._check_access(scope)
                 if queue:
                     exchange.check_size()
                     self.service.require_ready()

@@ -11,6 +11,7 @@ from errno import EADDRNOTAVAIL, EAFNOSUPPORT
 from typing import Any, TypeAlias
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from rvit_deploy.errors import OptionError, RvitError, mention
 from rvit_deploy.service.access import KEY_VARIABLE
@@ -54,7 +55,7 @@ def serve(service: Service, addresses: list[Address]) -> None:
     limit_free_memory()
     config = uvicorn.Config(
         create_app(service),
-        http="h11",  # the one that is tested, whatever else is installed
+        http=_connections(service.limits["stall_seconds"]),
         ws="none",
         lifespan="off",
         log_config=None,
@@ -79,6 +80,28 @@ def serve(service: Service, addresses: list[Address]) -> None:
     warming.join()
     if service.failure:
         raise service.failure
+
+
+def _connections(stall_seconds: float) -> type[H11Protocol]:
+    """Before it exits, uvicorn waits for every client to read all that was written to it."""
+
+    class Connection(H11Protocol):
+        def shutdown(self) -> None:
+            super().shutdown()
+            self._drop_if_behind(0, 0)
+
+        def _drop_if_behind(self, before: int, still_seconds: int) -> None:
+            """A download can be asked for again, so it gets a second. The result of work may stall longer."""
+            if self not in self.connections:
+                return
+            unsent = self.transport.get_write_buffer_size()
+            still_seconds = still_seconds + 1 if unsent and unsent == before else 0
+            if still_seconds >= stall_seconds or (unsent and before and self.scope["method"] == "GET"):
+                self.transport.abort()
+            else:
+                self.loop.call_later(1, self._drop_if_behind, unsent, still_seconds)
+
+    return Connection
 
 
 def _listen(addresses: list[Address]) -> Iterator[socket.socket]:

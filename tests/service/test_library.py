@@ -18,7 +18,7 @@ from rvit_deploy import Library, OptionError
 from rvit_deploy.service import access
 from rvit_deploy.service.refusals import Refusal
 from rvit_deploy.utils import SAMPLE_VIDEO
-from tests.service.running import KEY, ORIGIN, read_reply
+from tests.service.running import EMBED, KEY, ORIGIN, TEXTS, read_reply
 from tests.support import make_library
 
 SEARCH, VIDEOS = "/v1/library/search", "/v1/library/videos"
@@ -168,9 +168,12 @@ def test_with_no_key_the_host_must_be_loopback(open_server, scenes):
         "0.0.0.0",
         "[",
     ):
-        for method, route in (("GET", "/"), ("GET", VIDEOS), ("GET", f"{scenes}/file"), ("POST", SEARCH)):
-            assert open_server.request(method, route, {"Host": host}).status_code == 403
-    assert open_server.request("GET", "/metrics", {"Host": "example.com"}).ok
+        for route in ("/", "/docs", "/openapi.json", "/metrics", VIDEOS, f"{scenes}/file"):
+            assert open_server.request("GET", route, {"Host": host}).status_code == 403
+        for route in (SEARCH, EMBED, TEXTS):
+            assert open_server.request("POST", route, {"Host": host}).status_code == 403
+    for route in ("/health/live", "/health/ready"):
+        assert open_server.request("GET", route, {"Host": "example.com"}).ok
 
 
 def test_only_the_named_origin_may_read_replies(server, open_server):

@@ -29,7 +29,7 @@ from rvit_deploy.service.replies import JSON, NPZ, accepted_type, as_json
 from rvit_deploy.service.state import Service, without_folders
 from tests import tiny
 from tests.evaluation.conftest import colour_bundle  # noqa: F401 (a fixture)
-from tests.service.running import TEXTS
+from tests.service.running import ORIGIN, TEXTS
 
 
 @given(rows=st.integers(1, 80), size=st.sampled_from([1, 24, 768]), seed=st.integers(0, 9))
@@ -89,6 +89,38 @@ def ready_service(encoder, **keywords):
     return Service(encoder, with_defaults(Limits, {}), ready=True, **keywords)
 
 
+def client_of(service):
+    return TestClient(create_app(service), base_url="http://localhost:8000")
+
+
+@pytest.mark.parametrize(
+    ("origin", "site", "status"),
+    [
+        (None, None, 200),  # no browser
+        ("http://localhost:8000", None, 200),
+        ("https://proxy.example", "same-origin", 200),
+        (ORIGIN, "cross-site", 200),
+        ("https://other.example", "cross-site", 403),
+        ("https://other.example", None, 403),
+        ("http://localhost:3000", "same-site", 403),
+        ("null", None, 403),
+    ],
+)
+def test_with_no_key_other_sites_may_not_post(encoder, origin, site, status):
+    headers = {name: value for name, value in {"Origin": origin, "Sec-Fetch-Site": site}.items() if value}
+    client = client_of(ready_service(encoder, origins=[ORIGIN]))
+    assert client.post(TEXTS, json={"input": "a cat"}, headers=headers).status_code == status
+
+
+def test_with_no_key_other_sites_may_link_but_not_embed(encoder):
+    def status(destination, origins=()):
+        headers = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": destination}
+        return client_of(ready_service(encoder, origins=origins)).get("/metrics", headers=headers).status_code
+
+    assert [status("document"), status("image"), status("iframe")] == [200, 403, 403]
+    assert status("image", [ORIGIN]) == 200
+
+
 def through_gate(encoder, app, send):
     service = ready_service(encoder)
     service.limits["stall_seconds"] = 0.01
@@ -139,14 +171,14 @@ def test_int8_is_held_to_the_bound_that_export_holds_it_to(export_once, monkeypa
 
 def test_an_unknown_label_is_given_no_flag_as_its_remedy(colour_bundle):  # noqa: F811
     with Encoder(colour_bundle, backend="cpu", threads=1) as encoder:
-        reply = TestClient(create_app(ready_service(encoder))).post(TEXTS, json={"input": "rde"})
+        reply = client_of(ready_service(encoder)).post(TEXTS, json={"input": "rde"})
     assert (reply.status_code, "Try: red" in reply.text) == (422, True)
     assert "--" not in reply.text
 
 
 def test_no_work_is_taken_before_the_self_check(encoder):
     service = Service(encoder, with_defaults(Limits, {}))
-    client = TestClient(create_app(service))
+    client = client_of(service)
     assert client.post(TEXTS, json={"input": "a cat"}).status_code == 503
     service.check()
     assert client.post(TEXTS, json={"input": "a cat"}).status_code == 200
@@ -162,7 +194,7 @@ def test_a_backend_fault_is_a_500_and_stops_the_server_if_it_lasts(encoder, monk
     stops = []
     service = ready_service(encoder, stop=lambda: stops.append(service.failure))
     monkeypatch.setattr(encoder.pipeline.queries, "vectors", fail)
-    reply = TestClient(create_app(service)).post(TEXTS, json={"input": "a cat"})
+    reply = client_of(service).post(TEXTS, json={"input": "a cat"})
     assert (reply.status_code, "secret" in reply.text) == (500, False)
     assert (service.ready, len(stops)) == (not lasting, lasting)
 
@@ -178,7 +210,7 @@ def test_a_damaged_video_is_a_warning_that_names_no_path(encoder, library, tmp_p
 
 
 def test_the_page_has_its_security_headers(encoder):
-    client = TestClient(create_app(ready_service(encoder)))
+    client = client_of(ready_service(encoder))
     for route, kind in (("/docs", "text/html"), ("/page/app.js", "text/javascript")):
         for headers in (client.get(route).headers, client.head(route).headers):
             assert headers["Content-Type"].startswith(kind)

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
+from rvit_deploy import Library
 from rvit_deploy.bundle import MANIFEST, REFERENCE, describe_file
 from rvit_deploy.service.server import resolve
 from tests.service.running import MAX_WAIT_SECONDS, TEXTS, form, read_reply, start, wait_until
@@ -28,13 +29,18 @@ def edited_copy(bundle, folder, **fields):
     return folder
 
 
-def test_sigterm_drains(cached_bundle, tmp_path, short_video):
+def test_sigterm_finishes_admitted_work_and_drops_a_paused_download(cached_bundle, tmp_path, short_video):
     def refuses():
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", server.port)) != 0
 
     body = form(short_video + bytes(2_000_000))
-    with start(cached_bundle, tmp_path, "--max-active", 1, "--stall-seconds", 600) as server:
+    (tmp_path / "large.mp4").write_bytes(short_video + bytes(40_000_000))
+    library = Library(tmp_path / "library")
+    library.index(tmp_path / "large.mp4", bundle=cached_bundle, backend="cpu", threads=1)
+    flags = ["--max-active", 1, "--stall-seconds", 600, "--library", tmp_path / "library"]
+    route = f"/v1/library/videos/{library.videos()[0].video_id}/file"
+    with start(cached_bundle, tmp_path, *flags) as server, server.request("GET", route, stream=True):
         with server.begin(len(body), body[:-10]) as first, server.begin(len(body), body[:-10]) as second:
             server.wait_for(admitted=2)
             server.process.send_signal(signal.SIGTERM)
@@ -43,7 +49,7 @@ def test_sigterm_drains(cached_bundle, tmp_path, short_video):
                 connection.sendall(body[-10:])
             for connection in (first, second):
                 assert len(json.loads(read_reply(connection).body)["features"]) == 9
-        assert server.process.wait(MAX_WAIT_SECONDS) == 0
+        assert server.process.wait(MAX_WAIT_SECONDS / 6) == 0
         assert not server.left_behind()
 
 
