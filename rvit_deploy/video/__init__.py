@@ -1,8 +1,15 @@
 """Decodes video into sampled pictures and motion maps."""
 
-from rvit_deploy.video.clips.cutting import find_cuts, suits_browsers, write_clip, write_thumbnail
+from rvit_deploy.video.clips.cutting import (
+    find_cuts,
+    suits_browsers,
+    write_clip,
+    write_segment,
+    write_thumbnail,
+)
 from rvit_deploy.video.decode.decoding import Decoded, Decoder
 from rvit_deploy.video.decode.sampling import Sample, Sampler
+from rvit_deploy.video.films import film_streams
 from rvit_deploy.video.options import FITS, MAX_ROWS, Source, VideoOptions
 from rvit_deploy.video.picture.geometry import Axis, Shape, plan_layout
 from rvit_deploy.video.picture.scaling import Still

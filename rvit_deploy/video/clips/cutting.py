@@ -1,37 +1,41 @@
-"""Cuts a span of a video file to an MP4, or one frame to a JPEG, upright and in the colours the model saw.
+"""Cuts a span of a video file to an MP4 or an HLS segment, or one frame to a JPEG, as a player shows it.
 
 Times count from the first decoded frame, as those of features do.
 """
 
 import heapq
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
 from fractions import Fraction
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO, TypeAlias, cast
 
 import av
 import numpy as np
 from av import VideoFrame, VideoStream
 from av.codec.context import Flags
 from av.container import OutputContainer
-from av.video.reformatter import Colorspace, VideoReformatter
+from av.video.frame import PictureType
 
 from rvit_deploy.errors import VideoError
-from rvit_deploy.utils import Pixels
-from rvit_deploy.video.clips.sound import add_sound
+from rvit_deploy.video.clips.sound import add_sound, sound_of
 from rvit_deploy.video.decode.decoding import Decoded
 from rvit_deploy.video.decode.timeline import Shown
 from rvit_deploy.video.decode.track import Track
 from rvit_deploy.video.options import VideoOptions
 from rvit_deploy.video.picture.geometry import plan_layout
 from rvit_deploy.video.picture.scaling import Scaler
+from rvit_deploy.video.picture.showing import for_people
 from rvit_deploy.video.source.packets import VideoPacket
 from rvit_deploy.video.source.sources import Input, naming_errors
 from rvit_deploy.video.source.streams import VideoInput
 
+# A frame, with the times at which it comes and goes.
+_Picture: TypeAlias = tuple[VideoFrame, tuple[float, float]]
+
+_NO_PICTURE: _Picture = VideoFrame(), (0, 0)
 _TICK = Fraction(1, 90_000)
 # Matroska rounds times to milliseconds. A frame that shows for less than this within a span is outside it.
 _ROUNDING_SECONDS = 6e-4
@@ -39,6 +43,10 @@ _LATE_START_SECONDS = 0.05
 _BT709, _LIMITED_RANGE = 1, 1
 _JPEG_QUALITY = 82
 _FAST, _FINE = {"preset": "ultrafast", "crf": "26"}, {"preset": "veryfast", "crf": "18"}
+# Each segment counts its packets from 0, which a demuxer would otherwise take for a loss.
+_SEGMENT_OPTIONS = {"mpegts_copyts": "1", "mpegts_flags": "initial_discontinuity"}
+_HELD_SECONDS = 0.1, 0.5
+_BROWSER_SOUND = {"aac", "mp3", "opus", "vorbis", "flac"}
 _COMPARED_SIDE, _CUT_RATIO, _LEAST_CUT_LEVELS = 32, 2.5, 4
 
 
@@ -55,18 +63,10 @@ def write_thumbnail(
     from PIL import Image
 
     with naming_errors(video.name), ExitStack() as cleanup:
-        first = next(_frames(_open(video, 0, video_stream, 1, cleanup), 0, math.inf, checkpoint))
-        sides = _sides(first.frame, longest_side)
-        # This track decodes only what its one sample needs, even in a file that cannot seek.
-        options = VideoOptions(start=seconds, end=seconds + 1e-3, fit="pad", video_stream=video_stream)
-        track = Track(VideoInput(video, options), cleanup, size=max(sides), motion_grid=None, threads=1)
-        for shown in track.frames():
-            checkpoint()
-            track.sampler.show(shown.frame)
-            if track.sampler.sample_until(shown.end_seconds):
-                pixels = _middle(next(track.sampler.take_ready()).pixels, sides)
-                return Image.fromarray(pixels).save(file, "JPEG", quality=_JPEG_QUALITY)
-        raise VideoError(f"It has no frame at {seconds:g} s.")
+        frames = _frames(_open(video, seconds, video_stream, 1, cleanup), seconds, math.inf, checkpoint)
+        first = next(frames)
+        pictures = _shown(chain([first], frames), _sides(first.frame, longest_side), "rgb24", cleanup)
+        Image.fromarray(next(pictures)[0].to_ndarray()).save(file, "JPEG", quality=_JPEG_QUALITY)
 
 
 def write_clip(
@@ -84,18 +84,54 @@ def write_clip(
 
     With `preview_side`, it is no larger than that, and is encoded for speed and not for quality.
     """
+    _write(video, (start, end), file, preview_side, video_stream, threads, checkpoint, is_segment=False)
+
+
+def write_segment(
+    video: Path,
+    start: float,
+    end: float,
+    file: BinaryIO,
+    *,
+    longest_side: int,
+    video_stream: int | None = None,
+    threads: int = 1,
+    checkpoint: Callable[[], object] = bool,
+) -> None:
+    """One HLS segment: MPEG-TS with H.264 and AAC, whose timestamps are the features' times.
+
+    It plays on from any segment that ends at `start`, with no gap, repeat or click.
+    """
+    _write(video, (start, end), file, longest_side, video_stream, threads, checkpoint, is_segment=True)
+
+
+def _write(
+    video: Path,
+    span: tuple[float, float],
+    file: BinaryIO,
+    side: int | None,
+    video_stream: int | None,
+    threads: int,
+    checkpoint: Callable[[], object],
+    *,
+    is_segment: bool,
+) -> None:
     with naming_errors(video.name), ExitStack() as cleanup:
-        track = _open(video, start, video_stream, threads, cleanup)
-        frames = _frames(track, start, end, checkpoint)
+        track = _open(video, span[0], video_stream, threads, cleanup)
+        frames, frame_seconds = _frames(track, *span, checkpoint), track.source.frame_seconds
         first = next(frames)
-        output = cleanup.enter_context(av.open(file, "w", format="mp4"))
-        stream = _picture_stream(output, _sides(first.frame, preview_side), track.source.frame_seconds)
-        stream.codec_context.options = dict(_FAST if preview_side else _FINE)
+        muxer, options = ("mpegts", _SEGMENT_OPTIONS) if is_segment else ("mp4", {})
+        output = cleanup.enter_context(av.open(file, "w", muxer, container_options=dict(options)))
+        sides = _sides(first.frame, side)
+        stream = _picture_stream(output, sides, frame_seconds)
+        stream.codec_context.options = dict(_FAST if side else _FINE)
         stream.codec_context.thread_count = threads
-        began = (track.timeline.origin_seconds or 0) + start
-        sound = add_sound(video, output, cleanup, began, end - start)
-        pictures = _picture_packets(stream, chain([first], frames), start, end)
-        for packet in heapq.merge(pictures, sound, key=lambda each: (each.dts or 0) * each.time_base):
+        again, origin = VideoInput(video, track.source.options), track.timeline.origin_seconds or 0
+        sound = add_sound(again, output, cleanup, origin, span, is_segment=is_segment)
+        pictures = _shown(chain([first], frames), sides, "yuv420p", cleanup)
+        timed = _of_segment(pictures, *span, frame_seconds) if is_segment else _of_clip(pictures, *span)
+        packets = _picture_packets(stream, timed)
+        for packet in heapq.merge(packets, sound, key=lambda each: (each.dts or 0) * each.time_base):
             output.mux(packet)
 
 
@@ -118,12 +154,19 @@ def find_cuts(
 
 
 def suits_browsers(video: Path, video_stream: int | None) -> bool:
-    """Whether a browser that can play the file shows our stream, on our clock.
+    """Whether a browser that can play the file shows our stream, on our clock, with its sound.
 
-    Where timestamps do not begin at zero, some browsers count from the first and some do not.
+    Where timestamps do not begin at zero, some browsers count from the first and some do not. And a browser
+    plays a file whose sound it cannot decode in silence, with no error.
     """
     with naming_errors(video.name), Input(video).container as container:
-        return not video_stream and abs(container.start_time or 0) <= _LATE_START_SECONDS * 1e6
+        if video_stream or abs(container.start_time or 0) > _LATE_START_SECONDS * 1e6:
+            return False
+        if (sound := sound_of(container)) is None:
+            return True
+        # One browser takes the first stream, and another the one that is marked as the default.
+        codecs = (each.codec_context for each in (sound, container.streams.audio[0]))
+        return all(each and each.codec.canonical_name in _BROWSER_SOUND for each in codecs)
 
 
 def _open(video: Path, start: float, video_stream: int | None, threads: int, cleanup: ExitStack) -> Track:
@@ -155,10 +198,31 @@ def _sides(frame: Decoded, longest: int | None) -> tuple[int, int]:
     return max(2, round(width * zoom) // 2 * 2), max(2, round(height * zoom) // 2 * 2)
 
 
-def _middle(square: Pixels, sides: tuple[int, int]) -> Pixels:
-    """The scaler makes squares, so a picture is padded and then cut out."""
-    left, top = ((len(square) - side) // 2 for side in sides)
-    return square[top : top + sides[1], left : left + sides[0]]
+def _shown(
+    frames: Iterable[Shown[Decoded]], sides: tuple[int, int], pixel_format: str, cleanup: ExitStack
+) -> Iterator[_Picture]:
+    timed = ((each.frame.frame, each.frame.shape, (each.start_seconds, each.end_seconds)) for each in frames)
+    return cleanup.enter_context(closing(for_people(timed, sides, pixel_format)))
+
+
+def _of_clip(pictures: Iterator[_Picture], start: float, end: float) -> Iterator[_Picture]:
+    for number, (frame, (since, until)) in enumerate(pictures):
+        yield frame, (since - start if number else 0, min(until, end) - start)
+
+
+def _of_segment(
+    pictures: Iterator[_Picture], start: float, end: float, frame_seconds: float
+) -> Iterator[_Picture]:
+    """The frames that begin in it. MPEG-TS has no durations, so a picture that is held is sent again."""
+    longest = min(max(_HELD_SECONDS[0], 1.5 * frame_seconds), _HELD_SECONDS[1])
+    for (frame, (since, until)), following in pairwise(chain(pictures, [_NO_PICTURE])):
+        is_brief = until - since <= longest
+        if is_brief and since + _ROUNDING_SECONDS < start and following is not _NO_PICTURE:
+            continue
+        if not is_brief or following is _NO_PICTURE:
+            since, until = max(since, start), min(until, end)
+        for span in pairwise(np.linspace(since, until, max(1, math.ceil((until - since) / longest)) + 1)):
+            yield frame, span
 
 
 def _picture_stream(output: OutputContainer, sides: tuple[int, int], frame_seconds: float) -> VideoStream:
@@ -173,19 +237,11 @@ def _picture_stream(output: OutputContainer, sides: tuple[int, int], frame_secon
     return stream
 
 
-def _picture_packets(
-    stream: VideoStream, frames: Iterator[Shown[Decoded]], start: float, end: float
-) -> Iterator[VideoPacket]:
-    scaler, reformatter, latest = Scaler(photo=True), VideoReformatter(), -1
-    for shown in frames:
-        layout = plan_layout(shown.frame.shape, size=max(stream.width, stream.height), fit="pad")
-        square = scaler.scale(shown.frame.frame, layout, "bicubic")
-        rgb = VideoFrame.from_ndarray(_middle(square, (stream.width, stream.height)), "rgb24")
-        frame = reformatter.reformat(
-            rgb, format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range="MPEG", threads=1
-        )
-        latest = 0 if latest < 0 else max(latest + 1, round((shown.start_seconds - start) / _TICK))
-        frame.pts, frame.time_base = latest, _TICK
-        frame.duration = max(1, round((min(shown.end_seconds, end) - start) / _TICK) - latest)
+def _picture_packets(stream: VideoStream, pictures: Iterator[_Picture]) -> Iterator[VideoPacket]:
+    latest = -1
+    for frame, (since, until) in pictures:
+        latest = max(latest + 1, round(since / _TICK))
+        frame.pts, frame.time_base, frame.pict_type = latest, _TICK, PictureType.NONE
+        frame.duration = max(1, round(until / _TICK) - latest)
         yield from stream.encode(frame)
     yield from stream.encode(None)

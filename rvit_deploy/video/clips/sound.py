@@ -2,66 +2,119 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from fractions import Fraction
 from itertools import chain
-from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 from av import AudioFrame, AudioStream, FFmpegError, Packet
 from av.container import InputContainer, OutputContainer
 from av.filter import Graph
+from av.stream import Disposition
 
-from rvit_deploy.errors import VideoError
+from rvit_deploy.utils import logger
 from rvit_deploy.video.picture.scaling import break_cycles
-from rvit_deploy.video.source.sources import Input
+from rvit_deploy.video.source.damage import Damage
+from rvit_deploy.video.source.packets import PacketReader
+from rvit_deploy.video.source.streams import VideoInput
 
-_RATE, _BITS_A_CHANNEL = 48_000, 96_000
+_RATE, _BITS_A_CHANNEL, _BLOCK = 48_000, 96_000, 1024
 _LEAD_SECONDS = 2  # a decoder needs earlier packets, and a seek may land late
+_INTERLEAVING_SECONDS = 10
+# AAC's blocks overlap, and its encoder chooses their shape by those around them.
+_OVERLAP_BLOCKS = 8
+# The sizes of nearly all codecs' frames share a large factor with this.
+_FRAME_GRID = 1920
+
+
+def sound_of(container: InputContainer) -> AudioStream | None:
+    """The stream that a player would choose, among those that can be decoded."""
+    best = container.streams.best("audio")
+    usable = [each for each in container.streams.audio if each.codec_context and each.codec_context.channels]
+    return max(usable, key=lambda it: (it is best, Disposition.default in it.disposition), default=None)
 
 
 def add_sound(
-    video: Path, output: OutputContainer, cleanup: ExitStack, began: float, seconds: float
+    source: VideoInput,
+    output: OutputContainer,
+    cleanup: ExitStack,
+    origin: float,
+    span: tuple[float, float],
+    *,
+    is_segment: bool,
 ) -> Iterator[Packet[Any]]:
     """Add an audio stream to `output` at once, if the file has one, and return its packets.
 
-    `began` is on the file's own clock. More than two channels become stereo.
+    `span` counts from `origin`, which is on the file's own clock. More than two channels become stereo.
+    A segment has the blocks that begin in its span, of those that encoding the whole file would give.
     """
-    container = cleanup.enter_context(Input(video).container)
-    if not container.streams.audio:
+    if (sound := sound_of(cleanup.enter_context(source.container))) is None:
+        if source.container.streams.audio and source.path and not (is_segment and span[0]):
+            logger.warning("%s: PyAV has no decoder for its sound, so clips have none.", source.path.name)
         return iter(())
-    source = cast(AudioStream, container.streams.best("audio") or container.streams.audio[0])
-    if source.codec_context is None:
-        raise VideoError("PyAV has no decoder for its sound. Convert the sound to AAC.")
-    layout = "mono" if source.codec_context.channels == 1 else "stereo"
-    stream = output.add_stream("aac", rate=_RATE, layout=layout)
+    layout = "mono" if sound.codec_context.channels == 1 else "stereo"
+    stream = output.add_stream("aac", _RATE, {"aac_coder": "fast"} if is_segment else {}, layout=layout)
     stream.bit_rate = _BITS_A_CHANNEL * stream.layout.nb_channels
-    frames = _frames(container, source, began - _LEAD_SECONDS, began + seconds + _LEAD_SECONDS)
-    flushed = chain(_cut(frames, layout, began, seconds, cleanup), [None])
-    return (packet for frame in flushed for packet in stream.encode(frame))
+    zero, seconds = span[0], span[1] - span[0]
+    first, last = 0, round(seconds * _RATE)
+    if is_segment:
+        begin, end = (math.ceil(round(each * _RATE) / _BLOCK) * _BLOCK for each in span)
+        # At a whole second, samples of every rate coincide. So all segments are resampled alike.
+        zero = (begin - 2 * _OVERLAP_BLOCKS * _BLOCK) // _RATE
+        first, last = (each - zero * _RATE for each in (begin, end))
+        first, last = first - _OVERLAP_BLOCKS * _BLOCK, last + _OVERLAP_BLOCKS * _BLOCK
+    frames = _cut(_frames(source, sound, origin, zero, last / _RATE), layout, first, last, cleanup)
+    if not is_segment:
+        return (packet for frame in chain(frames, [None]) for packet in stream.encode(frame))
+    whole = _padded(frames, layout, zero * _RATE + first, last - first)
+    packets = (packet for frame in chain(whole, [None]) for packet in stream.encode(frame))
+    return (packet for packet in packets if begin <= (packet.pts or 0) < end)
 
 
-def _frames(container: InputContainer, source: AudioStream, start: float, end: float) -> Iterator[AudioFrame]:
-    if start > (container.start_time or 0) / 1e6:
+def _frames(
+    source: VideoInput, sound: AudioStream, origin: float, zero: float, seconds: float
+) -> Iterator[AudioFrame]:
+    """Those around `seconds` from `zero`, stamped in samples from there."""
+    reader = PacketReader(source, Damage(), also=sound)
+    if zero > _LEAD_SECONDS:
         with suppress(FFmpegError):  # then it is read from the beginning
-            container.seek(round(start * 1e6))
-    for packet in container.demux(source):
+            reader.seek(origin + zero - _LEAD_SECONDS)
+    tick, time = float(sound.time_base or 0), None
+    began = (sound.start_time or 0) * tick
+    for packet in reader.of_all_streams():
+        at = -math.inf if packet.dts is None else float(packet.dts * packet.time_base) - origin - zero
+        if packet.stream_index == source.stream.index and 0 < at - seconds - _INTERLEAVING_SECONDS < 60:
+            return
+        if packet.stream_index != sound.index or not packet.size or at > seconds + _INTERLEAVING_SECONDS:
+            continue
         with suppress(FFmpegError):  # a damaged packet is a gap, as in a player
-            for frame in packet.decode():
-                if frame.time is not None and frame.time > end:
+            for frame in sound.codec_context.decode(packet):
+                rate = frame.sample_rate
+                time = (time or began) if frame.pts is None else frame.pts * tick
+                # Matroska rounds times to milliseconds, which would put segments out of phase.
+                grid = math.gcd(frame.samples, _FRAME_GRID) / rate
+                exact = began + round((time - began) / grid) * grid
+                time = exact if abs(exact - time) <= tick else time
+                frame.pts = round((time - origin) * rate + 0.01) - round(zero * rate)
+                frame.time_base, time = Fraction(1, rate), time + frame.samples / rate
+                if frame.pts > (seconds + 0.1) * rate:
                     return
-                if frame.time is None or frame.time > start:
+                if frame.pts + frame.samples > 0:
                     yield frame
 
 
 def _cut(
-    frames: Iterator[AudioFrame], layout: str, began: float, seconds: float, cleanup: ExitStack
+    frames: Iterator[AudioFrame], layout: str, first: int, last: int, cleanup: ExitStack
 ) -> Iterator[AudioFrame]:
-    """Silence fills a late start and any gap."""
+    """The samples from `first` until `last`, stamped from 0. Silence fills a late start and any gap."""
     graph, shape, done = None, None, 0
     for frame in chain(frames, [None]):  # None flushes the filters
         if frame and shape != (shape := (frame.format.name, frame.layout.name, frame.sample_rate)):
-            graph = _filters(frame, layout, began, seconds, done)  # broadcasts change their layout
+            zero = first + done if done else 0  # broadcasts change their layout
+            graph = _filters(frame, layout, zero, first + done - zero, max(last - zero, 0))
             cleanup.callback(break_cycles, graph)
         if graph is None:
             return
@@ -69,11 +122,11 @@ def _cut(
             graph.push(frame)
         with suppress(BlockingIOError, EOFError):
             while ready := cast(AudioFrame, graph.pull()):
-                done += ready.samples
+                ready.pts, done = done, done + ready.samples
                 yield ready
 
 
-def _filters(frame: AudioFrame, layout: str, began: float, seconds: float, done: int) -> Graph:
+def _filters(frame: AudioFrame, layout: str, zero: int, first: int, last: int) -> Graph:
     graph = Graph()
     graph.link_nodes(
         graph.add_abuffer(
@@ -82,12 +135,24 @@ def _filters(frame: AudioFrame, layout: str, began: float, seconds: float, done:
             layout=frame.layout.name,
             time_base=frame.time_base,
         ),
-        graph.add("atrim", f"start={began + done / _RATE:.6f}"),
-        graph.add("asetpts", f"PTS-({began + done / _RATE:.6f})/TB"),
-        graph.add("aresample", f"{_RATE}:async=1:first_pts=0"),
+        graph.add("atrim", f"start={zero / _RATE:.6f}"),
+        graph.add("asetpts", f"PTS-{zero / _RATE:.6f}/TB"),
+        graph.add("aresample", f"{_RATE}:async=1:min_comp=0.00001:min_hard_comp=0.02:first_pts=0"),
         graph.add("aformat", f"sample_fmts=fltp:sample_rates={_RATE}:channel_layouts={layout}"),
-        graph.add("atrim", f"end_sample={max(round(seconds * _RATE) - done, 0)}"),
-        graph.add("asetpts", f"N+{done}"),
+        graph.add("atrim", f"start_sample={first}:end_sample={last}"),
         graph.add("abuffersink"),
     ).configure()
     return graph
+
+
+def _padded(frames: Iterator[AudioFrame], layout: str, first: int, count: int) -> Iterator[AudioFrame]:
+    """`count` samples, stamped from `first`. A player stalls where a stream has none."""
+    done = 0
+    for frame in frames:
+        frame.pts, done = first + done, done + frame.samples
+        yield frame
+    for at in range(done, count, _RATE):
+        silence = np.zeros((1 + (layout == "stereo"), min(_RATE, count - at)), np.float32)
+        frame = AudioFrame.from_ndarray(silence, "fltp", layout)
+        frame.sample_rate, frame.time_base, frame.pts = _RATE, Fraction(1, _RATE), first + at
+        yield frame

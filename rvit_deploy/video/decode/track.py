@@ -24,8 +24,10 @@ from rvit_deploy.video.source.streams import VideoInput
 
 Frame: TypeAlias = Decoded | Prepared
 
-# Formats whose index finds a time exactly. The others are decoded from their beginning.
-_INDEXED_FORMATS = {"mov", "matroska"}
+# In these a frame has the same time after a seek. The others are decoded from their beginning.
+_SEEKING_FORMATS = {"mov", "matroska", "mpegts", "mpeg", "flv", "avi", "asf", "mxf", "nut", "dv", "ivf"}
+# With intra refresh, or a key frame that is none, the first picture comes some time after a seek.
+_RETRY_SECONDS = 20
 # Just after a seek, a decoder logs errors about the pictures that it was never given.
 _SETTLING_SECONDS = 0.9
 # Sound often outlasts the picture by a little, which means nothing.
@@ -72,7 +74,7 @@ class Track:
         """The frames from a little before the options' start to the end."""
         source = self.source
         target = source.options.start - max(1.0, (MOTION_REACH + 1) * source.frame_seconds)
-        seeks = target > 0 and source.can_seek and source.format in _INDEXED_FORMATS and not self.extractor
+        seeks = target > 0 and source.can_seek and source.format in _SEEKING_FORMATS and not self.extractor
         frames: Iterator[Stamped[Frame]] = self._decode_all(self._packets) if seeks else self._decode()
         first = self._first_of(frames)
         if seeks and first.stamp_seconds is not None:
@@ -167,10 +169,10 @@ class Track:
 
     def _frames_from(self, origin: float, target: float) -> Iterator[Stamped[Frame]]:
         """Seek to `target`, or to the beginning if the index leads past it."""
-        source, before = self.source, replace(self.damage)
-        for seconds in (target, 0.0):
+        before = replace(self.damage)
+        for seconds in dict.fromkeys((target, max(target - _RETRY_SECONDS, 0), 0)):
             try:
-                source.container.seek(round((origin + seconds) / source.tick_seconds), stream=source.stream)
+                self._packets.seek(origin + seconds)
             except (FFmpegError, OverflowError):
                 continue
             frames = self._decode(heed_log_from=origin + target + _SETTLING_SECONDS)

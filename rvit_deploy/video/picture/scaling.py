@@ -10,6 +10,7 @@ from typing import BinaryIO
 import numpy as np
 from av import VideoFrame
 from av.filter import Graph
+from av.filter.context import FilterContext
 from av.video.reformatter import VideoReformatter
 
 from rvit_deploy.bundle import ResizeFilter
@@ -50,7 +51,7 @@ class Scaler:
     def scale(self, frame: VideoFrame, layout: Layout, resize: ResizeFilter) -> Pixels:
         tags = transfer, primaries, _ = frame.color_trc, frame.color_primaries, frame.colorspace
         is_hdr = transfer in HDR_TRANSFERS
-        _drop_tags_that_swscale_refuses(frame)
+        drop_tags_that_swscale_refuses(frame)
         wanted = (layout, resize, frame.width, frame.height, frame.format.name, frame.color_range, tags)
         if self._graph is None or wanted != self._built_for:
             self._graph, self._built_for = _build_graph(frame, layout, resize, self._photo, is_hdr), wanted
@@ -89,7 +90,7 @@ def colour_warning(frame: VideoFrame) -> str | None:
     return None
 
 
-def _drop_tags_that_swscale_refuses(frame: VideoFrame) -> None:
+def drop_tags_that_swscale_refuses(frame: VideoFrame) -> None:
     frame.color_trc = frame.color_primaries = _UNSPECIFIED
     if frame.format.is_rgb:
         frame.colorspace = _RGB
@@ -97,15 +98,19 @@ def _drop_tags_that_swscale_refuses(frame: VideoFrame) -> None:
         frame.colorspace = _BT2020 if frame.colorspace > _BT2020 else _UNSPECIFIED
 
 
+def add_source(graph: Graph, frame: VideoFrame) -> FilterContext:
+    return graph.add(
+        "buffer",
+        f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/1"
+        f":colorspace={frame.colorspace}:range={frame.color_range}",
+    )
+
+
 def _build_graph(frame: VideoFrame, layout: Layout, resize: ResizeFilter, photo: bool, is_hdr: bool) -> Graph:
     x, y = layout.x, layout.y
     graph = Graph()
     graph.threads = 1
-    source = (
-        f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/1"
-        f":colorspace={frame.colorspace}:range={frame.color_range}"
-    )
-    nodes = [graph.add("buffer", source)]
+    nodes = [add_source(graph, frame)]
     if (x.length, y.length) != (frame.width, frame.height):
         left, top = layout.shape.corner
         crop = f"w={x.length}:h={y.length}:x={left + x.start}:y={top + y.start}:exact=1"

@@ -2,17 +2,23 @@
 
 import errno
 import math
+from bisect import bisect
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, cast
+from functools import lru_cache
+from itertools import chain, islice
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from av import FFmpegError, Packet, VideoStream
 from av.error import ExitError, InvalidDataError
-from av.stream import Discard
+from av.stream import Discard, Stream
 
 from rvit_deploy.errors import VideoError
 from rvit_deploy.video.options import MAX_LONG_GAPS_SECONDS, MAX_READ_ERRORS_IN_A_ROW
+from rvit_deploy.video.source import ffmpeg_log
+from rvit_deploy.video.source.clock import Clock
 from rvit_deploy.video.source.damage import Damage
+from rvit_deploy.video.source.provenance import describe_source_file
 from rvit_deploy.video.source.sources import cause_of
 from rvit_deploy.video.source.streams import BROADCAST_FORMATS, VideoInput, stated_end
 
@@ -24,6 +30,10 @@ else:
 # These demuxers skip to the next good block without an error. Their packets lie end to end, a header apart.
 _SILENT_SKIPPERS = {"matroska", "flv"}
 _HEADER_BYTES = 128
+# In these the clock may restart or jump, so only the packets before a time tell where it is. Each has the
+# byte at which its packets begin.
+_RESTARTING = {"mpegts": 0, "mpeg": 0, "flv": 13, "hls": 0}
+_LEAST_MARK_SECONDS = 1
 # A demuxer and its parser hold back a stream's last packets until the end of the file.
 _HELD_PACKETS = 3
 _TIMING_SLACK_SECONDS = 0.25
@@ -42,8 +52,22 @@ _SECOND_INDEX = "Found duplicated MOOV Atom"
 _REMEDY = "If it is several files joined end to end, encode each one."
 
 
+class _Mark(NamedTuple):
+    """A key frame. `seconds` is on the restamped clock, and `shift` is the clock's there."""
+
+    seconds: float
+    byte: int
+    shift: int
+
+
+@lru_cache(maxsize=64)
+def _known_marks(*_file_and_stream: object) -> list[_Mark]:
+    return []
+
+
 class PacketReader:
-    def __init__(self, source: VideoInput, damage: Damage) -> None:
+    def __init__(self, source: VideoInput, damage: Damage, also: Stream | None = None) -> None:
+        """Streams other than the video's and `also` may be skipped."""
         self._input, self._stream, self._damage = source, source.stream, damage
         streams = source.container.streams
         self._ticks = [float(each.time_base or 0) for each in streams]
@@ -56,11 +80,13 @@ class PacketReader:
         self.stopping = False  # set it to end the iteration that is under way, without reading on
         self._yet_to_begin = {each.index for each in streams.video} - {self._stream.index}
         self._packets_since_another_began = math.inf
+        self._sought: Iterator[VideoPacket] | None = None
+        self._clock = Clock(source, damage) if source.format in _RESTARTING and source.tick_seconds else None
         self._stated_end = source.stated_stream_end()
         self._trusts_header = self._stated_end is not None
         if self._trusts_header:
             for other in streams:
-                if other.index != self._stream.index:
+                if other not in (self._stream, also):
                     other.discard = Discard.all
             self.sound_end = max(map(stated_end, streams.audio), default=0)
         else:
@@ -69,18 +95,76 @@ class PacketReader:
 
     def __iter__(self) -> Iterator[VideoPacket]:
         """The stream's packets, from the container's current position to its end."""
-        self._last = None
-        index, errors = self._stream.index, 0
+        self._last, index = None, self._stream.index
+        for packet in self.of_all_streams():
+            self._follow(packet)
+            # An empty packet repeats the last picture, but a decoder would take it for the end.
+            if packet.stream_index == index and packet.size:
+                yield packet
+                if self.stopping:
+                    return
+
+    def of_all_streams(self) -> Iterator[VideoPacket]:
+        sought, self._sought = self._sought, None
+        return sought or (self._clock.restamp(self._read()) if self._clock else self._read())
+
+    def seek(self, seconds: float) -> None:
+        """Go to a key frame at or before this time of the packets' clock. It may raise FFmpeg's error."""
+        source = self._input
+        if not self._clock:
+            source.container.seek(round(seconds / source.tick_seconds), stream=self._stream)
+            return
+        file = source.path and describe_source_file(source.path)
+        known = _known_marks(*file.values(), self._stream.index) if file else []
+        marks = known[:] or [_Mark(-math.inf, _RESTARTING[source.format], 0)]
+        with ffmpeg_log.listening():  # a parser complains of the pictures that it joins halfway
+            if marks[-1].seconds <= seconds:
+                self._add_marks(marks, seconds)
+                known[:] = max(marks, known, key=len)
+            self._clock, self._sought = self._resume(marks[: bisect(marks, (seconds,))], self._damage)
+
+    def _add_marks(self, marks: list[_Mark], seconds: float) -> None:
+        """Read on, without decoding, to the first key frame after `seconds`."""
+        others = {each: each.discard for each in self._input.container.streams if each is not self._stream}
+        for each in others:
+            each.discard = Discard.all
+        index, tick, damage = self._stream.index, self._input.tick_seconds, self._damage
+        self._damage = Damage()
+        try:
+            clock, packets = self._resume(marks, self._damage)
+            for packet in packets:
+                if not (packet.is_keyframe and packet.stream_index == index):
+                    continue
+                if packet.has_sidedata("new_extradata") and len(marks) > 1:  # later frames need this header
+                    return
+                if packet.pos and packet.dts is not None and clock.is_steady:
+                    at = (packet.dts if packet.pts is None else packet.pts) * tick
+                    if at >= marks[-1].seconds + _LEAST_MARK_SECONDS:
+                        marks.append(_Mark(at, packet.pos, clock.shift))
+                    if at > seconds:
+                        return
+        finally:
+            self._damage = damage
+            for each, discard in others.items():
+                each.discard = discard
+
+    def _resume(self, marks: list[_Mark], damage: Damage) -> tuple[Clock, Iterator[VideoPacket]]:
+        """The packets from the last mark. Parsing begins at the one before, to have found its step by then."""
+        self._input.container.seek(marks[-2:][0].byte, unsupported_byte_offset=True)
+        clock, packets = Clock(self._input, damage, marks[-1].shift), self._read()
+        if len(marks) > 1:
+            ours = (each for each in packets if each.stream_index == self._stream.index)
+            packets = chain(islice((each for each in ours if (each.pos or 0) >= marks[-1].byte), 1), packets)
+        restamped = clock.restamp(packets)
+        return clock, chain(list(islice(restamped, 1)), restamped)
+
+    def _read(self) -> Iterator[VideoPacket]:
+        errors = 0
         while errors < MAX_READ_ERRORS_IN_A_ROW:
             try:
                 for packet in demux(self._input):
                     errors = 0
-                    self._follow(packet)
-                    # An empty packet repeats the last picture, but a decoder would take it for the end.
-                    if packet.stream_index == index and packet.size:
-                        yield packet
-                        if self.stopping:
-                            return
+                    yield packet
                 break
             except FFmpegError as error:
                 if self._input.is_remote and not isinstance(error, InvalidDataError):
@@ -104,6 +188,8 @@ class PacketReader:
         if self._damage.bad_packets and 0 < undecoded <= MAX_LONG_GAPS_SECONDS:  # more is a garbled timestamp
             self._damage.gap_seconds += undecoded
         margin = max(0.1, 2.5 * self._input.frame_seconds)
+        if self._clock and self._clock.shift:  # the duration is the difference of two unrelated clocks
+            self._stated_end = None
         short = -math.inf if self._stated_end is None else self._stated_end - max(self._reached, decoded_end)
         if short > margin:
             if self._hung_up:

@@ -121,10 +121,13 @@ class VideoInput(Input):
         check_picture_size(stream.codec_context.width, stream.codec_context.height)
         return stream
 
+    def moving_streams(self) -> list[VideoStream]:
+        """The video streams that the header does not show to be stills."""
+        return [each for each in self.videos if not _is_still(each)]
+
     def _first_film(self) -> VideoStream:
         """The first that is no still. Among stills alone, as in a HEIC, the one that is marked as primary."""
-        films = [each for each in self.videos if not _is_still(each)]
-        if len(films) > 1:
+        if len(films := self.moving_streams()) > 1:
             with ffmpeg_log.listening(), self.looking_ahead() as again:
                 films = _with_several_packets(films, again) if again else films
         primary = [each for each in self.videos if each.disposition & Disposition.default]
