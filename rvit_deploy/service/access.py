@@ -19,7 +19,11 @@ from rvit_deploy.utils import logger
 
 KEY_VARIABLE = "RVIT_API_KEY"
 LIBRARY = "/v1/library"
+VIDEOS = f"{LIBRARY}/videos/"
+VIDEO = f"{VIDEOS}{{video_id:path}}"
 _COOKIE_SECONDS = 12 * 3600
+# A hidden tab's timers run once a minute.
+_TAB_COOKIE, _TAB_SECONDS = "rvit_tab_", 150
 
 
 def read_key() -> bytes | None:
@@ -47,17 +51,23 @@ def check_key(scope: Scope, key: bytes) -> None:
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer" and hmac.compare_digest(token.encode("latin-1").strip(), key):
         return
-    if scope["method"] in ("GET", "HEAD") and scope["path"].startswith(f"{LIBRARY}/videos/"):
-        with suppress(BadSignature):
-            TimestampSigner(key).unsign(request.cookies.get(_cookie_name(key), ""), _COOKIE_SECONDS)
-            return
+    if scope["method"] in ("GET", "HEAD") and scope["path"].startswith(VIDEOS):
+        for name, value in request.cookies.items():
+            holder, seconds = ("media", _COOKIE_SECONDS) if name == _cookie_name(key) else (name, _TAB_SECONDS)
+            with suppress(BadSignature):
+                if TimestampSigner(key).unsign(value, seconds).decode() == holder:
+                    return
     raise Refusal(401, "The key is missing or wrong. Send the header `Authorization: Bearer KEY`.")
 
 
-def set_media_cookie(response: Response, key: bytes, *, secure: bool) -> None:
-    """An <img> or a <video> can send no header. With no path, the cookie is for the library's routes."""
-    value = TimestampSigner(key).sign("media").decode()
-    response.set_cookie(_cookie_name(key), value, path=None, secure=secure, httponly=True, samesite="strict")
+def set_media_cookie(response: Response, key: bytes, *, secure: bool, tab: str | None = None) -> None:
+    """An <img> or a <video> can send no header. With no path, the cookie is for the library's routes.
+
+    A tab's cookie is brief, and its script may delete it when the tab is closed or locked.
+    """
+    name, seconds = (_TAB_COOKIE + tab, _TAB_SECONDS) if tab else (_cookie_name(key), None)
+    value = TimestampSigner(key).sign(name if tab else "media").decode()
+    response.set_cookie(name, value, seconds, path=None, secure=secure, httponly=not tab, samesite="strict")
 
 
 def check_local(scope: Scope, origins: Collection[str]) -> None:

@@ -1,6 +1,7 @@
 """The FastAPI application: its routers, probes, pages and middleware."""
 
 from importlib.metadata import version
+from importlib.resources import files
 from pathlib import Path
 
 from fastapi import Depends, FastAPI, Response
@@ -21,7 +22,7 @@ _PAGE_FOLDER = Path(__file__).parent / "page"
 _PAGE_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _PAGE_HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'self'; img-src 'self' blob:; media-src 'self' blob:; object-src 'none'; "
+        "default-src 'self'; img-src 'self' blob: data:; media-src 'self' blob:; object-src 'none'; "
         "base-uri 'none'; frame-ancestors 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
@@ -63,6 +64,8 @@ def create_app(service: Service) -> FastAPI:
     # Each file has its own route, so no request's path ever reaches the disk.
     assets = _PAGE_TYPES.keys() - {".html"}
     pages = {f"/page/{path.name}": path for path in _PAGE_FOLDER.iterdir() if path.suffix in assets}
+    swagger = Path(str(files("fastapi_offline")), "static")
+    pages |= {f"/page/{name}": swagger / name for name in ("swagger-ui-bundle.js", "swagger-ui.css")}
     pages["/docs"] = _PAGE_FOLDER / "docs.html"
     if service.library:
         app.include_router(library_routes(service, service.library), dependencies=keyed)
@@ -78,7 +81,7 @@ def create_app(service: Service) -> FastAPI:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=service.origins,
-            allow_methods=["GET", "HEAD", "POST"],
+            allow_methods=["GET", "HEAD", "POST", "PUT", "DELETE"],
             allow_headers=["*"],
             expose_headers=["Accept-Ranges", "Content-Range", "Retry-After"],
         )

@@ -78,6 +78,8 @@ def answer_errors(app: FastAPI, *, recheck: Callable[[], None]) -> None:
     async def refused(request: Request, error: HTTPException) -> Response:
         if isinstance(error, Refusal):
             return error.reply()
+        if error.status_code == 304:
+            return Response(None, 304, error.headers)
         if isinstance(error.__cause__, OSError):  # FastAPI takes a full disk for a malformed body
             logger.error("Cannot spool an upload: %s. Free some space, or set TMPDIR.", error.__cause__)
             return Refusal(503, "The server has no room for the upload. Try again later.").reply()

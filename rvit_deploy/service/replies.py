@@ -4,6 +4,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
+from typing import BinaryIO
 
 import numpy as np
 from fastapi import Request
@@ -33,8 +34,14 @@ def as_json(features: Features) -> Iterator[bytes]:
 
 
 def as_npz(features: Features) -> Iterator[bytes]:
-    with io.BytesIO() as file:
-        np.savez(file, allow_pickle=False, **vars(features) | {"metadata": json.dumps(features.metadata)})
+    file = io.BytesIO()
+    np.savez(file, allow_pickle=False, **vars(features) | {"metadata": json.dumps(features.metadata)})
+    yield from in_pieces(file)
+
+
+def in_pieces(file: BinaryIO) -> Iterator[bytes]:
+    """From its beginning. The file is then closed."""
+    with file:
         file.seek(0)
         while piece := file.read(_PIECE_BYTES):
             yield piece

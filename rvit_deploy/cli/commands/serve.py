@@ -25,7 +25,8 @@ def command(host: str, port: int, library: Path | None, origins: tuple[str, ...]
 
     If RVIT_API_KEY is set, clients must send it as a bearer token.
     """
-    require_extra("serve", "fastapi", "uvicorn", "python_multipart", "prometheus_client", "itsdangerous")
+    modules = "fastapi", "fastapi_offline", "itsdangerous", "prometheus_client", "python_multipart", "uvicorn"
+    require_extra("serve", *modules)
     from rvit_deploy.service.access import check_origins, read_key
     from rvit_deploy.service.server import resolve, serve
     from rvit_deploy.service.state import Service

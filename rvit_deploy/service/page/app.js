@@ -1,224 +1,214 @@
-// The page's state is its URL: ?q=TEXT, or ?like=ID&t=SECONDS, and &v=ID&at=SECONDS for the chosen hit.
+// The page's state is its address: ?q=TEXT, ?like=ID&t=SECONDS or ?picture=NAME, then the filters,
+// and &v=ID&at=SECONDS&end=SECONDS for the player, which opens whatever the list holds.
 
-import { hasKey, json, renewSession, setKey } from "./api.js";
-import { card, isWeak, moveByArrows, placeholders } from "./cards.js";
+import { forgetKey, hasKey, server, setKey } from "./api.js";
+import { moveByArrows } from "./cards.js";
+import { chosenFilters, showFilters } from "./filters.js";
+import { forgetPictures, keepPicture } from "./pictures.js";
 import { Player } from "./player.js";
-import { $, counted, element } from "./text.js";
+import { Results } from "./results.js";
+import { $, on } from "./text.js";
 
-const [FIRST_HITS, MOST_HITS, VIDEOS_A_PAGE] = [12, 192, 24];
+const DOUBLE_CLICK_MS = 500;
 
 const player = new Player();
-let loading = new AbortController();
-let picture = null; // a query that no URL can hold
-let shown = { items: [], curves: {} };
+const results = new Results(choose, () => {
+  keyIsNew = false;
+  markChosen();
+});
+const otherTabs = new BroadcastChannel("rvit-lock");
+let listed = null; // the part of the address that the list shows
+let keyIsNew = false; // typed, and not yet accepted
 
-function go(parameters, file = null) {
-  picture = file;
-  const query = String(new URLSearchParams(parameters));
-  const url = location.pathname + (query && `?${query}`);
-  history[url === location.pathname + location.search ? "replaceState" : "pushState"](null, "", url);
+const address = () => new URLSearchParams(location.search);
+const urlOf = (parameters) => `${location.origin}${location.pathname}${String(parameters) && `?${parameters}`}`;
+
+function without(...names) {
+  const url = address();
+  for (const name of names) url.delete(name);
+  return url;
+}
+
+function withMoment({ id, start, end }) {
+  const url = without("v", "at", "end");
+  url.set("v", id);
+  if (start !== undefined) url.set("at", +start.toFixed(3));
+  if (end !== undefined) url.set("end", +end.toFixed(3));
+  return url;
+}
+
+function go(query) {
+  const url = urlOf(new URLSearchParams({ ...query, ...chosenFilters() }));
+  history[url === location.href ? "replaceState" : "pushState"](null, "", url);
+  listed = null;
   route();
 }
 
-function route() {
-  const url = new URLSearchParams(location.search);
-  const text = url.get("q")?.trim() ?? "";
-  $("query").value = text;
-  document.title = `${text && `${text} – `}Video library`;
-  closePlayer();
-  if (text) search({ query: text }, `“${text}”`);
-  else if (url.has("like")) search({ like: { video_id: url.get("like"), time_seconds: +url.get("t") } }, "that frame");
-  else if (url.has("picture") && picture) search({ file: picture }, `the picture ${picture.name}`);
-  else listVideos();
-}
-
-/** Runs one request in place of any before it. With `keep`, the cards stay meanwhile. */
-async function load(title, keep, work) {
-  loading.abort();
-  const { signal } = (loading = new AbortController());
-  say(title);
-  offer(null);
-  $("results").setAttribute("aria-busy", true);
-  if (!keep) {
-    $("hits").replaceChildren(...placeholders(6));
-    $("warnings").replaceChildren();
+function route(play = false) {
+  if (!$("unlock").hidden) return;
+  const [url, list] = [address(), without("v", "at", "end")];
+  if (listed !== (listed = String(list))) {
+    const text = url.get("q")?.trim() ?? "";
+    $("query").value = text;
+    document.title = `${text && `${text} – `}Video library`;
+    showFilters(url);
+    results.show(url);
+    scrollTo(0, 0);
   }
-  try {
-    await renewSession(signal);
-    await work(signal);
-  } catch (error) {
-    if (signal.aborted) return;
-    if (!keep) $("hits").replaceChildren();
-    if (error.status === 401) askForKey();
-    say("That did not work", error.message, true);
-    offer("Try again", () => load(title, keep, work));
-  }
-  $("results").setAttribute("aria-busy", false);
-}
-
-function listVideos(before = []) {
-  load("Loading the library…", before.length > 0, async (signal) => {
-    const page = await json(`v1/library/videos?offset=${before.length}&limit=${VIDEOS_A_PAGE}`, { signal });
-    const videos = [...before, ...page.videos];
-    if (page.total) say(counted(page.total, "video"), "Describe what can be seen, as in “a dog runs on a beach”.");
-    else say("This library is empty", "Add videos with rvit-deploy index.");
-    show(videos, {}, before.length);
-    if (videos.length < page.total) offer("Show more", () => listVideos(videos));
-  });
-}
-
-function search(query, label, top = FIRST_HITS) {
-  const again = top > FIRST_HITS;
-  load(`Searching for ${label}…`, again, async (signal) => {
-    let [url, body] = ["v1/library/search", { ...query, top, curves: true }];
-    if (query.file) {
-      const form = new FormData();
-      for (const field of Object.entries(body)) form.append(...field);
-      [url, body] = [`${url}/image`, form];
-    }
-    const { moments, warnings, curves } = await json(url, { body, signal });
-    const strong = moments.filter((hit) => !isWeak(hit));
-    const weak = moments.length - strong.length;
-    $("warnings").replaceChildren(...warnings.map((warning) => element("li", warning)));
-    if (!strong.length) {
-      say(`Nothing found for ${label}`, "No moment is a confident match. Try other words for what can be seen.");
-    } else if (strong[0].confidence === null) {
-      say(`The closest moments to ${label}`, "This model gives no confidence, so even the best may not match.");
-    } else {
-      say(`${strong.length === top ? "The best " : ""}${counted(strong.length, "moment")} for ${label}`);
-    }
-    const showWeak = (first) => {
-      show(moments, curves, first);
-      offer(null);
-    };
-    if (!again && chosenIn(moments) && !chosenIn(strong)) return showWeak(0);
-    show(strong, curves, again ? shown.items.length : 0);
-    if (weak) offer(`Show ${counted(weak, "weak match")}`, () => showWeak(strong.length));
-    else if (moments.length === top && top < MOST_HITS) offer("Show more", () => search(query, label, 2 * top));
-  });
-}
-
-/** The cards from `first` on are new to the user, who asked for them. */
-function show(items, curves, first) {
-  const asked = first > 0 || document.activeElement === $("more");
-  shown = { items, curves };
-  $("hits").replaceChildren(...items.map((item) => card(item, choose)));
-  if (asked) $("hits").children[first]?.firstChild.focus();
-  const chosen = chosenIn(items);
-  if (chosen && $("player").hidden) openPlayer(chosen, false);
-  else highlight(chosen);
-}
-
-function chosenIn(items) {
-  const url = new URLSearchParams(location.search);
-  return items.find((item) => item.video_id === url.get("v") && item.start_seconds.toFixed(2) === url.get("at"));
-}
-
-function choose(item) {
-  const url = new URL(location);
-  for (const name of ["v", "at"]) url.searchParams.delete(name);
-  if (item) {
-    url.searchParams.set("v", item.video_id);
-    url.searchParams.set("at", item.start_seconds.toFixed(2));
-  }
-  history.replaceState(null, "", url);
-  if (item) {
-    openPlayer(item, true);
+  const seconds = (name) => (Number.isFinite(parseFloat(url.get(name))) ? parseFloat(url.get(name)) : undefined);
+  const current = $("hits").querySelector("[aria-current=true]");
+  $("main").classList.toggle("playing", url.has("v"));
+  if (url.has("v")) {
+    player.open({ id: url.get("v"), start: seconds("at"), end: seconds("end") }, play);
     $("player").scrollIntoView({ block: "nearest" });
-    $("timeline").focus({ preventScroll: true });
   } else {
-    const current = $("hits").querySelector("[aria-current=true]");
-    closePlayer();
+    player.close();
     current?.focus();
   }
+  markChosen();
 }
 
-function openPlayer(item, play) {
-  const moments = shown.items.filter((each) => "score" in each && each.video_id === item.video_id);
-  player.open(item, { curve: shown.curves[item.video_id], moments, play });
-  $("main").classList.add("playing");
-  highlight(item);
+/** The player is one step in the history, so Back closes it. */
+function choose(item) {
+  const moment = "score" in item ? { start: item.start_seconds, end: item.end_seconds } : {};
+  const url = urlOf(withMoment({ id: item.video_id, ...moment }));
+  if (address().has("v")) history.replaceState(history.state, "", url);
+  else history.pushState({ overList: true }, "", url);
+  holdStill();
+  route(true);
+  $("timeline").focus({ preventScroll: true });
 }
 
 function closePlayer() {
+  if ($("player").hidden) return;
   player.close();
-  $("main").classList.remove("playing");
-  highlight(null);
+  holdStill();
+  if (history.state?.overList) return history.back();
+  history.replaceState(null, "", urlOf(without("v", "at", "end")));
+  route();
 }
 
-function highlight(item) {
-  $("hits").querySelectorAll(".hit").forEach((each, place) => {
-    each.setAttribute("aria-current", shown.items[place] === item);
-  });
+/** The cards move, so the second half of a double click would land on something else. */
+function holdStill() {
+  $("main").classList.add("moving");
+  setTimeout(() => $("main").classList.remove("moving"), DOUBLE_CLICK_MS);
 }
 
-function say(title, advice = "", failed = false) {
-  $("status").textContent = title;
-  $("advice").textContent = advice;
-  $("advice").className = failed ? "error" : "";
+function markChosen() {
+  const url = address();
+  const own = results.items.filter((item) => item.video_id === url.get("v"));
+  const chosen = own.find((item) => !("score" in item) || Math.abs(item.start_seconds - url.get("at")) < 0.01);
+  $("hits").querySelectorAll(".hit").forEach((each, place) => each.setAttribute("aria-current", results.items[place] === chosen));
+  player.mark(results.curves[url.get("v")], own.filter((item) => "score" in item));
 }
 
-function offer(label, action) {
-  Object.assign($("more"), { hidden: !label, textContent: label, onclick: action });
+function lock(why = "") {
+  forgetKey();
+  results.clear();
+  player.close();
+  showLock(true);
+  $("wrong-key").textContent = why;
+  $("key").focus();
 }
 
-function askForKey(asking = true) {
-  $("unlock").hidden = !asking;
-  $("main").hidden = $("search").hidden = asking;
-  $("wrong-key").textContent = asking && hasKey() ? "That key is wrong." : "";
-  $(asking ? "key" : "query").focus();
+function showLock(locked) {
+  $("unlock").hidden = !locked;
+  $("main").hidden = $("search").hidden = $("filter-bar").hidden = locked;
+  $("lock").hidden = !hasKey();
 }
 
-function searchPicture(event, [file]) {
+function searchPicture(event, file) {
   if (!file) return;
   event.preventDefault();
-  go({ picture: "" }, file);
+  if ($("unlock").hidden) go({ picture: keepPicture(file) });
 }
 
-function on(target, name, action) {
-  target.addEventListener(name, (event) => {
+/** Documents put a picture of the copied text beside it, and file managers the name of a copied picture. */
+function paste(event) {
+  const [file] = event.clipboardData.files;
+  const text = event.clipboardData.getData("text/plain").trim();
+  if (!text || (file && text.endsWith(file.name))) return searchPicture(event, file);
+  if (!(event.target instanceof HTMLInputElement)) {
     event.preventDefault();
-    action(event);
-  });
+    $("query").value = text.replace(/\s+/g, " ").slice(0, $("query").maxLength);
+    $("query").focus();
+  }
+}
+
+async function copyLink() {
+  const url = withMoment(player.moment);
+  url.delete("picture");
+  try {
+    await navigator.clipboard.writeText(urlOf(url));
+    player.tell("The link is copied.");
+  } catch {
+    prompt("Copy this link:", urlOf(url)); // a page has no clipboard over plain HTTP
+  }
+}
+
+function filter() {
+  go(Object.fromEntries([...address()].filter(([name]) => ["q", "like", "t", "picture"].includes(name))));
 }
 
 on($("search"), "submit", () => {
   go($("query").value.trim() ? { q: $("query").value.trim() } : {});
   if (matchMedia("(pointer: coarse)").matches) $("query").blur(); // or the keyboard would cover the hits
 });
-on($("home"), "click", () => go({}));
-on($("close"), "click", () => choose(null));
+on($("filters"), "submit", () => {});
+on($("filters"), "change", ({ target }) => target.validity.valid && filter()); // a year is typed digit by digit
+on($("clear"), "click", () => {
+  $("filters").reset();
+  filter();
+});
+on($("show-filters"), "click", () => $("show-filters").setAttribute("aria-expanded", $("filter-bar").classList.toggle("open")));
+on($("home"), "click", () => {
+  $("filters").reset();
+  go({});
+});
+on($("close"), "click", closePlayer);
+on($("copy"), "click", copyLink);
 on($("by-picture"), "click", () => $("picture").click());
 on($("similar"), "click", () => {
-  const { id, seconds } = player.place;
-  go({ like: id, t: seconds.toFixed(2) });
+  go({ like: player.moment.id, t: player.seconds.toFixed(2) });
   $("status").focus();
 });
 on($("unlock"), "submit", () => {
   setKey($("key").value.trim());
-  $("key").value = "";
-  askForKey(false);
+  [$("key").value, listed, keyIsNew] = ["", null, true];
+  showLock(false);
   route();
+  $("query").focus();
 });
+on($("lock"), "click", () => {
+  otherTabs.postMessage("lock");
+  otherTabs.dispatchEvent(new Event("message"));
+});
+on(otherTabs, "message", () => {
+  forgetPictures();
+  lock();
+});
+on(server, "refused", () => lock(!hasKey() ? "" : keyIsNew ? "That key is wrong." : "The key has changed."));
 on($("picture"), "change", (event) => {
-  searchPicture(event, $("picture").files);
+  searchPicture(event, $("picture").files[0]);
   $("picture").value = "";
 });
 document.addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
-document.addEventListener("drop", (event) => searchPicture(event, event.dataTransfer.files));
-document.addEventListener("paste", (event) => searchPicture(event, event.clipboardData.files));
+document.addEventListener("drop", (event) => searchPicture(event, event.dataTransfer.files[0]));
+document.addEventListener("paste", paste);
 document.addEventListener("keydown", (event) => {
-  const typing = event.target instanceof HTMLInputElement;
+  const typing = event.target.matches("input, select");
   if (event.key === "/" && !typing) {
     $("query").focus();
     $("query").select();
-  } else if (event.key === "Escape" && !typing) choose(null);
+  } else if (event.key === "Escape" && !typing) closePlayer();
   else if (event.key === "ArrowDown" && event.target === $("query")) $("hits").querySelector(".hit")?.focus();
   else return;
   event.preventDefault();
 });
-addEventListener("popstate", route);
+addEventListener("popstate", () => route());
 moveByArrows($("hits"), $("query"));
 
+history.scrollRestoration = "manual";
+showLock(false);
 route();
 if (!location.search) $("query").focus();

@@ -1,29 +1,23 @@
 // The list of hits or of videos.
 
-import { videoUrl } from "./api.js";
-import { $, WEAK, clock, element, shortName, utc } from "./text.js";
+import { renewSession, videoUrl } from "./api.js";
+import { $, clock, element, nameAndFolder, recorded, strength } from "./text.js";
 
-export const isWeak = (hit) => typeof hit.confidence === "number" && hit.confidence < WEAK;
-
-export function card(item, onChoose) {
+/** With `namesake`, another video in the list has the same name and folder. */
+export function card(item, namesake, onChoose) {
   const made = $("card").content.firstElementChild.cloneNode(true);
   const part = (name) => made.querySelector(`.${name}`);
   const isHit = "score" in item;
   const [start, end] = [item.start_seconds, item.end_seconds];
-  part("name").textContent = shortName(item.video);
-  part("name").title = item.video;
+  const [name, folder] = nameAndFolder(item.video);
+  part("name").textContent = name;
+  part("hit").title = item.video;
   part("span").textContent = isHit ? `${clock(start)} – ${clock(end)}` : clock(end - start);
-  part("when").textContent = item.start_utc ? utc(item.start_utc) : "";
-  if (!isHit) {
-    part("match").remove();
-  } else if (item.confidence === null) {
-    part("bar").remove();
-    part("value").textContent = `score ${item.score.toFixed(3)}`;
-  } else {
-    made.classList.toggle("weak", isWeak(item));
-    part("bar").firstChild.style.width = `${100 * item.confidence}%`;
-    // Rounded down, so that a weak hit never reads 50%.
-    part("value").textContent = `${Math.floor(100 * item.confidence)}% ${isWeak(item) ? "weak" : "confidence"}`;
+  const id = namesake && item.video_id.replace(/^([0-9a-f]{6})[0-9a-f]{26}$/, "$1");
+  part("where").textContent = [id, folder, recorded(item)].filter(Boolean).join(" · ");
+  if (strength(item)) {
+    made.classList.add(strength(item));
+    part("match").textContent = `${strength(item).replace(/./, (first) => first.toUpperCase())} match`;
   }
   const picture = made.querySelector("img");
   const without = (why) => {
@@ -31,14 +25,23 @@ export function card(item, onChoose) {
     part("absent").textContent = why;
   };
   if (item.playable) {
-    picture.addEventListener("error", () => without("No thumbnail"));
     const seconds = item.best_seconds ?? start + Math.min(3, (end - start) / 10);
-    picture.src = videoUrl(item.video_id, "thumbnail", { time_seconds: seconds });
+    showFrame(picture, item.video_id, seconds, () => without("No thumbnail"));
   } else {
     without(item.missing ? "File is missing" : "No recording");
   }
-  part("hit").addEventListener("click", () => onChoose(item));
+  part("hit").addEventListener("click", (event) => event.detail < 2 && onChoose(item));
   return made;
+}
+
+/** It is tried twice, since the cookie runs out while a computer sleeps. */
+export function showFrame(picture, id, seconds, onFailure) {
+  const load = () => (picture.src = videoUrl(id, "thumbnail", { time_seconds: seconds }));
+  picture.onerror = () => {
+    picture.onerror = onFailure;
+    renewSession().then(load, onFailure);
+  };
+  load();
 }
 
 export const placeholders = (count) => Array.from({ length: count }, () => element("li", "", "placeholder"));

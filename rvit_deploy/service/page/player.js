@@ -1,151 +1,224 @@
-// Plays a video's own file or, where the browser cannot, one short transcoded clip after another.
+// Plays a video's own file or, where the browser cannot, an HLS stream that the server converts as it is asked.
 
-import { call, json, renewSession, videoUrl } from "./api.js";
-import { $, clock, shortName } from "./text.js";
+import { ApiError, call, json, renewSession, unreachable, videoUrl } from "./api.js";
+import { $, clock, nameAndFolder, recorded } from "./text.js";
 import { Timeline } from "./timeline.js";
 
-const CLIP_SECONDS = 12;
+const RETRY = { maxNumRetry: 2, retryDelayMs: 500, maxRetryDelayMs: 1000 };
+const HLS_SETTINGS = {
+  maxBufferLength: 20, // each second ahead costs the server work
+  maxMaxBufferLength: 20,
+  backBufferLength: 120,
+  fragLoadPolicy: { default: { maxTimeToFirstByteMs: 130_000, maxLoadTimeMs: 180_000, timeoutRetry: RETRY, errorRetry: RETRY } },
+};
 
 export class Player {
   #video = $("video");
   #timeline = new Timeline((seconds) => this.#seek(seconds), () => this.#toggle());
   #loading = new AbortController();
+  #chosen = null; // {id, start, end}. A whole video has no start, and only a hit has an end.
+  #marks = [null, []];
   #details = null; // from /v1/library/videos/ID
-  #transcoding = false;
-  #clip = null; // the span of the loaded clip
+  #hls = null;
+  #converting = false;
   #seconds = 0;
   #ready = false;
+  #failed = false;
   #wantsToPlay = false;
 
   constructor() {
     const video = this.#video;
     video.addEventListener("loadedmetadata", () => this.#loaded());
-    video.addEventListener("error", () => this.#cannotPlay());
-    video.addEventListener("ended", () => this.#ended());
-    video.addEventListener("click", () => this.#toggle());
-    for (const name of ["play", "pause"]) {
-      video.addEventListener(name, () => {
-        if (this.#ready && !video.ended) this.#want(!video.paused);
-      });
+    video.addEventListener("error", () => this.#recover(video.error?.code === MediaError.MEDIA_ERR_NETWORK));
+    video.addEventListener("ended", () => this.#want(false));
+    video.addEventListener("click", () => !video.controls && this.#toggle());
+    for (const name of ["play", "pause"]) video.addEventListener(name, () => this.#ready && this.#want(!video.paused));
+    for (const name of ["waiting", "seeking", "seeked", "canplay", "playing"]) {
+      video.addEventListener(name, () => this.#ready && this.#note(["waiting", "seeking"].includes(name) ? "Loading…" : "", true));
     }
     video.addEventListener("timeupdate", () => this.#follow());
     video.addEventListener("playing", () => this.#animate());
     video.addEventListener("volumechange", () => $("mute").setAttribute("aria-pressed", video.muted));
     video.addEventListener("fullscreenchange", () => (video.controls = document.fullscreenElement === video));
     $("play").addEventListener("click", () => this.#toggle());
+    $("save").addEventListener("click", () => this.#save());
     $("mute").addEventListener("click", () => (video.muted = !video.muted));
     $("enlarge").addEventListener("click", () => (video.requestFullscreen ?? video.webkitEnterFullscreen).call(video));
   }
 
-  /** From the element's clock to the library's. */
+  /** From the element's clock to the library's. A stream begins at the first picture. */
   get #shift() {
-    return this.#clip?.start ?? 0;
+    return this.#converting ? this.#details.offset_seconds : 0;
   }
 
-  get place() {
+  get seconds() {
     this.#follow();
-    return { id: this.#details?.video_id, seconds: this.#seconds };
+    return this.#seconds;
   }
 
-  /** `item` is a hit or a video. `curve` and `moments` are those of its video. */
-  async open(item, { curve, moments, play }) {
-    const same = this.#details?.video_id === item.video_id && this.#ready;
+  /** The hit that was opened or, if none was, where the player is. */
+  get moment() {
+    return this.#chosen.end === undefined ? { id: this.#chosen.id, start: this.seconds } : this.#chosen;
+  }
+
+  open(chosen, play) {
+    const same = this.#chosen?.id === chosen.id && this.#ready;
+    if (!same) this.close();
+    this.#chosen = chosen;
     $("player").hidden = false;
-    $("playing-name").textContent = shortName(item.video);
-    $("playing-path").textContent = item.video;
-    this.#timeline.draw(curve ?? item, curve, moments, item);
-    if (same) {
-      this.#want(play);
-      return this.#seek(item.start_seconds);
-    }
-    const signal = this.#unload();
-    [this.#details, this.#transcoding] = [item, false];
-    this.#want(play && item.playable);
-    this.#show(item.start_seconds);
-    $("playing-note").textContent = "";
-    for (const id of ["play", "mute", "enlarge"]) $(id).disabled = !item.playable;
-    await this.#attempt("Loading…", signal, async () => {
-      await renewSession(signal);
-      const details = (this.#details = await json(videoUrl(item.video_id), { signal }));
-      if (details.missing) this.#note("This file has been moved, changed or deleted since it was indexed.");
-      else if (!details.playable) this.#note("The library has this recording’s features, but not its pictures.");
-      else if (details.needs_clips) this.#cannotPlay();
-      else this.#video.src = videoUrl(item.video_id, "file");
-    });
+    $("save").hidden = chosen.end === undefined;
+    this.tell("");
+    this.#want(play);
+    this.#draw();
+    if (same && !this.#isPastEnd()) return this.#seek(chosen.start ?? this.#details.start_seconds);
+    this.#show(chosen.start ?? 0);
+    this.#load();
+  }
+
+  /** The match over time and the hits, of this video. */
+  mark(curve, hits) {
+    this.#marks = [curve, hits];
+    this.#draw();
   }
 
   close() {
     this.#unload();
-    this.#details = null;
+    [this.#chosen, this.#details, this.#converting] = [null, null, false];
     $("player").hidden = true;
+  }
+
+  tell(text) {
+    $("playing-note").textContent = text;
+  }
+
+  #draw() {
+    const details = this.#details;
+    const [name, folder] = nameAndFolder(details?.video ?? "");
+    const tags = Object.entries(details?.tags ?? {}).map((pair) => pair.join("="));
+    $("playing-name").textContent = name;
+    $("playing-where").textContent = [folder, recorded(details ?? {}), ...tags].filter(Boolean).join(" · ");
+    for (const id of ["mute", "enlarge", "save"]) $(id).disabled = !details?.playable;
+    for (const id of ["copy", "similar"]) $(id).disabled = !details;
+    $("play").disabled = details?.playable === false;
+    this.#timeline.draw(details ?? { start_seconds: 0, end_seconds: 0 }, ...this.#marks, this.#chosen);
+    this.#timeline.show(this.#seconds);
+  }
+
+  #isPastEnd() {
+    return this.#chosen.start > this.#details.end_seconds + 1e-3;
+  }
+
+  async #load() {
+    const signal = this.#unload();
+    this.#note("Loading…", true);
+    try {
+      await renewSession();
+      const details = await json(videoUrl(this.#chosen?.id), { signal });
+      this.#details = details;
+      this.#draw();
+      if (this.#isPastEnd()) {
+        this.tell(`The link is to ${clock(this.#chosen.start)}, but this video ends at ${clock(details.end_seconds)}.`);
+        [this.#chosen, this.#seconds, $("save").hidden] = [{ id: details.video_id }, 0, true];
+      }
+      this.#show(Math.max(this.#seconds, details.start_seconds));
+      if (details.missing) throw new ApiError(404, { code: "video_missing" });
+      if (!details.playable) throw new Error("This recording can be searched, but the library has no copy to play.");
+      this.#converting ||= details.needs_clips;
+      if (this.#converting) await this.#stream(videoUrl(details.video_id, "playlist.m3u8"), signal);
+      else this.#video.src = videoUrl(details.video_id, "file");
+    } catch (error) {
+      if (!signal.aborted) this.#fail(error);
+    }
+  }
+
+  async #stream(url, signal) {
+    // A browser remembers a module that failed to load, by its address.
+    const { default: Hls } = await import("./hls.light.min.js").catch(() => import(`./hls.light.min.js?${Date.now()}`)).catch(unreachable);
+    if (signal.aborted) return;
+    if (!Hls.isSupported()) return (this.#video.src = url); // an iPhone plays it by itself
+    this.#hls = new Hls({ ...HLS_SETTINGS, startPosition: Math.max(0, this.#seconds - this.#shift) });
+    this.#hls.on(Hls.Events.ERROR, (_, { fatal, type, response }) => {
+      if (fatal) this.#recover(type === Hls.ErrorTypes.NETWORK_ERROR, response?.code);
+    });
+    this.#hls.loadSource(new URL(url, location).href);
+    this.#hls.attachMedia(this.#video);
   }
 
   #unload() {
     this.#loading.abort();
     this.#loading = new AbortController();
-    [this.#ready, this.#clip] = [false, null];
-    if (this.#video.src.startsWith("blob:")) URL.revokeObjectURL(this.#video.src);
+    this.#hls?.destroy();
+    [this.#ready, this.#failed, this.#hls] = [false, false, null];
     this.#video.removeAttribute("src");
     this.#video.load();
     return this.#loading.signal;
   }
 
-  async #attempt(note, signal, work) {
-    this.#note(note);
-    try {
-      await work();
-    } catch (error) {
-      if (!signal.aborted) this.#fail(error.message);
-    }
-  }
-
   #loaded() {
-    const video = this.#video;
-    if (!video.videoWidth) return this.#cannotPlay(); // it would play the sound alone
+    if (!this.#video.videoWidth && !this.#converting) return this.#recover(false); // it would play the sound alone
     this.#ready = true;
-    this.#note("");
     this.#seek(this.#seconds);
   }
 
-  #cannotPlay() {
-    if (this.#transcoding) return this.#fail("This browser can play neither the file nor H.264.");
-    this.#transcoding = true;
-    $("playing-note").textContent = "This file does not suit the browser, so it is converted as it plays.";
-    this.#loadClip(this.#seconds);
+  /** A <video> has the same error for a file that it cannot fetch as for one that it cannot decode, so ask. */
+  async #recover(wasNetwork, status) {
+    const signal = this.#unload();
+    try {
+      await renewSession(true);
+      await call(videoUrl(this.#details.video_id, "file"), { headers: { Range: "bytes=0-0" }, signal });
+      if (status === 422) throw new ApiError(status, { code: "unreadable_video" });
+      if (wasNetwork) throw new Error("The video stopped loading. Press Play to try again.");
+      if (this.#converting) throw new Error("This browser cannot play this video.");
+      this.#converting = true;
+      this.#load();
+    } catch (error) {
+      if (!signal.aborted) this.#fail(error);
+    }
   }
 
-  #loadClip(start) {
-    const signal = this.#unload();
-    const span = { start_seconds: start, end_seconds: start + CLIP_SECONDS };
-    this.#attempt("Converting a clip…", signal, async () => {
-      const blob = await (await call(videoUrl(this.#details.video_id, "clip", span), { signal })).blob();
-      this.#clip = { start, end: span.end_seconds };
-      this.#video.src = URL.createObjectURL(blob);
-    });
+  #fail({ message, status }) {
+    this.#failed = true;
+    this.#want(false);
+    this.#note(status === 0 ? `${message} Press Play to try again.` : message);
   }
 
   #seek(seconds) {
     this.#show(seconds);
-    const inClip = this.#clip && this.#clip.start <= seconds && seconds < this.#clip.end;
-    if (this.#transcoding && !inClip) return this.#loadClip(seconds);
+    if (this.#failed && this.#details?.playable) return this.#load();
     if (!this.#ready) return;
     // A little after, since rounding could show the frame before a cut.
-    this.#video.currentTime = seconds - this.#shift + 1e-3;
+    this.#video.currentTime = seconds - this.#shift + 2e-3;
+    this.#resume();
+  }
+
+  #resume() {
     if (!this.#wantsToPlay) return this.#video.pause();
     this.#video.play().catch((error) => error.name === "NotAllowedError" && this.#want(false));
   }
 
-  #ended() {
-    const next = this.#clip?.end;
-    if (next < this.#details.end_seconds - 0.05) this.#seek(next);
-    else this.#want(false);
+  #toggle() {
+    if (this.#details?.playable === false) return;
+    this.#want(!this.#wantsToPlay);
+    if (this.#failed) this.#load();
+    else if (this.#video.ended) this.#seek(this.#details.start_seconds);
+    else if (this.#ready) this.#resume();
   }
 
-  #toggle() {
-    if (!this.#details?.playable) return;
-    this.#want(!this.#wantsToPlay);
-    if (!this.#wantsToPlay) this.#video.pause();
-    else this.#seek(this.#video.ended ? this.#details.start_seconds : this.place.seconds);
+  async #save() {
+    const { id, start, end } = this.#chosen;
+    const name = `${$("playing-name").textContent.replace(/\.\w+$/, "")} ${+start.toFixed(1)}-${+end.toFixed(1)} s.mp4`;
+    $("save").disabled = true;
+    this.tell("Making the clip…");
+    try {
+      const reply = await call(videoUrl(id, "full-clip", { start_seconds: start, end_seconds: end }));
+      const href = URL.createObjectURL(await reply.blob().catch(unreachable));
+      Object.assign(document.createElement("a"), { href, download: name }).click();
+      setTimeout(() => URL.revokeObjectURL(href), 60_000);
+      this.tell("The clip is in your downloads.");
+    } catch (error) {
+      this.tell(`The clip was not saved. ${error.message}`);
+    }
+    $("save").disabled = !this.#details?.playable;
   }
 
   #want(playing) {
@@ -169,12 +242,8 @@ export class Player {
     $("clock").textContent = clock(seconds);
   }
 
-  #fail(message) {
-    this.#want(false);
-    this.#note(message);
-  }
-
-  #note(text) {
-    $("screen-note").textContent = text;
+  /** One that is `passing` shows only if it lasts. */
+  #note(text, passing = false) {
+    Object.assign($("screen-note"), { textContent: text, className: passing ? "passing" : "" });
   }
 }

@@ -2,7 +2,13 @@
 
 export const $ = (id) => document.getElementById(id);
 
-export const WEAK = 0.5; // as in the command line's output
+export const [POSSIBLE, STRONG] = [0.2, 0.8];
+
+/** Confidence is no probability, so it is given in words. Null if the model has none. */
+export function strength({ confidence }) {
+  if (typeof confidence !== "number") return null;
+  return confidence >= STRONG ? "strong" : confidence >= POSSIBLE ? "possible" : "unlikely";
+}
 
 export function clock(seconds) {
   const whole = Math.floor(seconds + 1e-3);
@@ -11,14 +17,28 @@ export function clock(seconds) {
   return `${hours ? `${hours}:${two(minutes)}` : minutes}:${two(whole % 60)}`;
 }
 
-export const utc = (iso) => `${iso.slice(0, 10)} ${iso.slice(11, 19)} UTC`;
+/** A camera's URL stays whole, since its last part says too little. */
+export function nameAndFolder(video) {
+  const cut = video.includes("://") ? -1 : video.lastIndexOf("/");
+  return [video.slice(cut + 1), video.slice(0, cut + 1)];
+}
 
-/** A file's own name. A camera's or a URL's last part says too little. */
-export const shortName = (video) => (video.includes("://") ? video : video.split(/[/\\]/).pop());
+/** In the viewer's time zone, as the date filter is. Only a camera's clock is exact enough for the time of day. */
+export function recorded({ start_utc: camera, recorded_utc: file }) {
+  if (camera) return new Date(camera).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
+  return file ? new Date(file).toLocaleDateString(undefined, { dateStyle: "medium" }) : "";
+}
 
 export const counted = (count, thing) =>
   `${count.toLocaleString("en")} ${thing}${count === 1 ? "" : thing.endsWith("ch") ? "es" : "s"}`;
 
 export function element(tag, text = "", className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
+}
+
+export function on(target, name, action) {
+  target.addEventListener(name, (event) => {
+    event.preventDefault();
+    action(event);
+  });
 }

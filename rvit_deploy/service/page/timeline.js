@@ -1,6 +1,6 @@
 // The player's timeline: a slider that is drawn as the video's match to the query.
 
-import { $, WEAK, clock } from "./text.js";
+import { $, STRONG, clock } from "./text.js";
 
 const STEP_SECONDS = { ArrowLeft: -1, ArrowRight: 1, ArrowDown: -5, ArrowUp: 5, PageDown: -60, PageUp: 60 };
 
@@ -37,16 +37,17 @@ export class Timeline {
     });
   }
 
-  /** `moments` are marked, and `chosen` among them most. Without a `curve` it is a plain bar. */
-  draw({ start_seconds: start, end_seconds: end }, curve, moments, chosen) {
+  /** `hits` are marked, and the `chosen` span most. Without a `curve` it is a plain bar. */
+  draw({ start_seconds: start, end_seconds: end }, curve, hits, chosen) {
     [this.#start, this.#end] = [start, end];
     this.#slider.classList.toggle("plain", !curve);
     this.#slider.setAttribute("aria-valuemin", start);
     this.#slider.setAttribute("aria-valuemax", end);
     $("axis-start").textContent = clock(start);
     $("axis-end").textContent = clock(end);
-    $("axis-name").textContent = curve ? `${curve.measure} over time` : "";
-    $("marks").replaceChildren(...moments.map((moment) => this.#mark(moment, moment === chosen)));
+    $("axis-name").textContent = curve ? "match over time" : "";
+    $("marks").replaceChildren(...hits.map((hit) => this.#mark(hit.start_seconds, hit.end_seconds, "")));
+    if (chosen?.end > chosen?.start) $("marks").append(this.#mark(chosen.start, chosen.end, "chosen"));
     this.#drawCurve(curve?.values ?? [], curve?.measure === "confidence");
   }
 
@@ -58,7 +59,7 @@ export class Timeline {
   }
 
   #share(seconds) {
-    return Math.max(0, Math.min(1, (seconds - this.#start) / (this.#end - this.#start)));
+    return Math.max(0, Math.min(1, (seconds - this.#start) / (this.#end - this.#start || 1)));
   }
 
   #point(event) {
@@ -71,10 +72,10 @@ export class Timeline {
     return seconds;
   }
 
-  #mark(moment, chosen) {
+  #mark(start, end, className) {
     const mark = document.createElementNS("http://www.w3.org/2000/svg", "rect");
-    const [from, to] = [moment.start_seconds, moment.end_seconds].map((each) => 1000 * this.#share(each));
-    const attributes = { x: from, width: Math.max(to - from, 4), height: 100, class: chosen ? "chosen" : "" };
+    const [from, to] = [start, end].map((each) => 1000 * this.#share(each));
+    const attributes = { x: from, width: Math.max(to - from, 4), height: 100, class: className };
     for (const [name, value] of Object.entries(attributes)) mark.setAttribute(name, value);
     return mark;
   }
@@ -99,6 +100,6 @@ export class Timeline {
     }
     $("line").setAttribute("d", line);
     $("area").setAttribute("d", area);
-    for (const end of ["y1", "y2"]) $("weak-level").setAttribute(end, isConfidence ? y(WEAK) : -9);
+    for (const end of ["y1", "y2"]) $("strong-level").setAttribute(end, isConfidence ? y(STRONG) : -9);
   }
 }
