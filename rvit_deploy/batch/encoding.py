@@ -28,6 +28,8 @@ from rvit_deploy.utils import (
 from rvit_deploy.video import source_name
 
 _LONGEST_SEGMENT_SECONDS = 7 * 24 * 3600
+# What a segment's name adds to its output's, and a plain array's record.
+_SEGMENT_MARK_BYTES, _RECORD_MARK_BYTES = 36, 6
 
 
 def encode_folder(
@@ -80,7 +82,8 @@ class FolderRun(Run):
         if self.segment_seconds is not None:  # which no rerun looks up by name
             found = name_urls_apart(found)
         self.jobs = []
-        for path, name in output_paths(found, self.output, f".{self.format}").items():
+        spare = _SEGMENT_MARK_BYTES if self.segment_seconds else _RECORD_MARK_BYTES * (self.format == "npy")
+        for path, name in output_paths(found, self.output, f".{self.format}", spare).items():
             source = sys.stdin.buffer if name == STANDARD_INPUT else name
             live = is_live(source, self.options.get("live"))
             self.jobs.append(Job(source_name(source), source, path, live))

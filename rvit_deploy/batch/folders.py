@@ -1,5 +1,6 @@
 """Finds the videos and feature files that a command's arguments name, and names their outputs."""
 
+import hashlib
 import os
 import re
 from collections import Counter
@@ -25,6 +26,14 @@ from rvit_deploy.video import is_camera, is_url, source_name
 
 STANDARD_INPUT = "-"
 _SUFFIXES_NAMED = 12
+_NAME_BYTES = 255
+# The previews, recycle bins and snapshots of NAS systems, Windows, macOS and editors. Most others are hidden.
+_HOUSEKEEPING = re.compile(
+    r"@(eaDir|Recycle|Recently-Snapshot|sharebin|sharesnap|tmp|Transcode|thumbs?|__thumb|Syno\w+)"
+    r"|#(recycle|snapshot)|~snapshot|\$Recycle\.Bin|Recycler|Recycled|System Volume Information"
+    r"|Network Trash Folder|Temporary Items|lost\+found|__MACOSX|found\.\d{3}",
+    re.IGNORECASE,
+)
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _OnError: TypeAlias = Callable[[VideoError], object]
@@ -82,8 +91,21 @@ def reads_once(source: str) -> bool:
     return False
 
 
-def output_paths(videos: Iterable[Found], folder: Path, suffix: str = FEATURES_SUFFIX) -> dict[Path, str]:
-    """The source of each file to write. Two sources may not share one; the same source twice counts once."""
+def holds_videos(folder: Path) -> bool:
+    """Whether a folder is in use, unlike the place of a disk that is not mounted."""
+    with suppress(VideoError):
+        files = (path for path in _walk(folder, set(), bool) if not path.name.startswith("."))
+        return any(path.suffix.lower() in VIDEO_SUFFIXES | SEARCHABLE_SUFFIXES and path.exists() for path in files)
+    return False
+
+
+def output_paths(
+    videos: Iterable[Found], folder: Path, suffix: str = FEATURES_SUFFIX, spare_bytes: int = 0
+) -> dict[Path, str]:
+    """The source of each file to write. Two sources may not share one; the same source twice counts once.
+
+    A name is shortened if it would be too long with `spare_bytes` more.
+    """
     sources: dict[Path, str] = {}
     real_folder, folds = cache(os.path.realpath), cache(lambda: ignores_case(folder))
     places: dict[str, str] = {}  # the source of each file on the disk, however its path is spelled
@@ -91,7 +113,7 @@ def output_paths(videos: Iterable[Found], folder: Path, suffix: str = FEATURES_S
     for video in videos:
         # The programs that read plain arrays ask for `talk.npy`, by the video's name in their annotations.
         name = video.name.parent / video.name.stem if suffix == ARRAY_SUFFIX else video.name
-        path = folder / f"{name}{suffix}"
+        path = folder / name.parent / f"{_fitted(name.name, _NAME_BYTES - len(suffix) - spare_bytes)}{suffix}"
         place = f"{real_folder(path.parent)}/{path.name}"
         alike = spellings.setdefault(normalize("NFC", place).casefold(), place)
         if alike != place and folds():
@@ -106,6 +128,13 @@ def output_paths(videos: Iterable[Found], folder: Path, suffix: str = FEATURES_S
                 "or encode them into different folders."
             )
     return sources
+
+
+def _fitted(name: str, most_bytes: int) -> str:
+    if len(whole := os.fsencode(name)) <= most_bytes:
+        return name
+    mark = f"~{hashlib.sha256(whole).hexdigest()[:12]}"
+    return whole[: most_bytes - len(mark)].decode(errors="ignore") + mark
 
 
 def _in_folder(folder: Path, suffixes: Collection[str], unlisted: _OnError | None) -> list[Found]:
@@ -148,7 +177,7 @@ def _is_animated(path: Path) -> bool:
 
 
 def _walk(folder: Path, above: set[Path], unlisted: _OnError | None) -> Iterator[Path]:
-    """Yield files in name order. It follows symlinks, but skips their cycles and hidden folders."""
+    """Yield files in name order. It follows symlinks, but skips their cycles, hidden folders and bins."""
     real = folder.resolve()
     if real in above:
         return
@@ -164,7 +193,7 @@ def _walk(folder: Path, above: set[Path], unlisted: _OnError | None) -> Iterator
     for name, kind in entries:
         if kind == "file":
             yield folder / name
-        elif name.startswith("."):
+        elif name.startswith(".") or _HOUSEKEEPING.fullmatch(name):
             continue
         elif kind == "folder":
             yield from _walk(folder / name, above | {real}, unlisted)

@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Generator, Mapping
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from rvit_deploy.batch.folders import Paths
 from rvit_deploy.batch.worker import OnSeconds, Outcome
 from rvit_deploy.encoder import Encoder
+from rvit_deploy.errors import OutputError, mention
 from rvit_deploy.options import EncoderOptions, among
 from rvit_deploy.utils import logger
 
@@ -41,7 +42,7 @@ class Run(ABC):
     def outcomes(self, on_seconds: OnSeconds) -> Generator[Outcome, None, None]:
         """Do the work, and yield each file's outcome."""
 
-    def open_encoder(self) -> Encoder:
+    def open_encoder(self) -> AbstractContextManager[Encoder]:
         return Encoder(**among(EncoderOptions, self.options))
 
     def follow(
@@ -88,10 +89,11 @@ def _summary(done: list[Outcome], total: int, seconds: float) -> list[str]:
 
 
 class _OutcomeLog:
-    """Logs failures and replaced outputs, and collapses the messages that repeat."""
+    """Logs failures and the outputs that were replaced or differ, and collapses the messages that repeat."""
 
     def __init__(self) -> None:
         self._replaced, self._causes = Counter[str](), Counter[str]()
+        self._kept = Counter[str]()
         self._held: list[str] = []
         self._any_worked = False
 
@@ -102,7 +104,9 @@ class _OutcomeLog:
         self._any_worked = True
         while self._held:  # these failures were not an option's fault
             logger.error("%s", self._held.pop(0))
-        if outcome.reason:
+        if outcome.reason and outcome.state == "skipped":
+            self._kept[outcome.reason] += 1
+        elif outcome.reason:
             self._replaced[outcome.reason] += 1
             if self._replaced[outcome.reason] == 1:
                 logger.warning("Replaced %s, because %s.", outcome.output, outcome.reason)
@@ -113,6 +117,9 @@ class _OutcomeLog:
         for reason, count in self._replaced.items():
             if count > 1:
                 logger.warning("Replaced %d more outputs, each because %s.", count - 1, reason)
+        for reason, count in self._kept.items():
+            cause = f"Kept the features of {count} unchanged {'video' if count == 1 else 'videos'}, although {reason}."
+            logger.warning("%s", OutputError(cause.replace(" it was ", " each was ", count > 1), f"{mention('overwrite')} replaces them."))
 
     def _add_failure(self, outcome: Outcome) -> None:
         cause = re.sub(r"[\d.,]+", "", outcome.reason.rpartition(outcome.name)[2])

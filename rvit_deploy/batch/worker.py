@@ -3,20 +3,24 @@
 import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeAlias
 
+from rvit_deploy.batch.content import read_content, stamp_of
+from rvit_deploy.batch.old_readers import why_misread
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import FeaturesError, OutputError, RvitError, VideoError, mention
-from rvit_deploy.features import Features, read_metadata, write_features
-from rvit_deploy.options import SourceOptions, StreamOptions, among, as_recorded
+from rvit_deploy.features import Features, read_metadata, read_pieces, write_features
+from rvit_deploy.options import SourceOptions, StreamOptions, among, as_recorded, declared
 from rvit_deploy.runtime import Progress, as_they_finish
 from rvit_deploy.utils import is_disk_fault
 from rvit_deploy.video import (
     Source,
     describe_source_file,
+    film_streams,
     is_same_file,
     is_url,
     other_video,
@@ -25,6 +29,7 @@ from rvit_deploy.video import (
 )
 
 OnSeconds: TypeAlias = Callable[[float], object]  # any thread calls it, with the seconds just encoded
+_OF_THE_MACHINE = {"decoder", "motion_reader"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +38,7 @@ class Job:
     source: Source
     output: Path
     live: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)  # beside those of its run
 
     @property
     def is_stream(self) -> bool:
@@ -49,7 +55,7 @@ class Outcome:
     name: str
     output: Path
     state: Literal["encoded", "imported", "skipped", "failed"]
-    reason: str = ""  # why it failed, or why an output that was there did not count as finished
+    reason: str = ""  # why it failed, why its output was replaced, or how one that was kept differs
     frames: int = 0
     video_seconds: float = 0
 
@@ -60,6 +66,7 @@ class Stored:
 
     recipe: object = None
     fault: str = ""  # why they may not be those of the video as it is now
+    same_video: bool = True  # if so, they are made again with their own recipe, which loses no row
 
 
 class Store(Protocol):
@@ -75,7 +82,7 @@ class Worker:
     def __init__(self, encoder: Encoder, options: Mapping[str, Any], store: Store, overwrite: bool) -> None:
         self._encoder, self._store, self._overwrite = encoder, store, overwrite
         self._options, self._live_options = among(SourceOptions, options), among(StreamOptions, options)
-        self._recipe = encoder.pipeline.recipe(encoder.pipeline.settings(self._options))
+        encoder.pipeline.settings(self._options)  # a bad option fails the run, and not each video
 
     def run(self, jobs: Sequence[Job], on_seconds: OnSeconds = float) -> Generator[Outcome, None, None]:
         """Yield each job's outcome. Raises only an error that would fail every job, such as a full disk."""
@@ -98,15 +105,22 @@ class Worker:
 
         outcome = partial(Outcome, name=job.name, output=job.output)
         try:
-            if (stale := self._why_stale(job)) is None:
-                return outcome(state="skipped")
+            options = {**self._options, **job.options}
+            stored = None if self._overwrite else self._store.find(job)
+            others = ", ".join(differences(stored.recipe, self._recipe(options))) if stored else ""
+            if stored and not stored.fault:
+                return outcome(state="skipped", reason=others and f"it was made with another {others}")
+            stale = stored.fault if stored else ""
+            if stored and stored.same_video and others and isinstance(stored.recipe, dict):
+                machine = {name: options[name] for name in options.keys() & _OF_THE_MACHINE}
+                options, stale = options_of(stored.recipe) | machine, f"{stale}. It keeps its own settings"
             if job.live:
                 features = Features.concatenate(self._encoder.stream(job.source, **self._live_options))
             else:
-                features = self._encoder.encode(job.source, progress=progress, **self._options)
-            features.metadata.update(source=job.name, recipe=None if job.live else self._recipe)
-            if not stale:
-                self._why_stale(job)  # another run may have taken the name meanwhile
+                features = self._encoder.encode(job.source, progress=progress, **options)
+            features.metadata.update(source=job.name, recipe=None if job.live else self._recipe(options))
+            if not stored and not self._overwrite:
+                self._store.find(job)  # raises if another run has taken the name meanwhile
             self._store.save(job, features)
         except VideoError as error:
             return outcome(state="failed", reason=str(error))
@@ -122,15 +136,28 @@ class Worker:
         seconds = features.metadata["duration_seconds"]
         return outcome(state="encoded", reason=stale, frames=len(features), video_seconds=seconds)
 
-    def _why_stale(self, job: Job) -> str | None:
-        """Why a job must be redone: None if it is finished, and empty if it is new or overwritten."""
-        if self._overwrite or not (stored := self._store.find(job)):
-            return ""
-        if stored.fault or not isinstance(stored.recipe, dict):
-            return stored.fault or "it does not record how it was made"
-        theirs = as_recorded(stored.recipe)
-        others = [name for name, value in self._recipe.items() if theirs.get(name) != value]
-        return f"it was made with another {', '.join(others)}" if others else None
+    def _recipe(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        return self._encoder.pipeline.recipe(self._encoder.pipeline.settings(options))
+
+
+def differences(stored: object, recipe: Mapping[str, Any]) -> list[str]:
+    """The parts of a recipe that a stored one states otherwise."""
+    theirs = as_recorded(stored) if isinstance(stored, dict) else {}
+    return [name for name, value in recipe.items() if theirs.get(name) != value] if theirs else []
+
+
+def options_of(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that give a recipe."""
+    without = {*_OF_THE_MACHINE, *(("schedule", "interleave") if recipe.get("restart_at_cuts") else ())}
+    return {name: recipe[name] for name in declared(SourceOptions).keys() - without if recipe.get(name) is not None}
+
+
+def other_films(metadata: Mapping[str, Any], source: Source) -> list[int]:
+    """The video streams that are films of their own, beside the one that these features took by default."""
+    video = metadata.get("video") or {}
+    if video.get("video_streams", 1) == 1 or metadata["settings"].get("video_stream") is not None:
+        return []
+    return [stream for stream in film_streams(source) if stream != video["video_stream"]]
 
 
 class FolderStore:
@@ -143,18 +170,34 @@ class FolderStore:
         try:
             metadata = read_metadata(job.output)
         except FeaturesError:
+            with suppress(FeaturesError):  # its beginning may still say how it was made
+                if is_same_file((metadata := next(read_pieces(job.output, rows=1)).metadata).get("source_file"), job.source):
+                    return Stored(metadata.get("recipe"), "it could not be verified")
             return Stored(fault="it could not be verified")
         recorded = metadata.get("source_file")
         if other := other_video(metadata, job.source) or _departed_video(recorded, job.source):
             remedy = f"Encode into another folder, or use {mention('overwrite')}."
             raise OutputError(f"{job.output} holds the features of {other}.", remedy)
-        if job.live or describe_source_file(job.source) is None:
-            return Stored(fault="only a local file can be told to be unchanged")
-        if not is_same_file(recorded, job.source):
-            return Stored(fault="its video has changed or moved")
-        return Stored(metadata.get("recipe"))
+        recipe = metadata.get("recipe")
+        if job.live or not (file := describe_source_file(job.source)):
+            return Stored(recipe, "only a local file can be told to be unchanged", not job.is_stream)
+        path, content = Path(file["path"]), metadata.get("source_content")
+        if isinstance(content, dict):
+            stamp = stamp_of(path)
+            same = content.get("stamp") == stamp or content.get("digest") == read_content(path, stamp).digest
+        else:  # an earlier release's
+            same = isinstance(recorded, dict) and recorded.get("size_bytes") == file["size_bytes"]
+        if not (same and is_same_file(recorded, job.source)):
+            return Stored(recipe, "its video has changed or moved", same)
+        return Stored(recipe, why_misread(metadata, path))
 
     def save(self, job: Job, features: Features) -> None:
+        """With its video's checksum, since another video may have the same size and modification time."""
+        file = features.metadata.get("source_file")
+        with suppress(VideoError):  # it is still growing
+            if is_same_file(file, job.source):
+                content = read_content(path := Path(file["path"]), stamp_of(path))
+                features.metadata["source_content"] = {"digest": content.digest, "stamp": content.stamp}
         write_features(features, job.output)
 
 

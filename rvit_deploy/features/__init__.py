@@ -10,6 +10,7 @@ from rvit_deploy.features.calibration import (
 from rvit_deploy.features.formats import FORMAT_VERSION, FORMATS, require_parquet
 from rvit_deploy.features.results import (
     GAP_STEPS,
+    PIECE_ROWS,
     Features,
     Query,
     read_metadata,

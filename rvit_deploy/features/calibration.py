@@ -148,16 +148,20 @@ class Calibration:
 
     def matches(self, rows: Floats, measured: tuple[Floats, Floats] | None = None) -> Floats:
         """For `[T, D]` rows. `measured` is the bank's measure of them, if that is at hand."""
-        scores = np.vecdot(rows, self.direction) - np.float32(self.offset)  # not `@`: see `_ROWS_A_PRODUCT`
+        products = np.vecdot(rows, self.direction)  # not `@`: see `_ROWS_A_PRODUCT`
         if self.bank is None:
-            return cast(Floats, _MATCHES_A_SCORE * scores)
+            return cast(Floats, _MATCHES_A_SCORE * (products - np.float32(self.offset)))
         spread, blanks = measured or self.bank.measure(rows)
-        root = np.sqrt(spread)
-        matches = _MATCHES_A_SCORE * (scores / root - np.float32(self.line))
+        root, matches = np.sqrt(spread), self.match_of(products, spread)
         excess = (blanks / root[:, None] - _BLANK_LINE).clip(0) * (1 - self.bank.blanks @ self.direction)
         lowered = matches - _MATCHES_A_SCORE * _BLANK_WEIGHT * excess.max(1, initial=0)
         found: Floats = np.maximum(lowered, np.minimum(matches, _BLANK_FLOOR))
         return found
+
+    def match_of(self, products: Floats, spread: Floats) -> Floats:
+        """A text's matches, from the rows' products with `direction`, before blank frames are lowered."""
+        scores = (products - np.float32(self.offset)) / np.sqrt(spread)
+        return cast(Floats, _MATCHES_A_SCORE * (scores - np.float32(self.line)))
 
 
 def unrelated_distance(pictures: Array) -> float:

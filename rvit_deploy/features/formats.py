@@ -27,12 +27,16 @@ def require_parquet() -> None:
     require_extra("parquet", "pyarrow")
 
 
-def write_columns(columns: Columns, path: Path) -> None:
+def write_columns(columns: Columns, path: Path | BinaryIO) -> None:
     """In the format that the suffix names, or else as npz."""
     try:
         metadata = json.dumps(columns["metadata"] | {"format_version": FORMAT_VERSION})
     except (TypeError, ValueError) as error:
         raise FeaturesError(f"Cannot write {path}: its metadata is not JSON ({error}).") from error
+    if not isinstance(path, Path):
+        np.savez(whole := io.BytesIO(), **{**columns, "metadata": metadata})  # an upload need not seek or read
+        path.write(whole.getvalue())
+        return
     with staged_file(path) as stream:
         match path.suffix.lower():
             case ".npy":

@@ -1,13 +1,15 @@
 """The results of encoding, and the file that a video's features are kept in."""
 
 import copy
+import io
 import os
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -133,13 +135,27 @@ class Features:
             metadata=_joined_metadata(parts),
         )
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def named(self, name: str) -> "Features":
+        """The same rows under another `source`, which moments give as their `video`. They record no path."""
+        if not isinstance(name, str) or not name:
+            raise OptionError(f"The name cannot be {name!r}. Give a text that is not empty.")
+        metadata = copy.deepcopy(self.metadata) | {"source": name, "source_file": None}
+        if self.source and "warnings" in metadata:
+            metadata["warnings"] = [each.replace(f"{self.source}:", f"{name}:") for each in metadata["warnings"]]
+        return replace(self, metadata=metadata)
+
+    def save(self, path: str | os.PathLike[str] | BinaryIO) -> None:
         """Write a `.parquet` file under that suffix, and otherwise an `.npz` file, whole or not at all.
+
+        A binary file object gets the bytes of an `.npz` file, and stays open.
 
         Raises:
             OptionError: The suffix is `.npy` or a video's.
             OutputError: The file cannot be written.
         """
+        if not isinstance(path, str | os.PathLike):
+            write_columns(vars(self), _binary(path, "write"))
+            return
         suffix = Path(path).suffix.lower()
         if suffix == ARRAY_SUFFIX:
             raise OptionError(f"{path} would hold no times or fingerprint. Save as .npz, or use np.save.")
@@ -148,14 +164,22 @@ class Features:
         write_features(self, Path(path))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Features":
-        """Read an `.npz` or `.parquet` file that `save` or `encode` wrote.
+    def load(cls, path: str | os.PathLike[str] | BinaryIO) -> "Features":
+        """Read an `.npz` or `.parquet` file that `save` or `encode` wrote, by path or from a file object.
 
         Raises:
             FeaturesError: It is missing, damaged or from a later release.
         """
+        if not isinstance(path, str | os.PathLike):
+            path = io.BytesIO(_binary(path, "read").read())  # a download need not seek
         (whole,) = read_pieces(path, rows=None)
         return whole
+
+
+def _binary(file: BinaryIO, method: str) -> BinaryIO:
+    if isinstance(file, io.TextIOBase) or not hasattr(file, method):
+        raise OptionError(f"Features cannot use a {type(file).__name__}. Give a path or a binary file object.")
+    return file
 
 
 def write_features(features: Features, path: Path) -> None:
@@ -163,13 +187,14 @@ def write_features(features: Features, path: Path) -> None:
     write_columns(vars(features), path)
 
 
-def read_pieces(path: str | os.PathLike[str], *, rows: int | None = PIECE_ROWS) -> Iterator[Features]:
+def read_pieces(file: str | os.PathLike[str] | BinaryIO, *, rows: int | None = PIECE_ROWS) -> Iterator[Features]:
     """A file's rows, `rows` at a time, each piece with the whole file's metadata.
 
     Damage may raise only after the last piece.
     """
+    path = file if isinstance(file, str | os.PathLike) else getattr(file, "name", "the file object")
     try:
-        with Path(path).open("rb") as stream:
+        with Path(file).open("rb") if isinstance(file, str | os.PathLike) else nullcontext(file) as stream:
             latest = -np.inf
             for columns in read_columns(stream, rows):
                 piece = Features(**columns)

@@ -1,43 +1,92 @@
-"""Brings a library up to date with folders: encodes new videos, imports feature files, and prunes."""
+"""Brings a library up to date with folders: encodes new videos, imports feature files, repairs and prunes."""
 
 import os
-from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
-from dataclasses import dataclass
+import time
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rvit_deploy.batch import STANDARD_INPUT, Job, OnSeconds, Outcome, Run, Stored, Worker, find_files
-from rvit_deploy.errors import FeaturesError, OptionError, VideoError
-from rvit_deploy.features import Features
+import numpy as np
+
+from rvit_deploy.batch import (
+    STANDARD_INPUT,
+    Content,
+    Job,
+    OnSeconds,
+    Outcome,
+    Run,
+    Stored,
+    Worker,
+    check_unchanged,
+    find_files,
+    other_films,
+    stamp_of,
+    why_misread,
+)
+from rvit_deploy.encoder import Encoder
+from rvit_deploy.errors import FeaturesError, OptionError, VideoError, mention
+from rvit_deploy.features import USUAL_DISTANCE, Features, unrelated_distance
 from rvit_deploy.library import layout
-from rvit_deploy.library.content import Content, check_unchanged
+from rvit_deploy.library.adding import as_of, given_or_opened, stored_twin
+from rvit_deploy.library.filters import checked_tags
+from rvit_deploy.library.places import absolute
+from rvit_deploy.library.records import Entry, Record, derived_id, public_name, recording_time
 from rvit_deploy.library.vector_index import require_index
-from rvit_deploy.library.writer import VIDEO_DIGEST, LibraryWriter, details_of
-from rvit_deploy.options import RunOptions, validated
-from rvit_deploy.utils import SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES
-from rvit_deploy.video import describe_source_file, is_same_file, is_url, recorded_path, source_name
+from rvit_deploy.library.writer import LibraryWriter
+from rvit_deploy.options import RunOptions, SourceOptions, among, validated
+from rvit_deploy.utils import SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES, logger
+from rvit_deploy.video import (
+    READER_VERSION,
+    describe_source_file,
+    film_streams,
+    is_same_file,
+    is_url,
+    recorded_path,
+    source_name,
+)
+
+_SECONDS_A_WRITE = 60
+# As shares of the distance between unrelated pictures: two encodings of one frame, and of one video's rows.
+_SAME_FRAME, _SAME_VIDEO = 0.03, 0.1
+
+
+@dataclass(frozen=True)
+class _Target:
+    """A film to bring up to date: its file as it was found, and what the library is to record of it."""
+
+    path: Path
+    stamp: str
+    record: Record
+    video_stream: int | None = None
 
 
 @dataclass
 class IndexRun(Run):
-    """A run into a library. It is its worker's store, in which a job's output is named by a digest."""
+    """A run into a library. It is its worker's store, in which a job's output is a record's file."""
 
     prune: bool = False
+    tags: dict[str, str] = field(default_factory=dict)
+    encoder: Encoder | None = None
 
     def __post_init__(self) -> None:
         require_index()
         layout.check_fit_for_library(self.output)
-        self.options = validated(RunOptions, self.options)
+        self.options, self.tags = validated(RunOptions, self.options), checked_tags(self.tags)
         found = find_files(self.videos, VIDEO_SUFFIXES | SEARCHABLE_SUFFIXES, unlisted=self.errors.append)
         sources = [each.source for each in found]
         if remote := next((each for each in sources if each == STANDARD_INPUT or is_url(each)), None):
             raise OptionError(f"{source_name(remote)} is no file. Encode it, and then index its features.")
-        inside = os.path.join(os.path.realpath(self.output / layout.FEATURES), "")  # noqa: PTH118
-        paths = dict.fromkeys(map(Path, sources))
-        self._files = [path for path in paths if not os.path.realpath(path).startswith(inside)]
-        self.total = len(self._files)
-        self._stamps: dict[str, tuple[Path, str]] = {}  # by digest: the file to encode, and how it was found
+        own = tuple(os.path.join(os.path.realpath(self.output), part, "") for part in (layout.FEATURES, layout.INDEX))  # noqa: PTH118
+        names = {Path(each.source): str(each.name) for each in reversed(found)}
+        paths = (path for path in map(Path, sources) if not os.path.realpath(path).startswith(own))
+        self._files = {path: names[path] for path in paths}
+        self.total, self._library = len(self._files), LibraryWriter(self.output)
+        self._targets: dict[str, _Target] = {}  # by file
+
+    def open_encoder(self) -> AbstractContextManager[Encoder]:
+        return given_or_opened(self.encoder, self.options)
 
     def outcomes(self, on_seconds: OnSeconds) -> Generator[Outcome, None, None]:
         if self.prune and self.errors:
@@ -47,91 +96,285 @@ class IndexRun(Run):
                 f"{source_name(unreadable)} is not there, or cannot be read. A video that has moved there "
                 "would count as gone, so nothing is pruned. Correct it, or leave it out."
             )
-        with self.open_encoder() as encoder:
-            worker = Worker(encoder, self.options, self, self.overwrite)
-            self._library = LibraryWriter(self.output, encoder)
-            with self._library.updating(self.errors.append):
-                yield from map(self._import, filter(_holds_features, self._files))
-                yield from self._encode(worker, on_seconds)
+        library, given, written = self._library, among(SourceOptions, self.options), time.monotonic()
+        with self.open_encoder() as self._encoder:
+            pipeline = self._encoder.pipeline
+            pipeline.settings(given)  # a bad option makes no library
+            library.prepare(self._encoder.fingerprint, pipeline.manifest.source)
+            with library.turn(layout.RUN_LOCK):
+                unlisted, self._options = library.repair(), library.options(given)
+                if self.overwrite and given:
+                    library.remember(pipeline.recipe(pipeline.settings(self._options)))
+                with closing(self._work(on_seconds)) as outcomes:
+                    for outcome in outcomes:
+                        yield outcome
+                        if time.monotonic() - written > _SECONDS_A_WRITE:
+                            library.index_waiting()
+                            written = time.monotonic()
+                library.index_waiting()
+                for file, error in unlisted.items():
+                    if file not in self._targets and not library.catalog.by_id(file):
+                        self.errors.append(FeaturesError(f"{error} Delete that file, and run index again."))
                 self._prune()
 
     def find(self, job: Job) -> Stored | None:
-        entry = self._library.catalog.by_id(job.output.stem)
-        return Stored(entry.recipe) if entry else None
+        target = self._targets[job.output.stem]
+        entry = self._entry(target.record)
+        return Stored(entry.recipe, self._fault(entry, target.path)) if entry else None
 
     def save(self, job: Job, features: Features) -> None:
-        check_unchanged(*self._stamps[job.output.stem])
-        features.save(self._library.features_path(job.output.stem, layout.STAGED))
+        target = self._targets[job.output.stem]
+        check_unchanged(target.path, target.stamp)
+        self._put(target.record, features)
 
-    def _encode(self, worker: Worker, on_seconds: OnSeconds) -> Iterator[Outcome]:
-        jobs = []
+    def _work(self, on_seconds: OnSeconds) -> Generator[Outcome, None, None]:
+        yield from map(self._import, filter(_holds_features, self._files))
+        targets = []
         for path in (path for path in self._files if not _holds_features(path)):
             try:
-                content = self._library.catalog.identify(path)
-            except VideoError as error:
-                yield Outcome(name=source_name(path), output=self.output, state="failed", reason=str(error))
+                targets.append(self._target(path))
+            except (FeaturesError, VideoError) as error:
+                yield self._failure(path, error)
+        worker = Worker(self._encoder, self._options, self, self.overwrite)
+        yield from self._encode(worker, targets, on_seconds)
+        # A summary counts the files that were named, and other work only if it was done.
+        for more, its_worker in ((self._other_films, worker), (self._to_repair, None)):
+            its_worker = its_worker or Worker(self._encoder, self._options, self, overwrite=False)
+            for outcome in self._encode(its_worker, list(more()), on_seconds):
+                if outcome.state != "skipped":
+                    self.total += 1
+                    yield outcome
+
+    def _target(self, path: Path) -> _Target:
+        catalog, stream = self._library.catalog, self._options.get("video_stream")
+        content = catalog.places.identify(path, self._files[path])
+        record = self._record(content.digest, path, self._files[path], content)
+        entry = catalog.by_id(record.id)
+        if stream is not None and stream not in (entry and entry.video_stream, *film_streams(path)[:1]):
+            record, entry = replace(record, id=derived_id(record.id, stream)), None
+        if entry and entry.digest != content.digest:
+            raise FeaturesError(f"{source_name(path)} has the id of another video, {entry.id}. Use add.")
+        other = next((key for key in self.tags if entry and entry.tags.get(key, self.tags[key]) != self.tags[key]), None)
+        if entry and other and not self.overwrite:
+            first = catalog.places.locate(entry.place)
+            if first and not first[0].samefile(path):  # as when two customers have the same file
+                catalog.database.run("DELETE FROM files WHERE path = ? AND place = ?", bytes(absolute(path)), entry.digest)
+                raise FeaturesError(
+                    f"{source_name(path)} is a copy of {source_name(first[0])}, whose tag {other!r} is "
+                    f"{entry.tags[other]!r}. To keep both, add each under an id of its own."
+                )
+        return _Target(path, content.stamp, record)
+
+    def _record(self, video_id: str, path: Path, name: str, content: Content) -> Record:
+        file = str(absolute(path))
+        return Record(id=video_id, digest=content.digest, path=file, name=name, sample=content.sample, tags=self.tags)
+
+    def _encode(self, worker: Worker, targets: list[_Target], on_seconds: OnSeconds) -> Iterator[Outcome]:
+        """Copies wait for the first of them. If that fails, the next is tried."""
+        while targets:
+            firsts = {each.record.file: each for each in reversed(targets)}
+            self._targets |= firsts
+            jobs = [self._job(each) for each in targets if firsts[each.record.file] is each]
+            failed = set()
+            with closing(worker.run(jobs, on_seconds)) as outcomes:
+                for outcome in outcomes:
+                    if outcome.state == "failed":
+                        failed.add(outcome.output.stem)
+                    elif outcome.state == "skipped":
+                        self._retag(self._entry(firsts[outcome.output.stem].record), self.tags)
+                    yield outcome
+            copies = [each for each in targets if firsts[each.record.file] is not each]
+            targets = [each for each in copies if each.record.file in failed]
+            for each in copies:
+                if each.record.file not in failed:
+                    yield self._outcome(each.path, each.record, state="skipped")
+
+    def _job(self, target: _Target) -> Job:
+        """Content that was added under another id is copied, and its job then skips it."""
+        record, name = target.record, source_name(target.path)
+        more = {} if target.video_stream is None else {"video_stream": target.video_stream}
+        if not self.overwrite and self._library.catalog.by_digest(record.digest) and not self._entry(record):
+            twin = stored_twin(self._library, self._encoder, record.digest, self._options | more, record.path)
+            if twin:
+                self._put(record, as_of(twin, name, describe_source_file(target.path)))
+        return Job(name, target.path, self._library.features_path(record.file), options=more)
+
+    def _other_films(self) -> Iterator[_Target]:
+        """Each further film of a file, such as a second lens, is a video of its own."""
+        for entry in [] if "video_stream" in self._options else self._library.catalog.entries():
+            if entry.video_streams > 1 and entry.id == entry.digest and not entry.added:
+                target = self._targets.get(entry.file) or self._located(entry)
+                with suppress(FeaturesError, VideoError):
+                    metadata = next(self._library.pieces(entry, 1)).metadata
+                    for stream in other_films(metadata, target.path) if target else ():
+                        assert target
+                        record = replace(entry.record, id=derived_id(entry.id, stream))
+                        if entry.file in self._targets or not self._entry(record):
+                            yield replace(target, record=record, video_stream=stream)
+
+    def _to_repair(self) -> Iterator[_Target]:
+        """The videos that this run does not name, if their features are damaged or wrong."""
+        for entry in self._library.catalog.entries():
+            if entry.file in self._targets:
                 continue
-            if content.digest in self._stamps:  # a copy
-                yield self._outcome(path, content.digest, state="skipped")
-            else:
-                self._stamps[content.digest] = path, content.stamp
-                jobs.append(Job(source_name(path), path, self._library.features_path(content.digest)))
-        with closing(worker.run(jobs, on_seconds)) as outcomes:
-            for outcome in outcomes:
-                if outcome.state == "encoded":
-                    self._library.accept(outcome.output.stem)
-                yield outcome
+            damage = self._library.damage_of(entry)
+            if not damage and entry.reader_version >= READER_VERSION:
+                continue
+            if (target := self._located(entry)) and entry.recipe and self._fault(entry, target.path):
+                yield target
+            elif damage and not self._library.features_path(entry.file).exists():
+                self._library.remove([entry.id])
+            elif damage:
+                self.errors.append(FeaturesError(f"{damage} It is of {entry.path}. Add that again, or remove it."))
+
+    def _located(self, entry: Entry) -> _Target | None:
+        with suppress(VideoError):
+            if entry.digest and (found := self._library.catalog.places.locate(entry.place)):
+                return _Target(found[0], stamp_of(found[0]), entry.record, entry.video_stream)
+        return None
+
+    def _fault(self, entry: Entry, video: Path | None) -> str:
+        """Why an entry does not count as finished."""
+        if self._library.damage_of(entry):
+            return "it was damaged"
+        if entry.reader_version >= READER_VERSION:
+            return ""
+        return why_misread(next(self._library.pieces(entry, 1)).metadata, video)
+
+    def _entry(self, record: Record) -> Entry | None:
+        return next((each for each in self._library.catalog.tracks(record.id) if each.track == record.track), None)
+
+    def _put(self, record: Record, features: Features) -> None:
+        """What the library knew of the video stays: its tags, its time, and the other films of its id."""
+        if old := self._entry(record):
+            tags, time = old.tags | record.tags, old.recorded_utc
+            record = replace(old.record if old.added else record, tags=tags, recorded_utc=time)
+        else:
+            record = replace(record, recorded_utc=recording_time(features))
+        films = [(record, features)]
+        for each in self._library.catalog.tracks(record.id):
+            if each.track != record.track:
+                films.append((replace(each.record, tags=record.tags), next(self._library.pieces(each, None))))
+        self._library.put(films, index=False)
+
+    def _retag(self, entry: Entry | None, tags: dict[str, str]) -> None:
+        if entry and entry.tags | tags != entry.tags:
+            (features,) = self._library.pieces(entry, None)
+            found = self._library.catalog.places.locate(entry.place)
+            now = {"path": str(found[0]), "name": found[1]} if found else {}
+            self._put(replace(entry.record, tags=tags, **now), features)  # type: ignore[arg-type]
 
     def _import(self, path: Path) -> Outcome:
         """Copy a feature file in. If it covers a whole video that is still there, it becomes that video's."""
         name, catalog = source_name(path), self._library.catalog
         try:
-            digest = catalog.identify(path).digest
-            if (entry := catalog.imported_as(digest) or catalog.by_id(digest)) and not self.overwrite:
-                return self._outcome(path, entry.id, state="skipped")
-            features = Features.load(path)
-            self._library.check_model(features, path)
-            details_of(features, features, path)
+            digest = catalog.places.identify(path, self._files[path]).digest
+            entry = catalog.imported_as(digest) or catalog.by_id(digest)
+            if not self._is_finished(entry):
+                features = Features.load(path)
+                self._library.check_model(features, name)
+                record = self._imported_record(features, path, digest, entry)
+                catalog.note_import(digest, record.id)
+                if not self._is_finished(entry := self._entry(record)):
+                    if features.source[:1] in ("", "<"):  # as that of encode_frames
+                        features.metadata["source"] = name
+                    if not record.sample and (why := why_misread(features.metadata, None)):
+                        raise FeaturesError(f"{name} is wrong, because {why}. Encode its video again.")
+                    self._put(record, features)
+                    return self._outcome(path, record, state="imported")
+            assert entry
+            self._retag(entry, self.tags)
         except (FeaturesError, VideoError) as error:
-            return Outcome(name=name, output=self.output, state="failed", reason=str(error))
-        settings, video = features.metadata["settings"], self._video_of(features.metadata, path)
-        whole = not any(settings.get(option) for option in ("start", "end", "region", "video_stream"))
-        whole &= bool(features.metadata.get("recipe"))  # which a segment lacks
-        video_id = entry.id if entry else video.digest if video and whole else digest
-        catalog.note_import(digest, video_id)
-        if catalog.by_id(video_id) and not self.overwrite:
-            return self._outcome(path, video_id, state="skipped")
-        if features.source[:1] in ("", "<"):  # as that of encode_frames
-            features.metadata["source"] = name
-        features.metadata[VIDEO_DIGEST] = video.digest if video else entry and entry.digest
-        features.save(self._library.features_path(video_id, layout.STAGED))
-        self._library.accept(video_id)
-        return self._outcome(path, video_id, state="imported")
+            return self._failure(path, error)
+        return self._outcome(path, entry, state="skipped")
 
-    def _video_of(self, metadata: dict[str, Any], features: Path) -> Content | None:
+    def _is_finished(self, entry: Entry | None) -> bool:
+        return entry is not None and not self.overwrite and not self._library.damage_of(entry)
+
+    def _imported_record(self, features: Features, path: Path, digest: str, old: Entry | None) -> Record:
+        metadata, file = features.metadata, str(absolute(path))
+        whole = not any(metadata["settings"].get(each) for each in ("start", "end", "region", "video_stream"))
+        whole &= bool(metadata.get("recipe"))  # which a segment lacks
+        if video := self._video_of(metadata, path):
+            # `encode` names an output after its video, within the folder that it was given.
+            name = str(Path(self._files[path]).with_name(video.name).as_posix())
+            content = self._library.catalog.places.identify(video, name)
+            video_id = old.id if old else content.digest if whole else digest
+            return replace(self._record(video_id, video, name, content), imported=file)
+        if old:
+            return replace(old.record, tags=self.tags)
+        source = recorded_path(metadata.get("source_file")) or source_name(features.source)
+        source, name = (file, self._files[path]) if source[:1] in ("", "<") else (source, public_name(source))
+        return Record(id=digest, path=source, name=name, imported=file, tags=self.tags)
+
+    def _video_of(self, metadata: dict[str, Any], features: Path) -> Path | None:
         """The video that was encoded, if it is unchanged: where it was, or beside its feature file."""
         recorded = metadata.get("source_file")
-        if path := recorded_path(recorded):
-            with suppress(VideoError):
-                if is_same_file(recorded, path):
-                    return self._library.catalog.identify(Path(path))
-                beside = describe_source_file(features.with_suffix(""))
-                if beside and beside | {"path": path} == recorded:
-                    return self._library.catalog.identify(Path(beside["path"]))
+        if not (path := recorded_path(recorded)):
+            return None
+        beside = describe_source_file(features.with_suffix(""))
+        if not is_same_file(recorded, path):
+            path = beside["path"] if beside and beside | {"path": path} == recorded else None
+        with suppress(VideoError):
+            if path:
+                digest = self._library.catalog.places.identify(Path(path)).digest
+                return Path(path) if (metadata.get("source_content") or {}).get("digest", digest) == digest else None
         return None
 
-    def _outcome(self, path: Path, video_id: str, **more: Any) -> Outcome:
-        return Outcome(name=source_name(path), output=self._library.features_path(video_id), **more)
+    def _outcome(self, path: Path, record: Record, **more: Any) -> Outcome:
+        return Outcome(name=source_name(path), output=self._library.features_path(record.file), **more)
+
+    def _failure(self, path: Path, error: Exception) -> Outcome:
+        return Outcome(name=source_name(path), output=self.output, state="failed", reason=str(error))
 
     def _prune(self) -> None:
         """With no video file, as a camera's, an entry lasts as long as the feature file that was imported."""
-        catalog, gone = self._library.catalog, 0
-        for entry in catalog.entries():
-            if not any(catalog.locate(digest, or_unreadable=True) for digest in (entry.digest, entry.id)):
-                if self.prune:
-                    self._library.remove(entry.id)
-                gone += 1
-                self.notes = [f"{gone} pruned" if self.prune else f"{gone} gone, and kept until pruned"]
+        library, catalog = self._library, self._library.catalog
+        absent = [each for each in catalog.entries() if not each.added and not catalog.places.refresh(each)]
+        grown = library.remove([each.id for each in absent if self._has_grown(each)], unless_added=True)
+        absent = [each for each in absent if catalog.by_id(each.id)]
+        gone = list(catalog.places.surely_gone(absent))
+        if self.prune:
+            for entry in library.remove([each.id for each in gone], unless_added=True):
+                logger.info("Pruned %s.", source_name(entry.path))
+        catalog.forget_strays()
+        library.index_waiting()
+        counts = {
+            "replaced by a longer recording": len(grown),
+            "pruned" if self.prune else "gone, and kept until pruned": len(gone),
+            "out of reach, and kept: if they are gone for good, `rvit-deploy remove` deletes them": sum(
+                each.from_file or bool(each.imported) for each in absent
+            )
+            - sum(each.from_file or bool(each.imported) for each in gone),
+        }
+        self.notes = [f"{count} {what}" for what, count in counts.items() if count]
+
+    def _has_grown(self, old: Entry) -> bool:
+        """Whether its path now holds a longer video that begins with it. That one takes over its tags."""
+        stored = self._encoder.pipeline.queries.stored
+        distance = unrelated_distance(stored["pictures"]) if stored else USUAL_DISTANCE
+        for new in self._library.catalog.by_path(Path(old.path)) if old.from_file else ():
+            if new.added or new.video_stream != old.video_stream or new.end_seconds < old.end_seconds:
+                continue
+            with suppress(FeaturesError):
+                there = self._library.catalog.places.locate(new.place)
+                if there and _continues(*map(self._load, (old, new)), distance):
+                    self._retag(new, old.tags | new.tags)
+                    return True
+        return False
+
+    def _load(self, entry: Entry) -> Features:
+        return next(self._library.pieces(entry, None))
+
+
+def _continues(old: Features, new: Features, distance: float) -> bool:
+    """By their rows and not their bytes, since a recorder rewrites a file's header as it goes."""
+    sizes = [(each.metadata.get("source_file") or {}).get("size_bytes", 0) for each in (old, new)]
+    times = old.times_seconds[: max(len(old) - 1, 1)]  # its last frame may have been half written
+    _, ours, theirs = np.intersect1d(times.round(3), new.times_seconds.round(3), return_indices=True)
+    apart = (1 - np.vecdot(old.features[ours], new.features[theirs])) / distance
+    full = (old.kinds[ours] == "I") & (new.kinds[theirs] == "I")
+    return bool(sizes[0] < sizes[1] and full.any() and apart[full].max() < _SAME_FRAME and apart.mean() < _SAME_VIDEO)
 
 
 def _holds_features(path: Path) -> bool:

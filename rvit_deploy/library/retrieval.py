@@ -10,21 +10,22 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TypeAlias
+from typing import BinaryIO, TypeAlias
 
 import numpy as np
 
 from rvit_deploy.errors import FeaturesError
 from rvit_deploy.features import Features, Query
 from rvit_deploy.grounding import Curve, Moment, Preset, Ranking, Similarity, compare, compare_pieces, merit
-from rvit_deploy.library.catalog import Entry
+from rvit_deploy.library.filters import Filter
 from rvit_deploy.library.layout import LibraryFolder
+from rvit_deploy.library.records import Entry
 from rvit_deploy.utils import Array, Indices, logger, read_header
 
 _LEAST_SPANS, _SPANS_A_MOMENT = 100, 8
 _LARGEST_TOP = 2000  # for more, the candidates would take more memory and time than reading everything
 _VIDEOS_AT_ONCE = 16
+_SLOW_SECONDS = 10 * 3600  # of video, to read without the index
 _ROUNDING = 1e-5
 Excerpt: TypeAlias = tuple[Array, Indices]  # rows, and their numbers
 # More than half of any grounding rule's smoothing window, so that a span's rows score as in the whole video.
@@ -51,29 +52,36 @@ class Retrieval:
     unreadable: Callable[[Entry, FeaturesError], object]
     checkpoint: Callable[[], object]
 
-    def run(self, queries: Sequence[Query], exact: bool) -> list[list[Match]]:
-        catalog, index = self.library.catalog, self.library.index
-        exact |= self.top > _LARGEST_TOP
-        if not exact and not index.exists and catalog.with_index(True):
-            logger.warning("The library's index is missing, so every feature is read. Run index again.")
-            exact = True
-        # Listed before the index is opened, so that a video which enters the index meanwhile is in one.
-        whole = catalog.entries() if exact else catalog.with_index(False)
-        found: list[list[Match]] = [[] for _ in queries]
+    def run(self, queries: Sequence[Query], where: Filter, exact: bool) -> list[list[Match]]:
+        catalog, found = self.library.catalog, [list[Match]() for _ in queries]
+        shards = catalog.shards(where)
+        if exact or self.top > _LARGEST_TOP:
+            whole, indexed = catalog.by_keys([key for keys in shards.values() for key in keys]), {}
+        else:
+            whole = self._unindexed(shards.get(None, []))
+            indexed = {shard: set(keys) for shard, keys in shards.items() if shard is not None}
         for entry in whole:
             self._ground(entry, queries, found)
-        if not exact and index.exists:
-            for query, matches in zip(queries, found, strict=True):
-                self._ground_candidates(query, matches, {entry.key for entry in whole})
+        for query, matches in zip(queries, found, strict=True):
+            self._ground_candidates(query, matches, indexed)
         if self.preset:
             self.preset.warn_of_rates({match.entry.fps for matches in found for match in matches})
         return found
 
-    def _ground_candidates(self, query: Query, matches: list[Match], done: set[int]) -> None:
+    def _unindexed(self, keys: list[int]) -> list[Entry]:
+        entries = self.library.catalog.by_keys(keys) if keys else []
+        if sum(each.end_seconds - each.start_seconds for each in entries) > _SLOW_SECONDS:
+            message = "The library's index lacks %d videos, so they are read whole. Run index to add them."
+            logger.warning(message, len(entries))
+        return entries
+
+    def _ground_candidates(self, query: Query, matches: list[Match], left: dict[int, set[int]]) -> None:
         """The index is asked again while all could rank, as when a few videos fill its answer."""
         count = max(_LEAST_SPANS, _SPANS_A_MOMENT * self.top)
-        while True:
-            nearest = self.library.index.nearest(query, count, done, by_score=self.preset is not None)
+        while any(left.values()):
+            nearest, lacking = self.library.index.nearest(query, count, left, by_score=self.preset is not None)
+            for entry in self._unindexed(lacking):
+                self._ground(entry, [query], [matches])
             spans = defaultdict(list)
             for key, first, after in nearest:
                 spans[key].append((first, after))
@@ -83,7 +91,8 @@ class Retrieval:
                 if estimates[entry.key] + _ROUNDING < self._threshold(matches):
                     return
                 self._ground(entry, [query], [matches])
-            done.update(spans)
+            done = {*spans, *lacking}
+            left = {shard: keys - done for shard, keys in left.items()}
             # Videos that tie, as copies of one scene do, would otherwise be read to the last.
             ties = min(estimates.values(), default=1) < self._threshold(matches) + _ROUNDING
             if len(nearest) < count or (ties and len(matches) == self.top):
@@ -102,12 +111,13 @@ class Retrieval:
             for first in range(0, len(alike), _VIDEOS_AT_ONCE):
                 self.checkpoint()
                 some = alike[first : first + _VIDEOS_AT_ONCE]
-                paths = {each.key: self.library.features_path(each.id) for each in some}
                 with suppress(FeaturesError):  # reading these whole tells which is damaged, and how
-                    excerpts = [read_excerpt(path, spans[key], fps) for key, path in paths.items()]
+                    excerpts = [
+                        read_excerpt(self.library.open_features(each), spans[each.key], fps) for each in some
+                    ]
                     joined, firsts = _join_excerpts(excerpts, query.fingerprint, fps)
                     best = np.maximum.reduceat(Curve(compare(joined, query), self.preset).values, firsts)
-                    estimates.update(zip(paths, best.tolist(), strict=True))
+                    estimates.update(zip((each.key for each in some), best.tolist(), strict=True))
         return estimates
 
     def _threshold(self, matches: list[Match]) -> float:
@@ -118,27 +128,28 @@ class Retrieval:
 
     def _ground(self, entry: Entry, queries: Sequence[Query], found: list[list[Match]]) -> None:
         self.checkpoint()
+        similarities, fault = [], None
         try:
-            similarities = compare_pieces(self.library.pieces(entry.id), queries)
+            similarities = compare_pieces(self.library.pieces(entry), queries)
         except FeaturesError as error:
-            if self.library.catalog.by_id(entry.id):  # or else it has just been pruned
-                self.unreadable(entry, error)
+            fault = error
+        if not self.library.catalog.by_keys([entry.key]):  # it has just been removed or replaced
             return
-        for similarity, matches in zip(similarities, found, strict=True):
-            if any(match.entry.id == entry.id for match in matches):  # it has just been encoded again
-                continue
+        if fault:
+            self.unreadable(entry, fault)
+        for similarity, matches in zip(similarities, found, strict=False):
             ranking = Ranking(self.preset, self.top, self.min_confidence)
             ranking.add(similarity)
             matches += (Match(moment, entry, similarity) for moment in ranking.best())
-            matches.sort(key=lambda match: (-merit(match.moment, self.preset), match.entry.key))
+            matches.sort(key=lambda match: (-merit(match.moment, self.preset), match.entry.file))
             del matches[self.top :]
 
 
-def read_excerpt(path: Path, spans: Iterable[tuple[int, int]], fps: float) -> Excerpt:
+def read_excerpt(stream: BinaryIO, spans: Iterable[tuple[int, int]], fps: float) -> Excerpt:
     """The rows of these spans and around them. No checksum is compared, so they only choose what to read."""
     context = max(int(_CONTEXT_SECONDS * fps) + 1, _CONTEXT_ROWS)
     try:
-        with path.open("rb", buffering=0) as stream:
+        with stream:
             compression, name_bytes, more_bytes = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
             if compression or stream.read(name_bytes + more_bytes)[:name_bytes] != b"features.npy":
                 raise ValueError("it does not begin with uncompressed features")
@@ -155,7 +166,7 @@ def read_excerpt(path: Path, spans: Iterable[tuple[int, int]], fps: float) -> Ex
         if not 0 < len(rows) == wanted.sum():
             raise ValueError("it lacks rows that the index lists")
     except (OSError, ValueError, struct.error) as error:
-        raise FeaturesError(f"Cannot read {path}: {error}.") from error
+        raise FeaturesError(f"Cannot read {stream.name}: {error}.") from error
     return rows, np.flatnonzero(wanted)
 
 

@@ -1,191 +1,191 @@
-"""The LanceDB table of a library's spans of like rows. Its filters hold integer keys, and no user's text.
+"""The index: one vector of bytes for each span of like rows, in shards of a few megabytes.
 
-A row's match to a text divides a product by the root of the row's spread (see `Calibration`), which no dot
-product gives. But near the level of a good hit, that is like taking away a multiple of the spread. So a
-span's vector is its mean row with that multiple as one more dimension, and a query's is its direction and -1.
+Sentences lie far from all pictures, so no partition of the vectors holds a sentence's best matches, and a
+search compares every span that its filter passes. A video's spans lie in one shard, which is rewritten to add
+or to remove them. So a change costs the same in a library of any size, and leaves no old version.
 """
 
 import os
-import threading
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from datetime import timedelta
+import sys
+from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 from rvit_deploy.errors import FeaturesError
-from rvit_deploy.features import USUAL_DISTANCE, Bank, Features, Query, unrelated_distance
-from rvit_deploy.utils import Array, Floats, Indices, require_extra
+from rvit_deploy.features import USUAL_DISTANCE, Bank, Features, Query
+from rvit_deploy.utils import Array, Floats, require_extra, staged_file, usable_cores
 
+SHARD_BYTES = 8 << 20  # a shard takes videos until it is this large
 # A span ends where a row is this far from its first, as a share of the distance between unrelated pictures.
 _DRIFT = 0.3
 _LONGEST_SECONDS = 6
-_LEVEL = 3
 # Grounding lowers a brief match: by about this much, over the root of its seconds.
 _PENALTY, _PENALISED_SECONDS = 0.4, 3
-# Makes the added dimension vary about as much as the others, so that it adds little to quantisation's error.
-_SCALE = 4
-_ALIGNMENT = 8  # RaBitQ packs a vector's bits into bytes
-_TABLE = "spans"
-# Up to this many spans are compared one by one, beside those that are quantised.
-MOST_UNQUANTISED = 10_000
-# Sentences lie far from all pictures, so their nearest partitions do not hold their best matches. A search
-# reads every partition, and orders several times its results exactly. With one bit a dimension, and not
-# three, a hundredth of the best spans came 800th or later.
-_PARTITIONS, _REFINE, _BITS = 64, 4, 3
-_MOST_SMALL_FILES = 64
-_KEEP_OLD_VERSIONS = timedelta(minutes=1)  # for the searches that are reading them
+_REFINE = 4  # this many times the spans that are asked for are also compared with blank frames
+_ROWS_AT_ONCE, _MOST_THREADS = 512, 8
+_FIELDS = [("video", "<i8"), ("first", "<i4"), ("after", "<i4"), ("penalty", "<f4"), ("scale", "<f4")]
 
 
-@dataclass(frozen=True)
-class Spans:
-    first: Indices
-    after: Indices
-    vectors: Array
-
-
-def summarise(pieces: Iterable[Features], bank: Bank | None) -> Spans:
+def summarise(key: int, pieces: Iterable[Features]) -> Array:
     """The spans of a video that comes in consecutive pieces."""
-    least_cosine = 1 - _DRIFT * (unrelated_distance(bank.pictures) if bank else USUAL_DISTANCE)
-    edges, vectors = [0], []
+    done, parts = 0, []
     for piece in pieces:
         rows, longest, firsts = piece.features, int(_LONGEST_SECONDS * piece.fps) + 1, [0]
         while (first := firsts[-1]) < len(rows):
-            far = np.vecdot(rows[first + 1 : first + longest], rows[first]) < least_cosine
+            far = np.vecdot(rows[first + 1 : first + longest], rows[first]) < 1 - _DRIFT * USUAL_DISTANCE
             firsts.append(first + 1 + int(far.argmax() if far.any() else len(far)))
-        counts = np.diff(firsts)
+        edges, counts = done + np.array(firsts), np.diff(firsts)
         means = np.stack([rows[first : first + count].mean(0) for first, count in zip(firsts, counts)])  # noqa: B905
-        extended = _extended(means)
-        if bank:
-            levels = _LEVEL + _PENALTY / np.sqrt(np.minimum(counts / piece.fps, _PENALISED_SECONDS))
-            extended[:, -1] = _SCALE * levels * bank.measure(means)[0]
-        vectors.append(extended.astype(np.float16))
-        edges += (edges[-1] + np.cumsum(counts)).tolist()
-    return Spans(np.array(edges[:-1]), np.array(edges[1:]), np.concatenate(vectors))
-
-
-def _extended(rows: Floats) -> Floats:
-    return np.pad(rows.astype(np.float32), ((0, 0), (0, _ALIGNMENT - rows.shape[1] % _ALIGNMENT)))
+        spans = np.zeros(len(means), [*_FIELDS, ("code", "i1", rows.shape[1:])])
+        spans["video"], spans["first"], spans["after"] = key, edges[:-1], edges[1:]
+        spans["penalty"] = _PENALTY / np.sqrt(np.minimum(counts / piece.fps, _PENALISED_SECONDS))
+        spans["scale"] = abs(means).max(1) / 127
+        spans["code"] = np.round(means / spans["scale"][:, None])
+        parts.append(spans)
+        done += len(rows)
+    return np.concatenate(parts)
 
 
 def require_index() -> None:
-    require_extra("index", "lancedb", "filelock")
+    require_extra("index", "filelock")
+
+
+@dataclass
+class _Summary:
+    """What a process keeps of a shard: a few numbers for each span. `spreads` fill as searches need them."""
+
+    stamp: object
+    videos: Array
+    scales: Floats
+    penalties: Floats
+    spreads: dict[bytes, Floats] = field(default_factory=dict)
 
 
 class VectorIndex:
     """Threads may search it while another process updates it."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._lock = folder, threading.Lock()
-        self._database: Any = None
+        self.folder, self._summaries = folder, dict[int, _Summary]()
 
-    @property
-    def exists(self) -> bool:
-        """A table has no version until its first write has finished."""
-        return any((self._folder / f"{_TABLE}.lance" / "_versions").glob("*.manifest"))
+    def sizes(self) -> dict[int, int]:
+        """Each shard's, in bytes."""
+        return {int(path.stem): path.stat().st_size for path in self.folder.glob("*.npy") if path.stem.isdecimal()}
+
+    def keys(self, shard: int) -> set[int]:
+        """Empty, if it is missing or damaged."""
+        with suppress(FeaturesError):
+            return set(np.unique(self._open(shard)[0]["video"]).tolist())
+        return set()
+
+    def rewrite(self, shard: int, without: Collection[int], more: Iterable[Array] = ()) -> bool:
+        """All of it or nothing. Returns whether the shard's other spans could be kept."""
+        parts, kept = list(more), False
+        with suppress(FeaturesError):
+            old = self._open(shard)[0]
+            parts, kept = [old[~np.isin(old["video"], list(without))], *parts], True
+        if not sum(map(len, parts)):
+            self._path(shard).unlink(missing_ok=True)
+            return kept
+        spans = np.concatenate(parts)
+        with staged_file(self._path(shard)) as stream:  # np.save would hide the cause of a failed write
+            np.lib.format.write_array_header_1_0(stream, np.lib.format.header_data_from_array_1_0(spans))
+            stream.write(spans.view(np.uint8).data)
+        return kept
 
     def nearest(
-        self, query: Query, count: int, without: Collection[int], *, by_score: bool
-    ) -> list[tuple[int, int, int]]:
-        """The most promising spans, each as its video's key, its first row and the row after its last.
+        self, query: Query, count: int, keys: Mapping[int, Collection[int]], *, by_score: bool
+    ) -> tuple[list[tuple[int, int, int]], list[int]]:
+        """The most promising spans of the videos with these keys, which are given by shard.
 
-        With `by_score`, the cosine ranks and not the confidence.
+        Each is its video's key, its first row and the row after its last. With `by_score`, the cosine ranks
+        and not the confidence. Also returns the keys that the index lacks.
         """
         calibration = None if by_score else query.calibration
         # A picture's calibration has no bank. It is the same for every row, so it changes no order.
         bank = calibration.bank if calibration else None
-        direction = calibration.direction if calibration and bank else query.vector
-        vector = _extended(direction[None] / np.linalg.norm(direction).clip(1e-6))[0]
-        vector[-1] = -1 / _SCALE if bank else 0
-        with self._open() as database:
-            search = database.open_table(_TABLE).search(vector).distance_type("dot")
-            search = search.nprobes(_PARTITIONS).limit(count * _REFINE)
-            if without:
-                search = search.where(f"NOT {_among(without)}", prefilter=True)
-            found = search.select(["video", "first", "after", "vector", "_distance"]).to_arrow()
-        values = found["vector"].combine_chunks().flatten().to_numpy()
-        spans = values.reshape(-1, len(vector)).astype(np.float32)
-        merits = np.vecdot(spans, vector)
+        direction = (calibration.direction if calibration and bank else query.vector).astype(np.float32)
+
+        def best_of(shard: int) -> tuple[Array, Floats, list[int]] | None:
+            try:
+                spans, summary = self._open(shard)
+            except FeaturesError:
+                return None
+            if spans["code"].shape[1:] != direction.shape:
+                return None
+            rows = np.flatnonzero(np.isin(summary.videos, wanted := list(keys[shard])))
+            codes, few = spans["code"], 2 * len(rows) < len(spans)
+            products = np.einsum("nd,d->n", codes[rows] if few else codes, direction)
+            merits = (products if few else products[rows]) * summary.scales[rows]
+            if calibration and bank:
+                spreads = _spreads(spans, summary, rows, bank)
+                merits = calibration.match_of(merits, spreads) - summary.penalties[rows]
+            best = _best(merits, count * _REFINE)
+            return spans[rows[best]], merits[best], np.setdiff1d(wanted, summary.videos[rows]).tolist()
+
+        shards, lacking = sorted(shard for shard in keys if keys[shard]), []
+        with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS), "rvit-index") as pool:
+            spans, merits = None, np.zeros(0, np.float32)
+            for shard, result in zip(shards, pool.map(best_of, shards), strict=True):
+                if result is None:
+                    lacking += keys[shard]
+                    continue
+                theirs, more, absent = result
+                lacking += absent
+                good = more > (merits.min() if len(merits) == count * _REFINE else -np.inf)
+                spans = theirs[good] if spans is None else np.concatenate([spans, theirs[good]])
+                merits = np.append(merits, more[good])
+                best = _best(merits, count * _REFINE)
+                spans, merits = spans[best], merits[best]
+        if spans is None or not len(spans):
+            return [], lacking
         if calibration and bank:
-            rows = spans[:, : len(direction)]
-            measured = bank.measure(rows)
-            merits = calibration.matches(rows, measured) - spans[:, -1] / _SCALE / measured[0]
-        best = np.argsort(-merits, kind="stable")[:count]
-        columns = (found[name].to_numpy()[best].tolist() for name in ("video", "first", "after"))
-        return list(zip(*columns, strict=True))
+            merits = calibration.matches(_rows(spans)) - spans["penalty"]
+        return spans[np.lexsort((spans["video"], -merits))[:count]][["video", "first", "after"]].tolist(), lacking
 
-    def keys(self) -> set[int]:
-        if not self.exists:
-            return set()
-        with self._open() as database:
-            found = database.open_table(_TABLE).search().select(["video"]).limit(None).to_arrow()
-        return set(found["video"].unique().to_pylist())
+    def _path(self, shard: int) -> Path:
+        return self.folder / f"{shard:05}.npy"
 
-    def add(self, videos: dict[int, Spans]) -> None:
-        """All of them, or none."""
-        import pyarrow as pa
-
-        vectors = np.concatenate([spans.vectors for spans in videos.values()])
-        columns = {
-            "video": np.repeat(list(videos), [len(spans.first) for spans in videos.values()]),
-            "first": np.concatenate([spans.first for spans in videos.values()]),
-            "after": np.concatenate([spans.after for spans in videos.values()]),
-            "vector": pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1]),
-        }
-        with self._open() as database:
-            if self.exists:
-                database.open_table(_TABLE).add(pa.table(columns))
-            else:
-                database.create_table(_TABLE, pa.table(columns), mode="overwrite")
-
-    def remove(self, keys: Collection[int]) -> None:
-        if keys:
-            with self._open() as database:
-                database.open_table(_TABLE).delete(_among(keys))
-
-    def optimize(self) -> None:
-        """Quantise the new spans and merge small files, once there are enough of either to slow a search."""
-        if not self.exists:
-            return
-        with self._open() as database:
-            from lancedb.index import IvfRq
-
-            table = database.open_table(_TABLE)
-            names = [index.name for index in table.list_indices()]
-            waiting = table.index_stats(names[0]).num_unindexed_rows if names else table.count_rows()
-            if waiting > MOST_UNQUANTISED and not names:
-                partitions = min(_PARTITIONS, waiting // 256 + 1)
-                kind = IvfRq(
-                    distance_type="dot", num_partitions=partitions, num_bits=_BITS, max_iterations=10
-                )
-                table.create_index("vector", config=kind)
-            elif waiting > MOST_UNQUANTISED or table.stats()["fragment_stats"]["num_fragments"] > (
-                _MOST_SMALL_FILES + table.count_rows() // MOST_UNQUANTISED
-            ):
-                table.optimize(cleanup_older_than=_KEEP_OLD_VERSIONS)
-
-    @contextmanager
-    def _open(self) -> Iterator[Any]:
-        """The connection is kept, since it caches the quantised vectors."""
-        require_index()
-        os.environ.setdefault("LANCEDB_LOG", "error")
-        import lancedb
-
+    def _open(self, shard: int) -> tuple[Array, _Summary]:
+        """It is mapped for one use only, so that no process holds on to what has been removed."""
         try:
-            with self._lock:
-                if self._database is None:
-                    self._database = lancedb.connect(self._folder.absolute())
-            yield self._database
-        except (OSError, RuntimeError, ValueError) as error:
-            cause = " ".join(str(error).split())[:300]
-            raise FeaturesError(
-                f"Cannot use {self._folder}: {cause}\n"
-                "If it is damaged, delete it. Running index builds it again."
-            ) from error
+            with self._path(shard).open("rb") as stream:
+                status = os.fstat(stream.fileno())
+                np.lib.format.read_magic(stream)
+                shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+                if dtype.hasobject or dtype.descr[:-1] != _FIELDS:
+                    raise ValueError("it holds no spans")
+                if sys.platform == "win32":  # where a file that is mapped cannot be replaced
+                    spans = np.fromfile(stream, dtype).reshape(shape)
+                else:
+                    spans = np.asarray(np.memmap(stream, dtype, "r", stream.tell(), shape))
+        except Exception as error:  # NumPy's header parser has errors of its own
+            raise FeaturesError(f"Cannot read {self._path(shard)}: {error}.") from error
+        stamp = status.st_ino, status.st_ctime_ns, len(spans), spans[-1:].tobytes()
+        if not (summary := self._summaries.get(shard)) or summary.stamp != stamp:
+            columns = (spans[name].copy() for name in ("video", "scale", "penalty"))
+            summary = self._summaries[shard] = _Summary(stamp, *columns)
+        return spans, summary
 
 
-def _among(keys: Collection[int]) -> str:
-    return f"video IN ({', '.join(f'{key:d}' for key in keys)})"
+def _spreads(spans: Array, summary: _Summary, rows: Array, bank: Bank) -> Floats:
+    """They depend on the bundle's calibration, which may be renewed, so the index does not store them."""
+    name = bank.axes[0].tobytes()
+    spreads = summary.spreads.setdefault(name, np.zeros(len(spans), np.float32))
+    unknown = rows[spreads[rows] == 0]
+    for first in range(0, len(unknown), _ROWS_AT_ONCE):
+        some = unknown[first : first + _ROWS_AT_ONCE]
+        spreads[some] = bank.measure(_rows(spans[some]))[0]
+    return cast(Floats, spreads[rows])
+
+
+def _rows(spans: Array) -> Floats:
+    return cast(Floats, spans["code"] * spans["scale"][:, None])
+
+
+def _best(merits: Floats, count: int) -> Array:
+    return np.argpartition(-merits, count)[:count] if len(merits) > count else np.arange(len(merits))

@@ -1,146 +1,246 @@
 """Changes a library's feature files, catalog and index in step.
 
-Each video takes three steps: its feature file, its entry in the catalog, and its spans in the index. Each is
-atomic, and every update first completes what an earlier one left half done. A search reads the features of an
-entry that is not yet in the index.
+A change takes effect in one transaction of the catalog. New features are staged before it, and readers find
+them there. After it they are put in place and indexed, and what they replace is deleted. The catalog lists
+what is left to do, so the next writer completes the work of one that was killed.
 """
 
-import time
-from collections.abc import Callable, Iterator
+import os
+import secrets
+import shutil
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from datetime import datetime
-from itertools import chain
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rvit_deploy.encoder import Encoder
+from rvit_deploy.batch import options_of, stamp_of
 from rvit_deploy.errors import FeaturesError, OutputError, VideoError
-from rvit_deploy.features import Bank, Features
-from rvit_deploy.library import layout
-from rvit_deploy.library.vector_index import Spans, summarise
-from rvit_deploy.utils import check_writable, clear_leftovers, utc_text
-from rvit_deploy.video import recorded_path, source_name
+from rvit_deploy.features import Features, read_pieces
+from rvit_deploy.grounding import OtherModelError
+from rvit_deploy.library import layout, vector_index
+from rvit_deploy.library.database import VERSION
+from rvit_deploy.library.rebuilding import build_catalog, enter
+from rvit_deploy.library.records import RECORD, Entry, Record, entry_of
+from rvit_deploy.options import SCHEDULE_OPTIONS
+from rvit_deploy.utils import Array, check_writable, clear_leftovers, logger
 
-_SPANS_A_WRITE, _SECONDS_A_WRITE = 50_000, 60
-# In an imported file's metadata. Any other feature file of a library is named by its video's digest.
-VIDEO_DIGEST = "video_digest"
+# A library remembers how it encodes, but not which part of a video: that would cut later videos short.
+_SCHEDULE = {"schedule", *SCHEDULE_OPTIONS}
+_REMEMBERED = {"fps", "fit", *_SCHEDULE}
+_NEW_CATALOG = ".catalog.new"
+_FEW = 8  # videos that a change indexes, its own among them
+_POLL_SECONDS = 0.01
 
 
 class LibraryWriter(layout.LibraryFolder):
-    """For one model's features. `accept` and `remove` must be called within `updating`."""
+    """Each public method waits for the library's lock, so threads and processes may all write."""
 
-    def __init__(self, folder: Path, encoder: Encoder) -> None:
-        super().__init__(folder)
-        self._manifest, self._bank = encoder.pipeline.manifest, Bank.of(encoder.pipeline.queries.stored)
-        self._waiting, self._written = dict[int, Spans](), time.monotonic()
+    def prepare(self, fingerprint: str, model: str) -> None:
+        """Make the library, or check that it is of this model."""
+        layout.check_fit_for_library(self.folder)
+        with self._locked({"fingerprint": fingerprint, "model": model}):
+            pass
+
+    def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The options that a caller gave, and for the rest those that the library remembers."""
+        usual = layout.check_marker(self.folder).get("options", {})
+        without = _SCHEDULE if given.keys() & _SCHEDULE else ()
+        return {name: value for name, value in usual.items() if name not in without} | dict(given)
+
+    def remember(self, recipe: Mapping[str, Any]) -> None:
+        with self._locked():
+            self._remember(recipe)
+
+    def put(self, videos: Sequence[tuple[Record, Features]], *, index: bool = True) -> None:
+        """Add the films of one id, in place of all that it had. Without `index`, that is left for later."""
+        with self._locked():
+            marker, entries = layout.check_marker(self.folder), []
+            for record, features in videos:
+                self.check_model(features, record.path)
+                entries.append(replace(entry_of(record, features, features), staged=secrets.token_hex(8)))
+            if "feature_size" not in marker:
+                layout.write_marker(self.folder, marker | {"feature_size": features.features.shape[1]})
+            try:
+                for entry, (record, features) in zip(entries, videos, strict=True):
+                    recorded = replace(features, metadata=features.metadata | {RECORD: vars(record)})
+                    recorded.save(self.features_path(entry.staged or "", layout.STAGED))
+                self.catalog.replace([record.id], entries)
+            finally:
+                self._settle()
+            if "options" not in marker and entries[0].recipe:
+                self._remember(entries[0].recipe)
+            if index:
+                self._index(self.catalog.waiting(_FEW))
+
+    def remove(self, video_ids: Sequence[str], *, unless_added: bool = False) -> list[Entry]:
+        """Returns the first entry of each id that the library had."""
+        with self._locked():
+            entries = [each for each in map(self.catalog.by_id, video_ids) if each]
+            entries = [each for each in entries if not (unless_added and each.added)]
+            if entries:
+                self.catalog.plan_sweep()
+                self.catalog.replace(each.id for each in entries)
+                self._settle()
+            return entries
+
+    def index_waiting(self) -> None:
+        with self._locked():
+            self._index(self.catalog.waiting())
+
+    def repair(self) -> dict[str, FeaturesError]:
+        """Make the catalog and the index agree with the feature files. Returns the unlisted, damaged ones."""
+        with self._locked():
+            damaged = {}
+            for file in sorted(self.stored_files() - {entry.file for entry in self.catalog.entries()}):
+                try:
+                    enter(self, self.catalog, file)
+                except FeaturesError as error:
+                    damaged[file] = error
+            shards = self.catalog.shards()
+            for shard in (shards.keys() | self.index.sizes().keys()) - {None}:
+                assert shard is not None
+                held, wanted = self.index.keys(shard), set(shards.get(shard, ()))
+                if held - wanted or not held:
+                    self.index.rewrite(shard, held - wanted)
+                if wanted - held:
+                    self.catalog.update(wanted - held, indexed=False)
+            self._index(self.catalog.waiting())
+            return damaged
+
+    def damage_of(self, entry: Entry) -> FeaturesError | None:
+        """A feature file is read again only if it has changed since it was found whole."""
+        stamp = self._stamp(entry)
+        if not stamp or stamp != entry.stamp:
+            try:
+                for _ in self.pieces(entry):
+                    pass
+            except FeaturesError as error:
+                return error
+            self.catalog.update([entry.key], stamp=stamp)
+        return None
+
+    def check_model(self, features: Features, name: str) -> None:
+        marker, size = layout.check_marker(self.folder), features.features.shape[1]
+        if (features.fingerprint, size) != (marker["fingerprint"], marker.get("feature_size", size)):
+            model = features.metadata.get("model", "unnamed")
+            raise OtherModelError(f"{name} holds the features of another model ({model}) than the library's.")
 
     @contextmanager
-    def updating(self, on_damage: Callable[[FeaturesError], object]) -> Iterator[None]:
-        """Lock and repair the library. At the end of the block, the index is brought up to date."""
-        from filelock import FileLock, Timeout
+    def turn(self, lock: str) -> Iterator[None]:
+        vector_index.require_index()
+        from filelock import FileLock
 
         check_writable(self.folder)
         try:
-            with FileLock(self.folder / layout.LOCK, blocking=False):
-                self._recover(on_damage)
+            with FileLock(self.folder / lock).acquire(poll_interval=_POLL_SECONDS):
                 yield
-                self._write_spans()
-                self._reconcile()
-                self.index.optimize()
-        except Timeout:
-            raise OutputError(f"Another run of index is updating {self.folder}. Wait for it.") from None
+        except OSError as error:
+            if error.errno is None:
+                raise
+            raise OutputError(f"Cannot write {error.filename or self.folder}: {error.strerror}.") from error
 
-    def accept(self, video_id: str) -> None:
-        """Take in a feature file that has been written to `layout.STAGED`."""
-        self._put_in_place(video_id)
-        self._enter(video_id)
-        self._write_spans_if_due()
+    @contextmanager
+    def _locked(self, new: dict[str, Any] | None = None) -> Iterator[None]:
+        """With `new`, the marker of a library that may have to be made."""
+        if not new:
+            layout.check_marker(self.folder)
+        with self.turn(layout.LOCK):
+            is_new = new and not layout.is_library(self.folder)
+            marker = new if new and is_new else layout.check_marker(self.folder, new and new["fingerprint"])
+            if is_new and (file := min(self.stored_files(), default=None)):
+                path = self.features_path(file)
+                if next(read_pieces(path, rows=1)).fingerprint != marker["fingerprint"]:
+                    raise OtherModelError(f"{path} holds the features of another model than the bundle's.")
+            if marker.get("format_version") == 1:  # first, so that earlier releases keep out
+                layout.write_marker(self.folder, marker)
+            if rebuilt := self.catalog.database.version != VERSION:
+                self._rebuild()
+            if is_new:
+                layout.write_marker(self.folder, marker)
+            self._settle()
+            if (is_new or rebuilt) and "options" not in marker:
+                recipes = [entry.recipe for entry in self.catalog.entries(limit=100) if entry.recipe]
+                if recipes:
+                    self._remember(max(recipes, key=recipes.count))
+            if rebuilt:
+                self._index(self.catalog.waiting())
+            yield
 
-    def remove(self, video_id: str) -> None:
-        self.catalog.remove(video_id)
-        self.features_path(video_id).unlink(missing_ok=True)
+    def _rebuild(self) -> None:
+        if files := self.stored_files():
+            logger.info("Building the catalog and the index of %d videos from their features.", len(files))
+        for file in self.stored_files(layout.STAGED):  # format 1 staged them under their own names
+            self.features_path(file, layout.STAGED).replace(self.features_path(file))
+        new, path = self.folder / _NEW_CATALOG, self.catalog.database.path
+        new.unlink(missing_ok=True)
+        build_catalog(layout.LibraryFolder(self.folder), new)
+        with new.open("rb+") as stream:
+            os.fsync(stream.fileno())
+        with suppress(FileNotFoundError):
+            shutil.rmtree(self.index.folder)  # its keys are those of the old catalog
+        Path(f"{path}-journal").unlink(missing_ok=True)
+        new.replace(path)
 
-    def check_model(self, features: Features, path: Path) -> None:
-        if features.fingerprint != self._manifest.fingerprint:
-            model = features.metadata.get("model", "unnamed")
-            raise FeaturesError(
-                f"{source_name(path)} holds the features of another model ({model}) than the bundle's."
-            )
+    def _remember(self, recipe: Mapping[str, Any]) -> None:
+        options = {name: value for name, value in options_of(recipe).items() if name in _REMEMBERED}
+        layout.write_marker(self.folder, layout.check_marker(self.folder) | {"options": options})
 
-    def _recover(self, on_damage: Callable[[FeaturesError], object]) -> None:
-        """Make the catalog and the index agree with the feature files."""
-        if not layout.is_library(self.folder):
-            if video_id := min(self.stored_ids(), default=None):
-                self.check_model(next(self.pieces(video_id)), self.features_path(video_id))
-            layout.write_marker(self.folder, self._manifest.fingerprint, self._manifest.source)
-        layout.check_marker(self.folder, self._manifest.fingerprint)
-        clear_leftovers(self.folder / layout.STAGED)
-        self.catalog.create()
-        for video_id in self.stored_ids(layout.STAGED):
-            self._put_in_place(video_id)
-        stored = self.stored_ids()
-        for video_id in {entry.id for entry in self.catalog.entries()} - stored:
-            self.catalog.remove(video_id)
-        self._reconcile()
-        for video_id in sorted(stored - {entry.id for entry in self.catalog.with_index(True)}):
+    def _settle(self) -> None:
+        """Complete the latest change, and clear away one that never took effect."""
+        for entry in self.catalog.staged():
+            with suppress(FileNotFoundError):
+                self.features_path(entry.staged or "", layout.STAGED).replace(self.features_path(entry.file))
+            self.catalog.update([entry.key], staged=None, stamp=self._stamp(entry))
+        for path in (self.folder / layout.STAGED).glob("*"):
+            path.unlink()
+        clear_leftovers(self.index.folder)
+        if trash := self.catalog.trash():
+            keys = defaultdict(list)
+            for file, key, shard in trash:
+                if file:
+                    self.features_path(file).unlink(missing_ok=True)
+                if shard is not None:
+                    keys[shard].append(key)
+            for shard in keys:
+                self._rewrite(shard, keys[shard])
+            self.catalog.empty_trash()
+        self.catalog.sweep()
+
+    def _index(self, keys: list[int]) -> None:
+        """A damaged file stays out, and searches report it."""
+        sizes, batch = self.index.sizes(), dict[int, Array]()
+        for entry in sorted(self.catalog.by_keys(keys), key=lambda entry: entry.key):
+            if entry.shard is not None:  # a writer was killed, perhaps after it had written the spans
+                self._rewrite(entry.shard, [entry.key])
+            if not batch:
+                shard = min(sizes, key=sizes.__getitem__, default=0)
+                if sizes.get(shard, 0) >= vector_index.SHARD_BYTES:
+                    shard = max(sizes) + 1
             try:
-                self._enter(video_id)
-            except FeaturesError as error:
-                on_damage(FeaturesError(f"{error} Delete that file, and run index again."))
-            self._write_spans_if_due()
+                stamp, batch[entry.key] = self._stamp(entry), vector_index.summarise(entry.key, self.pieces(entry))
+            except FeaturesError:
+                continue
+            if stamp != entry.stamp:
+                self.catalog.update([entry.key], stamp=stamp)
+            sizes[shard] = sizes.get(shard, 0) + batch[entry.key].nbytes
+            if sizes[shard] >= vector_index.SHARD_BYTES:
+                self._write(shard, batch)
+        if batch:
+            self._write(shard, batch)
 
-    def _reconcile(self) -> None:
-        held, wanted = self.index.keys(), {entry.key for entry in self.catalog.with_index(True)}
-        self.index.remove(held - wanted)
-        if wanted - held:
-            self.catalog.mark(wanted - held, indexed=False)
+    def _write(self, shard: int, batch: dict[int, Array]) -> None:
+        self.catalog.update(batch, shard=shard)  # first, so that a removal knows where to look
+        self._rewrite(shard, batch, list(batch.values()))
+        self.catalog.update(batch, indexed=True)
+        batch.clear()
 
-    def _put_in_place(self, video_id: str) -> None:
-        self.catalog.remove(video_id)
-        self.features_path(video_id, layout.STAGED).replace(self.features_path(video_id))
+    def _rewrite(self, shard: int, without: Collection[int], more: Sequence[Array] = ()) -> None:
+        if not self.index.rewrite(shard, without, more):  # it is new, or was lost or damaged
+            self.catalog.database.run("UPDATE videos SET indexed = 0 WHERE indexed = 1 AND shard = ?", shard)
 
-    def _enter(self, video_id: str) -> None:
-        """List a feature file in the catalog, if it is not there, and queue its spans for the index."""
-        path, pieces = self.features_path(video_id), self.pieces(video_id)
-        last = first = next(pieces)
-        self.check_model(first, path)
-        spans = summarise(((last := piece) for piece in chain([first], pieces)), self._bank)
-        digest = first.metadata.get(VIDEO_DIGEST, video_id)
-        video = recorded_path(first.metadata.get("source_file"))
-        if digest and video and not self.catalog.locate(digest):  # as when the catalog is built again
-            with suppress(VideoError):
-                self.catalog.identify(Path(video))
-        name = str(self.catalog.locate(digest) or video or first.source)
-        self._waiting[self.catalog.add(video_id, digest, name, details_of(first, last, path))] = spans
-
-    def _write_spans_if_due(self) -> None:
-        waiting = sum(len(spans.first) for spans in self._waiting.values())
-        if waiting >= _SPANS_A_WRITE or time.monotonic() - self._written > _SECONDS_A_WRITE:
-            self._write_spans()
-
-    def _write_spans(self) -> None:
-        if self._waiting:
-            self.index.add(self._waiting)
-            self.catalog.mark(self._waiting, indexed=True)
-        self._waiting, self._written = {}, time.monotonic()
-
-
-def details_of(first: Features, last: Features, path: Path) -> dict[str, Any]:
-    """The fields of an `Entry` that come from the first and last pieces of its features."""
-    metadata, start = first.metadata, float(first.times_seconds[0])
-    try:
-        offset = float((metadata.get("video") or {}).get("offset_seconds", 0))
-        began = metadata.get("start_utc")
-        start_utc = utc_text(datetime.fromisoformat(began).timestamp() + start) if began else None
-    except (AttributeError, TypeError, ValueError) as error:
-        raise FeaturesError(f"Cannot read the times that {source_name(path)} records: {error}.") from error
-    return {
-        "fps": first.fps,
-        "start_seconds": start + offset,
-        "end_seconds": (first if "duration_seconds" in metadata else last).end_seconds + offset,
-        "offset_seconds": offset,
-        "start_utc": start_utc,
-        "video_stream": metadata["settings"].get("video_stream"),
-        "from_file": recorded_path(metadata.get("source_file")) is not None,
-        "recipe": metadata.get("recipe"),
-    }
+    def _stamp(self, entry: Entry) -> str | None:
+        with suppress(VideoError):
+            return stamp_of(self.features_path(entry.file))
+        return None

@@ -9,7 +9,6 @@ from pathlib import Path
 from rvit_deploy.errors import VideoError
 from rvit_deploy.video import source_name
 
-ID_PATTERN = "[0-9a-f]{32}"
 _SAMPLES, _SAMPLE_BYTES = 5, 1 << 14
 
 
