@@ -62,7 +62,7 @@ def test_torch_is_absent_and_export_says_how_to_get_it(programs, tmp_path):
     result = subprocess.run([programs / "rvit-deploy", "demo"], capture_output=True, text=True, cwd=tmp_path)
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
-    assert 'pip install ".[export]"' in line
+    assert 'pip install "rvit-deploy[export]"' in line
 
 
 def test_the_cpu_install_is_small_and_whole(residual_bundle, tmp_path):

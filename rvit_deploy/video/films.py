@@ -16,17 +16,12 @@ from rvit_deploy.utils import Array
 from rvit_deploy.video.decode.track import Track
 from rvit_deploy.video.options import Source, VideoOptions
 from rvit_deploy.video.source import ffmpeg_log
-from rvit_deploy.video.source.sources import (
-    HostFile,
-    is_camera,
-    is_url,
-    may_stall,
-    naming_errors,
-    source_name,
-)
+from rvit_deploy.video.source.sources import HostFile, may_stall, naming_errors
 from rvit_deploy.video.source.streams import VideoInput
+from rvit_deploy.video.source.urls import is_camera, is_url, source_name
 
 _AUXILIARY = re.compile(r"\b(depth|disparity|alpha|matte|gain ?map|preview|thumb(nail)?s?)\b", re.IGNORECASE)
+_NAMING_TAGS = ("title", "name", "handler_name")
 _LARGEST_PREVIEW, _PREVIEW_SHARE = 320, 0.25
 _COMPARED_SIDE, _COMPARED_PICTURES = 24, 6
 # Two fisheyes share their dark corners, and a dashcam's two views their sky and road.
@@ -78,9 +73,7 @@ def film_streams(source: Source) -> list[int]:
 def _is_auxiliary(stream: VideoStream, film: VideoStream) -> bool:
     if stream.codec_context is None or stream.disposition & (Disposition.dependent | Disposition.metadata):
         return True
-    names = " ".join(
-        value for key, value in stream.metadata.items() if key.lower() in ("title", "handler_name")
-    )
+    names = " ".join(text for key, text in stream.metadata.items() if key.lower() in _NAMING_TAGS)
     is_grey, film_is_grey = (bool(it.format and it.format.name.startswith("gray")) for it in (stream, film))
     side, film_side = (max(each.width, each.height) for each in (stream, film))
     is_tiny = side <= min(_LARGEST_PREVIEW, _PREVIEW_SHARE * film_side)

@@ -55,7 +55,7 @@ class Timeline:
         for current, following in pairwise(chain(frames, [None])):
             assert current is not None
             if held is not None:
-                step = self._duration(held)
+                step = self.lasting(held.duration_seconds)
                 next_stamp = following.stamp_seconds if following else None
                 end = self._next_time(start, step, current.stamp_seconds, next_stamp)
                 self._count_gap(start, end, step)
@@ -67,15 +67,16 @@ class Timeline:
                 start = current.stamp_seconds - self.origin_seconds
             held = current
         if held is not None:
-            step = self._duration(held)
+            step = self.lasting(held.duration_seconds)
             # A slideshow's last picture stays until the stated end, but no longer than the one before it.
             if self._slideshow_end is not None:
                 step = max(step, min(interval, self._slideshow_end - (self.origin_seconds or 0) - start))
             self._count_gap(start, start + step, step)
             yield Shown(held.frame, start, start + step)
 
-    def _duration(self, frame: Stamped[T]) -> float:
-        seconds = frame.duration_seconds or 0
+    def lasting(self, stated_seconds: float | None) -> float:
+        """How long a frame with this stated duration shows, if no timestamp says otherwise."""
+        seconds = stated_seconds or 0
         return seconds if _SHORTEST_SECONDS <= seconds <= MAX_GAP_SECONDS else self._frame_seconds
 
     def _next_time(

@@ -39,10 +39,9 @@ class Clock:
     def is_steady(self) -> bool:
         """Whether the latest video packet is in step with the one before, so that its time can be trusted."""
         recent = self._recent
-        is_last = bool(recent) and recent[-1][1] is self._latest
-        return is_last and (
-            len(recent) == 1 or recent[-1][0] - recent[-2][0] <= _MOST_REORDERED * self._frame
-        )
+        if not recent or recent[-1][1] is not self._latest:
+            return False
+        return len(recent) == 1 or recent[-1][0] - recent[-2][0] <= _MOST_REORDERED * self._frame
 
     def restamp(self, packets: Iterator[P]) -> Iterator[P]:
         """The packets of every stream, in their order. Others wait for the next video packet."""
@@ -61,7 +60,7 @@ class Clock:
             if waiting:
                 yield from map(self._restamp_other, waiting)
                 waiting.clear()
-            yield _shifted(packet, self.shift) if self.shift else packet
+            yield shifted(packet, self.shift) if self.shift else packet
         yield from map(self._restamp_other, waiting)
 
     def _look_ahead(self, ahead: deque[P], packets: Iterator[P]) -> list[P]:
@@ -109,7 +108,7 @@ class Clock:
         off = stamp * ratio - self._recent[-1][0] if self._recent else -shift
         if abs(off + self._earlier_shift) < _INTERLEAVING_SECONDS / self._tick < abs(off + shift):
             shift = self._earlier_shift
-        return _shifted(packet, round(shift / ratio))
+        return shifted(packet, round(shift / ratio))
 
 
 def _shown(packet: Packet[Any], reordering: int) -> int:
@@ -117,7 +116,7 @@ def _shown(packet: Packet[Any], reordering: int) -> int:
     return packet.pts if packet.pts is not None and abs(packet.pts - decoded) <= reordering else decoded
 
 
-def _shifted(packet: P, ticks: int) -> P:
+def shifted(packet: P, ticks: int) -> P:
     if packet.pts is not None:
         packet.pts += ticks
     if packet.dts is not None:

@@ -16,6 +16,7 @@ from av.stream import Discard, Stream
 from rvit_deploy.errors import VideoError
 from rvit_deploy.video.options import MAX_LONG_GAPS_SECONDS, MAX_READ_ERRORS_IN_A_ROW
 from rvit_deploy.video.source import ffmpeg_log
+from rvit_deploy.video.source.avi_index import AviIndex
 from rvit_deploy.video.source.clock import Clock
 from rvit_deploy.video.source.damage import Damage
 from rvit_deploy.video.source.provenance import describe_source_file
@@ -82,6 +83,7 @@ class PacketReader:
         self._packets_since_another_began = math.inf
         self._sought: Iterator[VideoPacket] | None = None
         self._clock = Clock(source, damage) if source.format in _RESTARTING and source.tick_seconds else None
+        self._avi_index = AviIndex(source, damage) if source.format == "avi" else None
         self._stated_end = source.stated_stream_end()
         self._trusts_header = self._stated_end is not None
         if self._trusts_header:
@@ -106,7 +108,8 @@ class PacketReader:
 
     def of_all_streams(self) -> Iterator[VideoPacket]:
         sought, self._sought = self._sought, None
-        return sought or (self._clock.restamp(self._read()) if self._clock else self._read())
+        timer = self._clock or self._avi_index
+        return sought or (timer.restamp(self._read()) if timer else self._read())
 
     def seek(self, seconds: float) -> None:
         """Go to a key frame at or before this time of the packets' clock. It may raise FFmpeg's error."""
@@ -149,7 +152,7 @@ class PacketReader:
                 each.discard = discard
 
     def _resume(self, marks: list[_Mark], damage: Damage) -> tuple[Clock, Iterator[VideoPacket]]:
-        """The packets from the last mark. Parsing begins at the one before, to have found its step by then."""
+        """The packets from the last mark. Parsing begins at the one before, to be in step by then."""
         self._input.container.seek(marks[-2:][0].byte, unsupported_byte_offset=True)
         clock, packets = Clock(self._input, damage, marks[-1].shift), self._read()
         if len(marks) > 1:
@@ -188,6 +191,8 @@ class PacketReader:
         if self._damage.bad_packets and 0 < undecoded <= MAX_LONG_GAPS_SECONDS:  # more is a garbled timestamp
             self._damage.gap_seconds += undecoded
         margin = max(0.1, 2.5 * self._input.frame_seconds)
+        if self._avi_index and not self._avi_index.is_whole and self._input.path:  # a hole shows only here
+            margin = 0.75 * self._input.frame_seconds
         if self._clock and self._clock.shift:  # the duration is the difference of two unrelated clocks
             self._stated_end = None
         short = -math.inf if self._stated_end is None else self._stated_end - max(self._reached, decoded_end)
