@@ -53,7 +53,9 @@ def check_key(scope: Scope, key: bytes) -> None:
         return
     if scope["method"] in ("GET", "HEAD") and scope["path"].startswith(VIDEOS):
         for name, value in request.cookies.items():
-            holder, seconds = ("media", _COOKIE_SECONDS) if name == _cookie_name(key) else (name, _TAB_SECONDS)
+            holder, seconds = (
+                ("media", _COOKIE_SECONDS) if name == _cookie_name(key) else (name, _TAB_SECONDS)
+            )
             with suppress(BadSignature):
                 if TimestampSigner(key).unsign(value, seconds).decode() == holder:
                     return

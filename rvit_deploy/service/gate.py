@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rvit_deploy.service import metrics
-from rvit_deploy.service.access import check_key, check_local
+from rvit_deploy.service.access import VIDEO, VIDEOS, check_key, check_local
 from rvit_deploy.service.queues import Queue
 from rvit_deploy.service.refusals import CLIENT_LEFT, Refusal, server_failed
 from rvit_deploy.service.state import Service
@@ -116,8 +116,10 @@ class Gate:
     open_routes: Collection[str]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route, began = scope["path"], time.monotonic()
-        queues = self.service.queues if scope["method"] == "POST" else []
+        method, route, began = scope["method"], scope["path"], time.monotonic()
+        if route.startswith(VIDEOS):  # an id stays encoded until it is routed, and out of the log
+            scope["path"], route = scope["raw_path"].decode("latin-1"), VIDEO
+        queues = self.service.queues if method == ("PUT" if route == VIDEO else "POST") else []
         queue = next((each for each in queues if route in each.paths), None)
         max_mb = queue.max_body_mb if queue else 0
         exchange = Exchange(scope, receive, send, max_mb, self.service.limits["stall_seconds"])
@@ -126,12 +128,13 @@ class Gate:
                 await self._answer(scope, exchange, queue)
         finally:
             if queue:
+                route = route.replace(":path", "")
                 status = exchange.status if exchange.ended else CLIENT_LEFT
                 seconds = time.monotonic() - began
                 metrics.requests.labels(route, status).inc()
                 if status == 200:
                     metrics.request_seconds.labels(route).observe(seconds)
-                logger.info("POST %s %s %.2f s", route, status, seconds)
+                logger.info("%s %s %s %.2f s", method, route, status, seconds)
 
     def _check_access(self, scope: Scope) -> None:
         if scope["path"] in _PROBES:

@@ -21,7 +21,7 @@ from rvit_deploy.service.refusals import Refusal
 from rvit_deploy.service.replies import in_pieces
 from rvit_deploy.service.schemas import content, errors
 from rvit_deploy.service.state import Service
-from rvit_deploy.video import write_clip, write_segment, write_thumbnail
+from rvit_deploy.video import find_cuts, write_clip, write_segment, write_thumbnail
 
 MAX_THUMBNAIL_SIDE, PREVIEW_SIDE, MAX_CLIP_SECONDS, SEGMENT_SECONDS = 1920, 960, 30, 4
 # Never guessed from a name: a video that is called x.html must not run as a page.
@@ -80,11 +80,12 @@ def media_routes(service: Service, library: LibraryReader, find_entry: Callable[
     @router.get("/playlist.m3u8", responses=content(_PLAYLIST_TYPE))
     def playlist(entry: FoundEntry, headers: Headers) -> Response:
         """The video as HLS, from its first picture. Each segment is converted when it is asked for."""
+        stream = "" if entry.video_stream is None else f"&video_stream={entry.video_stream}"
         lines = ["#EXTM3U", "#EXT-X-VERSION:3", f"#EXT-X-TARGETDURATION:{SEGMENT_SECONDS + 1}"]
         lines += ["#EXT-X-PLAYLIST-TYPE:VOD", "#EXT-X-INDEPENDENT-SEGMENTS"]
         for number in range(_count_segments(entry)):
             start, end = _segment_span(entry, number)
-            lines += [f"#EXTINF:{end - start:.6f},", f"segment.ts?number={number}"]
+            lines += [f"#EXTINF:{end - start:.6f},", f"segment.ts?number={number}{stream}"]
         return Response("\n".join([*lines, "#EXT-X-ENDLIST", ""]), headers=headers, media_type=_PLAYLIST_TYPE)
 
     @router.get("/segment.ts", responses=content("video/mp2t"))
@@ -118,8 +119,10 @@ def media_routes(service: Service, library: LibraryReader, find_entry: Callable[
         _check_span(start_seconds, end_seconds)
         with ExitStack() as cleanup:
             file = cleanup.enter_context(tempfile.TemporaryFile())
-            SPAN
-            write_clip(footage.path, *span, file, video_stream=footage.video_stream, checkpoint=job.checkpoint)
+            span = _at_cuts(footage, start_seconds, end_seconds)
+            write_clip(
+                footage.path, *span, file, video_stream=footage.video_stream, checkpoint=job.checkpoint
+            )
             headers["Content-Length"] = str(file.seek(0, os.SEEK_END))
             cleanup.pop_all()
         return StreamingResponse(in_pieces(file), headers=headers, media_type="video/mp4")
@@ -140,7 +143,19 @@ def _segment_span(entry: Entry, number: int) -> tuple[float, float]:
 def _check_span(start: float, end: float, most_seconds: float = 1e9) -> None:
     if not 0 < end - start <= most_seconds:
         limit = f", by at most {most_seconds} s" if end > start else ""
-        raise Refusal(422, f"end_seconds must come after start_seconds{limit}, not at {end:g}.", param="end_seconds")
+        raise Refusal(
+            422, f"end_seconds must come after start_seconds{limit}, not at {end:g}.", param="end_seconds"
+        )
+
+
+def _at_cuts(footage: Footage, *span: float) -> tuple[float, float]:
+    start, end = (max(each - footage.offset_seconds, 0) for each in span)
+    cuts, step = (
+        partial(find_cuts, footage.path, video_stream=footage.video_stream, threads=1),
+        1 / footage.fps,
+    )
+    end = min(cuts(max(end - step, start), end), default=end)
+    return max(cuts(max(start - step, 0), start), default=start), end
 
 
 def _cut(write: Callable[..., object], job: Job, footage: Footage, *seconds: float, **options: int) -> bytes:

@@ -3,10 +3,10 @@
 import asyncio
 import ctypes
 import sys
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial, wraps
 from typing import Any, TypeVar
 
@@ -24,7 +24,7 @@ class Queue:
     """A thread pool of `active` threads, with places for `queued` requests more.
 
     Attributes:
-        paths: Its POST routes, whose place the gate takes before the upload and holds to the reply's end.
+        paths: Its routes with a body, whose place the gate takes before the upload and holds to the reply's end.
         advice: For a request that takes over `max_seconds`.
         decodes: Whether to return free memory to the system after each request.
     """
@@ -33,7 +33,7 @@ class Queue:
     _: KW_ONLY
     active: int
     queued: int
-    paths: Collection[str] = ()
+    paths: list[str] = field(default_factory=list)
     max_body_mb: int = 1
     max_seconds: float = 120
     advice: str = "Ask for less."

@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from rvit_deploy.errors import FeaturesError, OptionError, RvitError, VideoError, spelled
-from rvit_deploy.service.schemas import UPLOAD_ADVICE, SearchForm
+from rvit_deploy.service.schemas import UPLOAD_ADVICE, Addition, Filters, SearchForm
 from rvit_deploy.utils import logger
 
 CLIENT_LEFT = 499  # nginx's number for it. Only the log and the metrics see it.
@@ -107,7 +107,7 @@ def answer_errors(app: FastAPI, *, recheck: Callable[[], None]) -> None:
 
 def _for_client(error: RvitError) -> str:
     """Word an error in terms of form fields. A remedy that needs any other option is left out."""
-    if error.option not in (None, *SearchForm.model_fields):
+    if error.option not in (None, *SearchForm.model_fields, *Addition.model_fields, *Filters.model_fields):
         return spelled(error.cause)
     return error.worded(lambda option, value: f"{option} {value}".strip())
 

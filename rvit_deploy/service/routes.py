@@ -2,6 +2,8 @@
 
 import base64
 from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Annotated, Any
 
@@ -12,6 +14,7 @@ from rvit_deploy.errors import VideoError
 from rvit_deploy.features import Features
 from rvit_deploy.grounding import check_min_confidence, ground, preset_options
 from rvit_deploy.options import SourceOptions
+from rvit_deploy.runtime import Progress
 from rvit_deploy.service import metrics, schemas
 from rvit_deploy.service.jobs import Job
 from rvit_deploy.service.queues import Queue
@@ -22,24 +25,14 @@ from rvit_deploy.service.state import Service
 from rvit_deploy.video import VideoOptions
 
 _EMBED, _SEARCH, _TEXTS = "/v1/videos/embeddings", "/v1/videos/search", "/v1/embeddings"
-_ADVICE = "Lower fps, or use start and end."
 
 
 def model_routes(service: Service) -> APIRouter:
-    router = APIRouter(responses=errors(*WORK_ERRORS))
-    limits, manifest = service.limits, service.bundle.manifest
-    videos = Queue(
-        "video",
-        active=limits["max_active"],
-        queued=limits["max_queued"],
-        paths=[_EMBED, _SEARCH],
-        max_body_mb=limits["max_upload_mb"],
-        max_seconds=limits["max_work_seconds"],
-        advice=_ADVICE,
-        decodes=True,
-    )
+    router = APIRouter(responses=errors(*WORK_ERRORS), tags=["model"])
+    manifest, videos = service.bundle.manifest, service.videos
+    videos.paths += [_EMBED, _SEARCH]
     texts = Queue("text", active=4, queued=60, paths=[_TEXTS])
-    service.queues += [videos, texts]
+    service.queues.append(texts)
 
     @router.post(
         _EMBED,
@@ -96,8 +89,11 @@ def model_routes(service: Service) -> APIRouter:
     return router
 
 
-def _encode(service: Service, job: Job, form: schemas.VideoForm, options: SourceOptions) -> Features:
-    upload = job.open(form.file)
+@contextmanager
+def within_limits(
+    service: Service, job: Job, name: str, options: Mapping[str, Any], advice: str
+) -> Iterator[Progress]:
+    """Gives the `progress` with which to encode an upload."""
     fps, most = options.get("fps", VideoOptions().fps), service.limits["max_frames"]
 
     def progress(seconds: float, expected_seconds: float | None) -> None:
@@ -105,13 +101,19 @@ def _encode(service: Service, job: Job, form: schemas.VideoForm, options: Source
         # The header's duration allows an early refusal. The running count covers a wrong header.
         if round(max(seconds, expected_seconds or 0) * fps) > most:
             cause = f"At {fps:g} fps it gives over {most:,} frames, the limit."
-            raise Refusal(422, f"{upload.name}: {cause} {_ADVICE}", code="too_much_work")
+            raise Refusal(422, f"{name}: {cause} {advice}", code="too_much_work")
 
     try:
-        features = service.encoder.encode(upload, progress=progress, **options)
+        yield progress
     except VideoError:
         job.checkpoint()  # a cancellation during a read reaches us as a VideoError
         raise
+
+
+def _encode(service: Service, job: Job, form: schemas.VideoForm, options: SourceOptions) -> Features:
+    upload = job.open(form.file)
+    with within_limits(service, job, upload.name, options, service.videos.advice) as progress:
+        features = service.encoder.encode(upload, progress=progress, **options)
     for kind, count in Counter(features.kinds.tolist()).items():
         metrics.frames.labels(kind).inc(count)
     metrics.video_seconds.inc(features.metadata["duration_seconds"])

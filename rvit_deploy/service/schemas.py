@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Annotated, Any, Final, Literal, Self
 
 from fastapi import Form, UploadFile
-from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, Json, create_model, field_validator, model_validator
 from pydantic.dataclasses import dataclass
 from pydantic_core import PydanticCustomError
 
@@ -12,10 +12,12 @@ from rvit_deploy.library import LibraryVideo
 from rvit_deploy.options import SourceOptions, among, declared
 
 MIN_FPS, MAX_SERVED_FPS = 0.001, 60
-MAX_MOMENTS = 1000
+MAX_MOMENTS, MAX_OFFSET, MAX_LISTED_VIDEOS = 1000, 100_000, 1000
 MAX_TEXTS, MAX_TEXT_CHARACTERS = 256, 2000
 
 Text = Annotated[str, Field(min_length=1, max_length=MAX_TEXT_CHARACTERS)]
+Stream = Annotated[int | None, Field(ge=0, description="Which film of a file that has several.")]
+_TAGS = 'Texts by texts, in JSON: {"tenant": "acme"}.'
 UPLOAD_ADVICE: Final = "Send the file itself, as in: curl -F file=@NAME"
 _REGION = r"^[0-9]{1,6}(, ?[0-9]{1,6}){3}$"
 
@@ -26,9 +28,6 @@ class Strict(BaseModel):
 
 class _Upload(Strict):
     file: UploadFile
-    # A form has no tuples, and a client may ask for less than a local caller.
-    fps: float | None = Field(None, ge=MIN_FPS, le=MAX_SERVED_FPS, description="Frames sampled a second.")
-    region: str | None = Field(None, pattern=_REGION, description="X,Y,W,H in displayed pixels.")
 
     @field_validator("file", mode="before")
     @classmethod
@@ -37,22 +36,28 @@ class _Upload(Strict):
             raise PydanticCustomError("upload", UPLOAD_ADVICE)
         return value
 
+
+class _Video(_Upload):
+    # A form has no tuples, and a client may ask for less than a local caller.
+    fps: float | None = Field(None, ge=MIN_FPS, le=MAX_SERVED_FPS, description="Frames sampled a second.")
+    region: str | None = Field(None, pattern=_REGION, description="X,Y,W,H in displayed pixels.")
+
     def options(self) -> SourceOptions:
         region = tuple(map(int, self.region.split(","))) if self.region else None
         return among(SourceOptions, dict(self) | {"region": region})
 
 
 if TYPE_CHECKING:
-    VideoForm = _Upload
+    VideoForm = _Video
 else:
     VideoForm = create_model(
         "VideoForm",
-        __base__=_Upload,
+        __base__=_Video,
         __doc__="A video, and the options of `rvit-deploy encode`, which have the same defaults.",
         **{
             name: (hint | None, Field(None, description=option.meaning))
             for name, (hint, option) in declared(SourceOptions).items()
-            if option.served and name not in _Upload.model_fields
+            if option.served and name not in _Video.model_fields
         },
     )
 
@@ -92,12 +97,42 @@ class TextRequest(Strict):
             ) from None
 
 
-class HitOptions(SearchOptions):
+class Filters(Strict):
+    """A video must pass each one that is given."""
+
+    tags: dict[str, str] | None = Field(None, description=_TAGS)
+    video_ids: list[str] | None = None
+    folder: Text | None = Field(None, description="One within the folder that was indexed.")
+    name: Text | None = Field(None, description="A part of the video's name, in either case.")
+    after: Text | None = Field(None, description="Recorded at this time or later, in ISO 8601.")
+    before: Text | None = Field(None, description="Recorded earlier than this.")
+
+
+class _TextFilters(Filters):
+    """A form and a URL have only text, so their tags and ids are written as JSON."""
+
+    tags: Annotated[dict[str, str] | None, Json] = Field(None, description=_TAGS)
+    video_ids: Annotated[list[str] | None, Json] = None
+
+
+class Listing(_TextFilters):
+    offset: int = Field(0, ge=0, le=1 << 40)
+    limit: int = Field(100, ge=1, le=MAX_LISTED_VIDEOS)
+
+
+class Addition(_Upload):
+    tags: Annotated[dict[str, str] | None, Json] = Field(None, description=_TAGS)
+    recorded_utc: Text | None = Field(None, description="In ISO 8601. By default its container's time.")
+
+
+class HitOptions(SearchOptions, Filters):
+    offset: int = Field(0, ge=0, le=MAX_OFFSET, description="How many of the best to leave out.")
     curves: bool = Field(False, description="Also give each found video's match over time.")
 
 
 class Frame(Strict):
-    video_id: Text
+    video_id: str = Field(min_length=1)
+    video_stream: Stream = None
     time_seconds: float = Field(ge=0, description="As a player shows it. The nearest sampled frame is used.")
 
 
@@ -114,7 +149,7 @@ class LibrarySearch(HitOptions):
         return self
 
 
-class PictureSearch(HitOptions):
+class PictureSearch(_TextFilters, HitOptions):
     file: UploadFile = Field(description="The picture to look for.")
 
 
@@ -142,8 +177,14 @@ class Moments(BaseModel):
 
 @dataclass(frozen=True, kw_only=True)
 class Hit(Moment):
+    """`video` and `name` are both its name within the folder that was indexed."""
+
     video_id: str
-    missing: bool = Field(description="The file is gone or has changed. `video` is where it was last seen.")
+    name: str
+    tags: dict[str, str]
+    recorded_utc: str | None
+    video_stream: int | None
+    missing: bool = Field(description="The file is gone or has changed.")
     playable: bool = Field(description="It has a file, a thumbnail and clips. A camera's segment has none.")
     best_seconds: float = Field(description="The moment's best frame, as for a thumbnail.")
 
@@ -162,19 +203,42 @@ class Curve(BaseModel):
 class Hits(BaseModel):
     moments: list[Hit] = Field(description="Best first.")
     warnings: list[str]
-    curves: dict[str, Curve] = Field(description="By video id, if they were asked for.")
+    curves: dict[str, Curve] = Field(
+        description="If asked for. By video id, or `ID#STREAM` for a later film."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class VideoDetails(LibraryVideo):
-    """A video of the list. It `needs_clips` if a browser would show another stream, or other times."""
+    """A video of the list.
+
+    It `needs_clips` if a browser would show another stream or other times, or lose the sound. Then play its
+    playlist, which begins at `offset_seconds`.
+    """
 
     needs_clips: bool
+    offset_seconds: float
 
 
 class Videos(BaseModel):
-    videos: list[LibraryVideo] = Field(description="In the order of their paths.")
+    videos: list[LibraryVideo] = Field(description="In the order of their names.")
     total: int
+
+
+class Choices(BaseModel):
+    """Each list has at most the first 1,000."""
+
+    folders: list[str]
+    tags: dict[str, list[str]]
+
+
+class Added(BaseModel):
+    video_id: str
+    warnings: list[str]
+
+
+class Removed(BaseModel):
+    removed: list[str] = Field(description="The ids.")
 
 
 class Embedding(BaseModel):

@@ -24,13 +24,14 @@ MIN_INT8_COSINE = 0.97
 
 @dataclass
 class Service:
-    """The routes add their `queues`. `stop` is called, from any thread, once there is a `failure`."""
+    """The routes add their own `queues`. `stop` is called, from any thread, once there is a `failure`."""
 
     encoder: Encoder
     limits: Limits
     key: bytes | None = None
     origins: Sequence[str] = ()
     library: LibraryReader | None = None
+    writable: bool = False
     stop: Callable[[], None] = lambda: None
     failure: Exception | None = None
     ready: bool = False
@@ -38,7 +39,16 @@ class Service:
     def __post_init__(self) -> None:
         self.bundle = self.encoder.pipeline.bundle
         self.model_name = without_folders(self.bundle.manifest.source)
-        self.queues: list[Queue] = []
+        self.videos = Queue(
+            "video",
+            active=self.limits["max_active"],
+            queued=self.limits["max_queued"],
+            max_body_mb=self.limits["max_upload_mb"],
+            max_seconds=self.limits["max_work_seconds"],
+            advice="Lower fps, or use start and end.",
+            decodes=True,
+        )
+        self.queues = [self.videos]
 
     @property
     def queries(self) -> QueryMaker:

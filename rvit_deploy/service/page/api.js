@@ -35,9 +35,12 @@ export function forgetKey() {
   dropCookie();
 }
 
-export function videoUrl(id, part, parameters) {
-  const query = parameters ? `?${new URLSearchParams(parameters)}` : "";
-  return `v1/library/videos/${encodeURIComponent(id)}${part ? `/${part}` : ""}${query}`;
+/** Tells videos apart. A file may hold several films, such as a dashcam's two lenses. */
+export const keyOf = ({ video_id, video_stream }) => (video_stream ? `${video_id}#${video_stream}` : video_id);
+
+export function videoUrl({ video_id, video_stream }, part, parameters) {
+  const query = String(new URLSearchParams({ ...parameters, ...(video_stream && { video_stream }) }));
+  return `v1/library/videos/${encodeURIComponent(video_id)}${part ? `/${part}` : ""}${query && `?${query}`}`;
 }
 
 /** Posts `body`, if there is one: a FormData as it is, and anything else as JSON. It waits for a busy server. */

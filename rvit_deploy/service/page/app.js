@@ -1,19 +1,22 @@
 // The page's state is its address: ?q=TEXT, ?like=ID&t=SECONDS or ?picture=NAME, then the filters,
 // and &v=ID&at=SECONDS&end=SECONDS for the player, which opens whatever the list holds.
+// `of` and `stream` name a later film in the file of `like` and of `v`.
 
-import { forgetKey, hasKey, server, setKey } from "./api.js";
+import { forgetKey, hasKey, keyOf, server, setKey } from "./api.js";
 import { moveByArrows } from "./cards.js";
-import { chosenFilters, showFilters } from "./filters.js";
+import { chosenFilters, forgetChoices, loadChoices, showFilters } from "./filters.js";
 import { forgetPictures, keepPicture } from "./pictures.js";
 import { Player } from "./player.js";
 import { Results } from "./results.js";
 import { $, on } from "./text.js";
 
+const PLAYER = ["v", "stream", "at", "end"];
 const DOUBLE_CLICK_MS = 500;
 
 const player = new Player();
 const results = new Results(choose, () => {
   keyIsNew = false;
+  loadChoices();
   markChosen();
 });
 const otherTabs = new BroadcastChannel("rvit-lock");
@@ -21,6 +24,7 @@ let listed = null; // the part of the address that the list shows
 let keyIsNew = false; // typed, and not yet accepted
 
 const address = () => new URLSearchParams(location.search);
+const chosenVideo = () => ({ video_id: address().get("v"), video_stream: +address().get("stream") || null });
 const urlOf = (parameters) => `${location.origin}${location.pathname}${String(parameters) && `?${parameters}`}`;
 
 function without(...names) {
@@ -29,9 +33,10 @@ function without(...names) {
   return url;
 }
 
-function withMoment({ id, start, end }) {
-  const url = without("v", "at", "end");
-  url.set("v", id);
+function withMoment({ video_id, video_stream, start, end }) {
+  const url = without(...PLAYER);
+  url.set("v", video_id);
+  if (video_stream) url.set("stream", video_stream);
   if (start !== undefined) url.set("at", +start.toFixed(3));
   if (end !== undefined) url.set("end", +end.toFixed(3));
   return url;
@@ -46,7 +51,7 @@ function go(query) {
 
 function route(play = false) {
   if (!$("unlock").hidden) return;
-  const [url, list] = [address(), without("v", "at", "end")];
+  const [url, list] = [address(), without(...PLAYER)];
   if (listed !== (listed = String(list))) {
     const text = url.get("q")?.trim() ?? "";
     $("query").value = text;
@@ -59,7 +64,7 @@ function route(play = false) {
   const current = $("hits").querySelector("[aria-current=true]");
   $("main").classList.toggle("playing", url.has("v"));
   if (url.has("v")) {
-    player.open({ id: url.get("v"), start: seconds("at"), end: seconds("end") }, play);
+    player.open({ ...chosenVideo(), start: seconds("at"), end: seconds("end") }, play);
     $("player").scrollIntoView({ block: "nearest" });
   } else {
     player.close();
@@ -71,7 +76,7 @@ function route(play = false) {
 /** The player is one step in the history, so Back closes it. */
 function choose(item) {
   const moment = "score" in item ? { start: item.start_seconds, end: item.end_seconds } : {};
-  const url = urlOf(withMoment({ id: item.video_id, ...moment }));
+  const url = urlOf(withMoment({ ...item, ...moment }));
   if (address().has("v")) history.replaceState(history.state, "", url);
   else history.pushState({ overList: true }, "", url);
   holdStill();
@@ -84,7 +89,7 @@ function closePlayer() {
   player.close();
   holdStill();
   if (history.state?.overList) return history.back();
-  history.replaceState(null, "", urlOf(without("v", "at", "end")));
+  history.replaceState(null, "", urlOf(without(...PLAYER)));
   route();
 }
 
@@ -96,14 +101,15 @@ function holdStill() {
 
 function markChosen() {
   const url = address();
-  const own = results.items.filter((item) => item.video_id === url.get("v"));
+  const own = results.items.filter((item) => keyOf(item) === keyOf(chosenVideo()));
   const chosen = own.find((item) => !("score" in item) || Math.abs(item.start_seconds - url.get("at")) < 0.01);
   $("hits").querySelectorAll(".hit").forEach((each, place) => each.setAttribute("aria-current", results.items[place] === chosen));
-  player.mark(results.curves[url.get("v")], own.filter((item) => "score" in item));
+  player.mark(results.curves[keyOf(chosenVideo())], own.filter((item) => "score" in item));
 }
 
 function lock(why = "") {
   forgetKey();
+  forgetChoices();
   results.clear();
   player.close();
   showLock(true);
@@ -147,7 +153,7 @@ async function copyLink() {
 }
 
 function filter() {
-  go(Object.fromEntries([...address()].filter(([name]) => ["q", "like", "t", "picture"].includes(name))));
+  go(Object.fromEntries([...address()].filter(([name]) => ["q", "like", "of", "t", "picture"].includes(name))));
 }
 
 on($("search"), "submit", () => {
@@ -169,7 +175,8 @@ on($("close"), "click", closePlayer);
 on($("copy"), "click", copyLink);
 on($("by-picture"), "click", () => $("picture").click());
 on($("similar"), "click", () => {
-  go({ like: player.moment.id, t: player.seconds.toFixed(2) });
+  const { video_id, video_stream } = player.moment;
+  go({ like: video_id, ...(video_stream && { of: video_stream }), t: player.seconds.toFixed(2) });
   $("status").focus();
 });
 on($("unlock"), "submit", () => {

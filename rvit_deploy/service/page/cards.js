@@ -14,7 +14,7 @@ export function card(item, namesake, onChoose) {
   part("hit").title = item.video;
   part("span").textContent = isHit ? `${clock(start)} – ${clock(end)}` : clock(end - start);
   const id = namesake && item.video_id.replace(/^([0-9a-f]{6})[0-9a-f]{26}$/, "$1");
-  part("where").textContent = [id, folder, recorded(item)].filter(Boolean).join(" · ");
+  part("where").textContent = [id, item.video_stream && `Stream ${item.video_stream}`, folder, recorded(item)].filter(Boolean).join(" · ");
   if (strength(item)) {
     made.classList.add(strength(item));
     part("match").textContent = `${strength(item).replace(/./, (first) => first.toUpperCase())} match`;
@@ -26,7 +26,7 @@ export function card(item, namesake, onChoose) {
   };
   if (item.playable) {
     const seconds = item.best_seconds ?? start + Math.min(3, (end - start) / 10);
-    showFrame(picture, item.video_id, seconds, () => without("No thumbnail"));
+    showFrame(picture, item, seconds, () => without("No thumbnail"));
   } else {
     without(item.missing ? "File is missing" : "No recording");
   }
@@ -35,8 +35,8 @@ export function card(item, namesake, onChoose) {
 }
 
 /** It is tried twice, since the cookie runs out while a computer sleeps. */
-export function showFrame(picture, id, seconds, onFailure) {
-  const load = () => (picture.src = videoUrl(id, "thumbnail", { time_seconds: seconds }));
+export function showFrame(picture, video, seconds, onFailure) {
+  const load = () => (picture.src = videoUrl(video, "thumbnail", { time_seconds: seconds }));
   picture.onerror = () => {
     picture.onerror = onFailure;
     renewSession().then(load, onFailure);

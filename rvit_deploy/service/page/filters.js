@@ -4,30 +4,50 @@ import { json } from "./api.js";
 import { $ } from "./text.js";
 
 const FIELDS = ["name", "folder", "tag", "from", "to"];
+const FRESH_MS = 30_000;
 const field = (name) => $("filters").elements.namedItem(name);
 
 export const chosenFilters = () => Object.fromEntries([...new FormData($("filters"))].filter(([, value]) => value.trim()));
 
-export function showFilters(url) {
-  for (const name of FIELDS) {
-    const [input, value] = [field(name), url.get(name) ?? ""];
-    if (input.options && ![...input.options].some((each) => each.value === value)) input.add(new Option(value, value));
-    input.value = value;
+function fill(input, value) {
+  if (input.options) {
+    if (![...input.options].some((each) => each.value === value)) input.add(new Option(value, value));
+    input.parentElement.hidden = input.length === 1;
   }
+  if (input.value !== value) input.value = value; // or a date that is being typed would lose its place
+}
+
+export function showFilters(url) {
+  for (const name of FIELDS) fill(field(name), url.get(name) ?? "");
   const count = Object.keys(chosenFilters()).length;
   $("filter-count").textContent = count || "";
   $("clear").hidden = !count;
 }
 
-export async function loadFilters(signal) {
-  const { folders, tags } = await json("v1/library/filters", { signal });
+let loadedAt = -Infinity;
+
+/** The server reads its whole catalog for them, so they are asked for seldom. */
+export async function loadChoices() {
+  if (Date.now() - loadedAt < FRESH_MS) return;
+  loadedAt = Date.now();
+  const choices = await json("v1/library/filters").catch(() => null);
+  if (choices) showChoices(choices);
+  else loadedAt = -Infinity;
+}
+
+export function forgetChoices() {
+  loadedAt = -Infinity;
+  showChoices({ folders: [], tags: {} });
+}
+
+function showChoices({ folders, tags }) {
   const pairs = Object.entries(tags).flatMap(([name, values]) => values.map((value) => `${name}=${value}`));
   for (const [name, values] of [["folder", folders], ["tag", pairs]]) {
     const select = field(name);
+    const chosen = select.value;
     select.replaceChildren(select.options[0], ...values.map((value) => new Option(value, value)));
-    select.parentElement.hidden = !values.length && !new URLSearchParams(location.search).has(name);
+    fill(select, chosen);
   }
-  showFilters(new URLSearchParams(location.search));
 }
 
 /** The days are the viewer's own, and both are included. */

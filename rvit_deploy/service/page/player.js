@@ -1,6 +1,6 @@
 // Plays a video's own file or, where the browser cannot, an HLS stream that the server converts as it is asked.
 
-import { ApiError, call, json, renewSession, unreachable, videoUrl } from "./api.js";
+import { ApiError, call, json, keyOf, renewSession, unreachable, videoUrl } from "./api.js";
 import { $, clock, nameAndFolder, recorded } from "./text.js";
 import { Timeline } from "./timeline.js";
 
@@ -16,7 +16,7 @@ export class Player {
   #video = $("video");
   #timeline = new Timeline((seconds) => this.#seek(seconds), () => this.#toggle());
   #loading = new AbortController();
-  #chosen = null; // {id, start, end}. A whole video has no start, and only a hit has an end.
+  #chosen = null; // {video_id, video_stream, start, end}. A whole video has no start, and only a hit has an end.
   #marks = [null, []];
   #details = null; // from /v1/library/videos/ID
   #hls = null;
@@ -58,11 +58,11 @@ export class Player {
 
   /** The hit that was opened or, if none was, where the player is. */
   get moment() {
-    return this.#chosen.end === undefined ? { id: this.#chosen.id, start: this.seconds } : this.#chosen;
+    return this.#chosen.end === undefined ? { ...this.#chosen, start: this.seconds } : this.#chosen;
   }
 
   open(chosen, play) {
-    const same = this.#chosen?.id === chosen.id && this.#ready;
+    const same = this.#ready && keyOf(this.#chosen) === keyOf(chosen);
     if (!same) this.close();
     this.#chosen = chosen;
     $("player").hidden = false;
@@ -113,19 +113,20 @@ export class Player {
     this.#note("Loading…", true);
     try {
       await renewSession();
-      const details = await json(videoUrl(this.#chosen?.id), { signal });
+      signal.throwIfAborted();
+      const details = await json(videoUrl(this.#chosen), { signal });
       this.#details = details;
       this.#draw();
       if (this.#isPastEnd()) {
         this.tell(`The link is to ${clock(this.#chosen.start)}, but this video ends at ${clock(details.end_seconds)}.`);
-        [this.#chosen, this.#seconds, $("save").hidden] = [{ id: details.video_id }, 0, true];
+        [this.#chosen, this.#seconds, $("save").hidden] = [{ ...this.#chosen, start: undefined, end: undefined }, 0, true];
       }
       this.#show(Math.max(this.#seconds, details.start_seconds));
       if (details.missing) throw new ApiError(404, { code: "video_missing" });
       if (!details.playable) throw new Error("This recording can be searched, but the library has no copy to play.");
       this.#converting ||= details.needs_clips;
-      if (this.#converting) await this.#stream(videoUrl(details.video_id, "playlist.m3u8"), signal);
-      else this.#video.src = videoUrl(details.video_id, "file");
+      if (this.#converting) await this.#stream(videoUrl(details, "playlist.m3u8"), signal);
+      else this.#video.src = videoUrl(details, "file");
     } catch (error) {
       if (!signal.aborted) this.#fail(error);
     }
@@ -165,7 +166,7 @@ export class Player {
     const signal = this.#unload();
     try {
       await renewSession(true);
-      await call(videoUrl(this.#details.video_id, "file"), { headers: { Range: "bytes=0-0" }, signal });
+      await call(videoUrl(this.#details, "file"), { headers: { Range: "bytes=0-0" }, signal });
       if (status === 422) throw new ApiError(status, { code: "unreadable_video" });
       if (wasNetwork) throw new Error("The video stopped loading. Press Play to try again.");
       if (this.#converting) throw new Error("This browser cannot play this video.");
@@ -205,12 +206,12 @@ export class Player {
   }
 
   async #save() {
-    const { id, start, end } = this.#chosen;
+    const { start, end } = this.#chosen;
     const name = `${$("playing-name").textContent.replace(/\.\w+$/, "")} ${+start.toFixed(1)}-${+end.toFixed(1)} s.mp4`;
     $("save").disabled = true;
     this.tell("Making the clip…");
     try {
-      const reply = await call(videoUrl(id, "full-clip", { start_seconds: start, end_seconds: end }));
+      const reply = await call(videoUrl(this.#chosen, "full-clip", { start_seconds: start, end_seconds: end }));
       const href = URL.createObjectURL(await reply.blob().catch(unreachable));
       Object.assign(document.createElement("a"), { href, download: name }).click();
       setTimeout(() => URL.revokeObjectURL(href), 60_000);

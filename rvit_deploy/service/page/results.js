@@ -1,8 +1,8 @@
 // The list under the search box: the library's videos, or a search's hits, a page at a time.
 
-import { json, renewSession, server } from "./api.js";
+import { json, keyOf, renewSession, server } from "./api.js";
 import { card, placeholders, showFrame } from "./cards.js";
-import { asFields, asParameters, chosenFilters, loadFilters } from "./filters.js";
+import { asFields, asParameters, chosenFilters } from "./filters.js";
 import { findPicture } from "./pictures.js";
 import { $, clock, counted, element, strength } from "./text.js";
 
@@ -42,7 +42,7 @@ export class Results {
       this.#search({ query: text, ...filters }, `“${text}”`);
     } else if (like) {
       const seconds = Math.max(0, +url.get("t") || 0);
-      this.#search({ like: { video_id: like, time_seconds: seconds }, ...filters }, `this frame, at ${clock(seconds)}`);
+      this.#search({ like: { video_id: like, video_stream: +url.get("of") || null, time_seconds: seconds }, ...filters }, `this frame, at ${clock(seconds)}`);
     } else if (file) {
       this.#search({ file, ...filters }, `the picture ${file.name}`);
     } else if (url.has("picture")) {
@@ -67,7 +67,7 @@ export class Results {
     try {
       await renewSession();
       const before = this.items.length;
-      await Promise.all([work(signal), first && loadFilters(signal)]);
+      await work(signal);
       if (asked) $("hits").children[before]?.firstChild.focus();
     } catch (error) {
       if (signal.aborted) return;
@@ -113,7 +113,7 @@ export class Results {
   /** The library may have changed since the page before, which then comes again in part. */
   #add(items) {
     if (!this.items.length) $("hits").replaceChildren();
-    const same = (one, other) => one.video_id === other.video_id && one.start_seconds === other.start_seconds;
+    const same = (one, other) => keyOf(one) === keyOf(other) && one.start_seconds === other.start_seconds;
     const added = items.filter((item) => !this.items.some((each) => same(each, item)));
     this.items.push(...added);
     const hasNamesake = (item) => this.items.some((each) => each.video === item.video && each.video_id !== item.video_id);
@@ -126,7 +126,7 @@ function showSought({ file, like }) {
   const picture = $("sought");
   const hide = () => (picture.hidden = true);
   picture.hidden = !file && !like;
-  if (like) showFrame(picture, like.video_id, like.time_seconds, hide);
+  if (like) showFrame(picture, like, like.time_seconds, hide);
   if (file) Object.assign(picture, { onerror: hide, src: URL.createObjectURL(file) });
 }
 
