@@ -95,7 +95,9 @@ def holds_videos(folder: Path) -> bool:
     """Whether a folder is in use, unlike the place of a disk that is not mounted."""
     with suppress(VideoError):
         files = (path for path in _walk(folder, set(), bool) if not path.name.startswith("."))
-        return any(path.suffix.lower() in VIDEO_SUFFIXES | SEARCHABLE_SUFFIXES and path.exists() for path in files)
+        return any(
+            path.suffix.lower() in VIDEO_SUFFIXES | SEARCHABLE_SUFFIXES and path.exists() for path in files
+        )
     return False
 
 

@@ -55,15 +55,26 @@ def _of_length(metadata: Mapping[str, Any], video: str | os.PathLike[str]) -> st
         stream, is_first = source.stream, "offset_seconds" not in old
         began = float((stream.start_time or 0) * source.tick_seconds)
         stated, whole = source.stated_stream_end(), source.stated_file_end()
-        sounds = [((each.start_time or 0) + each.duration) * each.time_base for each in container.streams.audio if each.duration and each.time_base]
+        sounds = [
+            ((each.start_time or 0) + each.duration) * each.time_base
+            for each in container.streams.audio
+            if each.duration and each.time_base
+        ]
         sound = float(max(sounds, default=(whole or 0) if container.streams.audio else 0))
         asked = settings.get("end") or math.inf
         end = began + (settings.get("start") or 0) + metadata["duration_seconds"]
         if source.format == "avi" and stated:
-            frames = sum(each.size > 0 for each in container.demux(stream)) if asked < math.inf else stream.frames
+            frames = (
+                sum(each.size > 0 for each in container.demux(stream)) if asked < math.inf else stream.frames
+            )
             if frames < stream.frames or end < min(stated, began + asked) - source.frame_seconds / 2:
                 return "the times after a hole"
-        if is_first and source.format == "mov" and stated and end < min(stated, began + asked) - 1 / settings["fps"]:
+        if (
+            is_first
+            and source.format == "mov"
+            and stated
+            and end < min(stated, began + asked) - 1 / settings["fps"]
+        ):
             return "its timing table"
     is_damaged = any("damaged" in warning for warning in metadata.get("warnings", ()))
     if not is_damaged and sound - end > _LEAST_HOLD_SECONDS and end < began + asked - 1e-3:

@@ -149,7 +149,11 @@ def differences(stored: object, recipe: Mapping[str, Any]) -> list[str]:
 def options_of(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """The options that give a recipe."""
     without = {*_OF_THE_MACHINE, *(("schedule", "interleave") if recipe.get("restart_at_cuts") else ())}
-    return {name: recipe[name] for name in declared(SourceOptions).keys() - without if recipe.get(name) is not None}
+    return {
+        name: recipe[name]
+        for name in declared(SourceOptions).keys() - without
+        if recipe.get(name) is not None
+    }
 
 
 def other_films(metadata: Mapping[str, Any], source: Source) -> list[int]:
@@ -171,7 +175,10 @@ class FolderStore:
             metadata = read_metadata(job.output)
         except FeaturesError:
             with suppress(FeaturesError):  # its beginning may still say how it was made
-                if is_same_file((metadata := next(read_pieces(job.output, rows=1)).metadata).get("source_file"), job.source):
+                if is_same_file(
+                    (metadata := next(read_pieces(job.output, rows=1)).metadata).get("source_file"),
+                    job.source,
+                ):
                     return Stored(metadata.get("recipe"), "it could not be verified")
             return Stored(fault="it could not be verified")
         recorded = metadata.get("source_file")

@@ -34,7 +34,9 @@ def write_columns(columns: Columns, path: Path | BinaryIO) -> None:
     except (TypeError, ValueError) as error:
         raise FeaturesError(f"Cannot write {path}: its metadata is not JSON ({error}).") from error
     if not isinstance(path, Path):
-        np.savez(whole := io.BytesIO(), **{**columns, "metadata": metadata})  # an upload need not seek or read
+        np.savez(
+            whole := io.BytesIO(), **{**columns, "metadata": metadata}
+        )  # an upload need not seek or read
         path.write(whole.getvalue())
         return
     with staged_file(path) as stream:

@@ -141,7 +141,9 @@ class Features:
             raise OptionError(f"The name cannot be {name!r}. Give a text that is not empty.")
         metadata = copy.deepcopy(self.metadata) | {"source": name, "source_file": None}
         if self.source and "warnings" in metadata:
-            metadata["warnings"] = [each.replace(f"{self.source}:", f"{name}:") for each in metadata["warnings"]]
+            metadata["warnings"] = [
+                each.replace(f"{self.source}:", f"{name}:") for each in metadata["warnings"]
+            ]
         return replace(self, metadata=metadata)
 
     def save(self, path: str | os.PathLike[str] | BinaryIO) -> None:
@@ -178,7 +180,9 @@ class Features:
 
 def _binary(file: BinaryIO, method: str) -> BinaryIO:
     if isinstance(file, io.TextIOBase) or not hasattr(file, method):
-        raise OptionError(f"Features cannot use a {type(file).__name__}. Give a path or a binary file object.")
+        raise OptionError(
+            f"Features cannot use a {type(file).__name__}. Give a path or a binary file object."
+        )
     return file
 
 
@@ -187,7 +191,9 @@ def write_features(features: Features, path: Path) -> None:
     write_columns(vars(features), path)
 
 
-def read_pieces(file: str | os.PathLike[str] | BinaryIO, *, rows: int | None = PIECE_ROWS) -> Iterator[Features]:
+def read_pieces(
+    file: str | os.PathLike[str] | BinaryIO, *, rows: int | None = PIECE_ROWS
+) -> Iterator[Features]:
     """A file's rows, `rows` at a time, each piece with the whole file's metadata.
 
     Damage may raise only after the last piece.

@@ -49,7 +49,9 @@ def given_or_opened(encoder: Encoder | None, options: Mapping[str, Any]) -> Iter
     elif not isinstance(encoder, Encoder):
         raise OptionError(f"{mention('encoder')} cannot be a {type(encoder).__name__}.", "Give an Encoder.")
     elif arguments:
-        raise OptionError(f"{mention(min(arguments))} does not go with {mention('encoder')}.", "Leave one out.")
+        raise OptionError(
+            f"{mention(min(arguments))} does not go with {mention('encoder')}.", "Leave one out."
+        )
     else:
         yield encoder
 
@@ -127,7 +129,11 @@ class Addition:
 
 
 def stored_twin(
-    library: LibraryWriter, encoder: Encoder, digest: str | None, options: Mapping[str, Any], video: str | None
+    library: LibraryWriter,
+    encoder: Encoder,
+    digest: str | None,
+    options: Mapping[str, Any],
+    video: str | None,
 ) -> Features | None:
     """The features that the library already has of this content, with these options."""
     recipe = encoder.pipeline.recipe(encoder.pipeline.settings(options))

@@ -107,7 +107,9 @@ class Catalog:
 
     def update(self, keys: Collection[int], **columns: object) -> None:
         changes = ", ".join(f"{name} = ?" for name in columns)
-        self._run(f"UPDATE videos SET {changes} WHERE key {_AMONG}", *columns.values(), json.dumps(list(keys)))
+        self._run(
+            f"UPDATE videos SET {changes} WHERE key {_AMONG}", *columns.values(), json.dumps(list(keys))
+        )
 
     def imported_as(self, digest: str) -> Entry | None:
         """The entry that a feature file from outside the library has become."""
@@ -165,7 +167,9 @@ class Catalog:
 
     def _entries(self, clause: str, *values: object) -> list[Entry]:
         entries = []
-        for details, *row in self._run(f"SELECT details, {', '.join(_COLUMNS)} FROM videos WHERE {clause}", *values):
+        for details, *row in self._run(
+            f"SELECT details, {', '.join(_COLUMNS)} FROM videos WHERE {clause}", *values
+        ):
             fields = dict(zip(_COLUMNS, row, strict=True))
             fields |= {name: os.fsdecode(fields[name]) for name in ("path", "name")}
             entries.append(Entry(**fields, **json.loads(details)))
@@ -176,7 +180,9 @@ def _forget_files(connection: sqlite3.Connection, entry: Entry) -> None:
     """Those of a removed entry that no other entry has."""
     places = [entry.place, entry.file]
     if not connection.execute("SELECT 1 FROM videos WHERE stem = ?", [stem_of(entry.id)]).fetchall():
-        places += [row[0] for row in connection.execute("SELECT digest FROM imports WHERE id = ?", [entry.file])]
+        places += [
+            row[0] for row in connection.execute("SELECT digest FROM imports WHERE id = ?", [entry.file])
+        ]
         connection.execute("DELETE FROM imports WHERE id = ?", [entry.file])
     unused = "NOT EXISTS (SELECT 1 FROM videos WHERE place = ?1 OR (stem = ?1 AND place IS NOT '+' || ?1))"
     connection.executemany(f"DELETE FROM files WHERE place = ?1 AND {unused}", [[each] for each in places])

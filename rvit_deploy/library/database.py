@@ -82,7 +82,9 @@ class Database:
                 yield opened
         except sqlite3.Error as error:
             if getattr(error, "sqlite_errorcode", 0) & 0xFF in _CANNOT_WRITE:
-                raise OutputError(f"Cannot write {self.path}: {error}.", "Nothing that was finished is lost.") from error
+                raise OutputError(
+                    f"Cannot write {self.path}: {error}.", "Nothing that was finished is lost."
+                ) from error
             raise FeaturesError(
                 f"Cannot use {self.path}: {error}. If it is damaged, delete it. Running index builds it again."
             ) from error

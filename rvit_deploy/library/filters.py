@@ -54,7 +54,9 @@ EVERYTHING = Filter()
 
 def checked_id(video_id: object, name: str = "video_id") -> str:
     if not isinstance(video_id, str) or not video_id:
-        raise OptionError(f"{mention(name)} cannot be {video_id!r:.80}.", "An id is a text that is not empty.")
+        raise OptionError(
+            f"{mention(name)} cannot be {video_id!r:.80}.", "An id is a text that is not empty."
+        )
     return video_id
 
 

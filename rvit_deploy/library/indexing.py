@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -26,7 +26,7 @@ from rvit_deploy.batch import (
     why_misread,
 )
 from rvit_deploy.encoder import Encoder
-from rvit_deploy.errors import FeaturesError, OptionError, VideoError, mention
+from rvit_deploy.errors import FeaturesError, OptionError, VideoError
 from rvit_deploy.features import USUAL_DISTANCE, Features, unrelated_distance
 from rvit_deploy.library import layout
 from rvit_deploy.library.adding import as_of, given_or_opened, stored_twin
@@ -78,7 +78,9 @@ class IndexRun(Run):
         sources = [each.source for each in found]
         if remote := next((each for each in sources if each == STANDARD_INPUT or is_url(each)), None):
             raise OptionError(f"{source_name(remote)} is no file. Encode it, and then index its features.")
-        own = tuple(os.path.join(os.path.realpath(self.output), part, "") for part in (layout.FEATURES, layout.INDEX))  # noqa: PTH118
+        own = tuple(
+            os.path.join(os.path.realpath(self.output), part, "") for part in (layout.FEATURES, layout.INDEX)
+        )
         names = {Path(each.source): str(each.name) for each in reversed(found)}
         paths = (path for path in map(Path, sources) if not os.path.realpath(path).startswith(own))
         self._files = {path: names[path] for path in paths}
@@ -154,11 +156,16 @@ class IndexRun(Run):
             record, entry = replace(record, id=derived_id(record.id, stream)), None
         if entry and entry.digest != content.digest:
             raise FeaturesError(f"{source_name(path)} has the id of another video, {entry.id}. Use add.")
-        other = next((key for key in self.tags if entry and entry.tags.get(key, self.tags[key]) != self.tags[key]), None)
+        other = next(
+            (key for key in self.tags if entry and entry.tags.get(key, self.tags[key]) != self.tags[key]),
+            None,
+        )
         if entry and other and not self.overwrite:
             first = catalog.places.locate(entry.place)
             if first and not first[0].samefile(path):  # as when two customers have the same file
-                catalog.database.run("DELETE FROM files WHERE path = ? AND place = ?", bytes(absolute(path)), entry.digest)
+                catalog.database.run(
+                    "DELETE FROM files WHERE path = ? AND place = ?", bytes(absolute(path)), entry.digest
+                )
                 raise FeaturesError(
                     f"{source_name(path)} is a copy of {source_name(first[0])}, whose tag {other!r} is "
                     f"{entry.tags[other]!r}. To keep both, add each under an id of its own."
@@ -167,7 +174,9 @@ class IndexRun(Run):
 
     def _record(self, video_id: str, path: Path, name: str, content: Content) -> Record:
         file = str(absolute(path))
-        return Record(id=video_id, digest=content.digest, path=file, name=name, sample=content.sample, tags=self.tags)
+        return Record(
+            id=video_id, digest=content.digest, path=file, name=name, sample=content.sample, tags=self.tags
+        )
 
     def _encode(self, worker: Worker, targets: list[_Target], on_seconds: OnSeconds) -> Iterator[Outcome]:
         """Copies wait for the first of them. If that fails, the next is tried."""
@@ -225,7 +234,9 @@ class IndexRun(Run):
             elif damage and not self._library.features_path(entry.file).exists():
                 self._library.remove([entry.id])
             elif damage:
-                self.errors.append(FeaturesError(f"{damage} It is of {entry.path}. Add that again, or remove it."))
+                self.errors.append(
+                    FeaturesError(f"{damage} It is of {entry.path}. Add that again, or remove it.")
+                )
 
     def _located(self, entry: Entry) -> _Target | None:
         with suppress(VideoError):
@@ -242,7 +253,9 @@ class IndexRun(Run):
         return why_misread(next(self._library.pieces(entry, 1)).metadata, video)
 
     def _entry(self, record: Record) -> Entry | None:
-        return next((each for each in self._library.catalog.tracks(record.id) if each.track == record.track), None)
+        return next(
+            (each for each in self._library.catalog.tracks(record.id) if each.track == record.track), None
+        )
 
     def _put(self, record: Record, features: Features) -> None:
         """What the library knew of the video stays: its tags, its time, and the other films of its id."""
@@ -318,7 +331,11 @@ class IndexRun(Run):
         with suppress(VideoError):
             if path:
                 digest = self._library.catalog.places.identify(Path(path)).digest
-                return Path(path) if (metadata.get("source_content") or {}).get("digest", digest) == digest else None
+                return (
+                    Path(path)
+                    if (metadata.get("source_content") or {}).get("digest", digest) == digest
+                    else None
+                )
         return None
 
     def _outcome(self, path: Path, record: Record, **more: Any) -> Outcome:
@@ -374,7 +391,9 @@ def _continues(old: Features, new: Features, distance: float) -> bool:
     _, ours, theirs = np.intersect1d(times.round(3), new.times_seconds.round(3), return_indices=True)
     apart = (1 - np.vecdot(old.features[ours], new.features[theirs])) / distance
     full = (old.kinds[ours] == "I") & (new.kinds[theirs] == "I")
-    return bool(sizes[0] < sizes[1] and full.any() and apart[full].max() < _SAME_FRAME and apart.mean() < _SAME_VIDEO)
+    return bool(
+        sizes[0] < sizes[1] and full.any() and apart[full].max() < _SAME_FRAME and apart.mean() < _SAME_VIDEO
+    )
 
 
 def _holds_features(path: Path) -> bool:

@@ -62,7 +62,9 @@ class Places:
     def locate(self, place: str | None, within: dict[str, bytes] | None = None) -> tuple[Path, str] | None:
         """The path and name of a file that has this content now. One `within` some prefixes is preferred."""
         rows = self._rows(place)
-        for row in sorted(rows, key=lambda row: not any(row[k].startswith(v) for k, v in (within or {}).items())):
+        for row in sorted(
+            rows, key=lambda row: not any(row[k].startswith(v) for k, v in (within or {}).items())
+        ):
             if path := self._found(row):
                 return path, os.fsdecode(row["name"])
         return None
@@ -79,9 +81,13 @@ class Places:
             for row, path in zip(rows, paths, strict=True):
                 if bool(path) != row["current"]:
                     self._database.run("UPDATE files SET current = ? WHERE rowid = ?", bool(path), row["id"])
-            path, name = next((bytes(path), row["name"]) for row, path in zip(rows, paths, strict=True) if path)
+            path, name = next(
+                (bytes(path), row["name"]) for row, path in zip(rows, paths, strict=True) if path
+            )
             if place == entry.place and (path, name) != (os.fsencode(entry.path), os.fsencode(entry.name)):
-                self._database.run("UPDATE videos SET path = ?, name = ? WHERE key = ?", path, name, entry.key)
+                self._database.run(
+                    "UPDATE videos SET path = ?, name = ? WHERE key = ?", path, name, entry.key
+                )
         return there
 
     def surely_gone(self, entries: list[Entry]) -> Iterator[Entry]:

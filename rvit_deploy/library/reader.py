@@ -141,7 +141,9 @@ class LibraryReader(LibraryFolder):
     def describe(self, entry: Entry, where: Filter = EVERYTHING) -> LibraryVideo:
         """Of several copies, it names one in the filter's folder."""
         places = self.catalog.places
-        found = places.locate(entry.place, places.prefixes(where.folder, where.names_only) if where.folder else {})
+        found = places.locate(
+            entry.place, places.prefixes(where.folder, where.names_only) if where.folder else {}
+        )
         path, name = found or (entry.path, entry.name)
         return LibraryVideo(
             video_id=entry.id,

@@ -196,7 +196,9 @@ def _creation_time(source: Source) -> str | None:
     with suppress(VideoError), naming_errors(""):
         video = VideoInput(source, VideoOptions())
         with video.container as container:
-            stated = {key.lower(): value for key, value in (video.stream.metadata | container.metadata).items()}
+            stated = {
+                key.lower(): value for key, value in (video.stream.metadata | container.metadata).items()
+            }
         for tag in _CREATION_TAGS:
             with suppress(OptionError):
                 if (time := utc_of(tag, stated.get(tag))) and time > _EARLIEST_UTC:

@@ -79,7 +79,9 @@ class Retrieval:
         """The index is asked again while all could rank, as when a few videos fill its answer."""
         count = max(_LEAST_SPANS, _SPANS_A_MOMENT * self.top)
         while any(left.values()):
-            nearest, lacking = self.library.index.nearest(query, count, left, by_score=self.preset is not None)
+            nearest, lacking = self.library.index.nearest(
+                query, count, left, by_score=self.preset is not None
+            )
             for entry in self._unindexed(lacking):
                 self._ground(entry, [query], [matches])
             spans = defaultdict(list)

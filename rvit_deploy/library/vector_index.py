@@ -74,7 +74,9 @@ class VectorIndex:
 
     def sizes(self) -> dict[int, int]:
         """Each shard's, in bytes."""
-        return {int(path.stem): path.stat().st_size for path in self.folder.glob("*.npy") if path.stem.isdecimal()}
+        return {
+            int(path.stem): path.stat().st_size for path in self.folder.glob("*.npy") if path.stem.isdecimal()
+        }
 
     def keys(self, shard: int) -> set[int]:
         """Empty, if it is missing or damaged."""
@@ -145,7 +147,9 @@ class VectorIndex:
             return [], lacking
         if calibration and bank:
             merits = calibration.matches(_rows(spans)) - spans["penalty"]
-        return spans[np.lexsort((spans["video"], -merits))[:count]][["video", "first", "after"]].tolist(), lacking
+        return spans[np.lexsort((spans["video"], -merits))[:count]][
+            ["video", "first", "after"]
+        ].tolist(), lacking
 
     def _path(self, shard: int) -> Path:
         return self.folder / f"{shard:05}.npy"

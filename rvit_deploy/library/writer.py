@@ -219,7 +219,10 @@ class LibraryWriter(layout.LibraryFolder):
                 if sizes.get(shard, 0) >= vector_index.SHARD_BYTES:
                     shard = max(sizes) + 1
             try:
-                stamp, batch[entry.key] = self._stamp(entry), vector_index.summarise(entry.key, self.pieces(entry))
+                stamp, batch[entry.key] = (
+                    self._stamp(entry),
+                    vector_index.summarise(entry.key, self.pieces(entry)),
+                )
             except FeaturesError:
                 continue
             if stamp != entry.stamp:
