@@ -1,8 +1,7 @@
-"""Time, memory and agreement with --exact of searching a library, on features generated from real ones.
+"""Times, memory and agreement with --exact of a large library, on features generated from real ones.
 
 python benchmarks/library_scale.py build LIBRARY --bundle BUNDLE --like REAL_FEATURES [--hours 10] [--add DIR]
-python benchmarks/library_scale.py time LIBRARY --bundle BUNDLE [--sentences FILE]
-python benchmarks/library_scale.py agree LIBRARY --bundle BUNDLE [--sentences FILE]
+python benchmarks/library_scale.py measure LIBRARY --bundle BUNDLE [--sentences FILE]
 
 Each generated shot has a new centre, drawn from a Gaussian with the mean and covariance of the real rows. Its
 length and its motion about that centre are those of a real shot.
@@ -11,6 +10,8 @@ length and its motion about that centre are those of a real shot.
 import json
 import resource
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import click
@@ -20,13 +21,15 @@ import rvit_deploy
 from rvit_deploy import Encoder, Features, Library
 from rvit_deploy.cli._options import PATH, option_flags
 from rvit_deploy.cli._program import run
-from rvit_deploy.grounding import Ranked
-from rvit_deploy.library import LibraryReader, layout
+from rvit_deploy.library import Filter, LibraryReader, layout
+from rvit_deploy.library.records import RECORD, Record
 from rvit_deploy.options import EncoderOptions
-from rvit_deploy.utils import Floats, staged_file
+from rvit_deploy.utils import SAMPLE_VIDEO, Floats, staged_file
 
 CUT = 0.16  # 1 - cosine between neighbouring rows
 TOP = 5
+# The tags that pass a share of the videos.
+FILTERS = {"0.1%": {"of_1000": "0"}, "10%": {"of_10": "0"}, "All": {"of_1": "0"}, "No filter": {}}
 library_argument = click.argument("folder", metavar="LIBRARY", type=PATH)
 sentences_flag = click.option(
     "--sentences",
@@ -121,13 +124,17 @@ def build(
     for seed in range(round(hours * 60 / video_minutes)):
         if not (path := LibraryReader(folder).features_path(f"{seed:032x}")).exists():
             metadata = {"format_version": 1, "fingerprint": real[0].fingerprint, "settings": {"fps": fps}}
+            name, tags = f"generated {seed}", {f"of_{many}": str(seed % many) for many in (1, 10, 1000)}
+            record = Record(id=path.stem, added=True, path=name, name=name, tags=tags)
             with staged_file(path) as file:
                 np.savez(
                     file,
                     features=generator.rows(count, seed).astype(np.float16 if float16 else np.float32),
                     times_seconds=np.arange(count) / fps,
                     kinds=np.full(count, "I"),
-                    metadata=json.dumps(metadata | {"source": f"generated {seed}"}),
+                    metadata=json.dumps(
+                        metadata | {"source": name, "duration_seconds": count / fps, RECORD: vars(record)}
+                    ),
                 )
     began = time.process_time()
     Library(folder).index(add, bundle=bundle, backend="cpu")
@@ -142,44 +149,48 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
 
 
-@main.command("time")
-@library_argument
-@option_flags(EncoderOptions, "bundle")
-@sentences_flag
-@click.option("--count", default=40, help="How many sentences.")
-def time_searches(folder: Path, bundle: Path | None, sentences: Path, count: int) -> None:
-    """From a sentence to five hits, in a process that has searched before. No sentence is used twice."""
-    library, seconds, busy = Library(folder), [], []
-    with Encoder(bundle, backend="cpu") as encoder:
-        for text in read_sentences(sentences)[: count + 1]:
-            began, used = time.perf_counter(), time.process_time()
-            library.search(encoder.encode_text(text)[0], top=TOP)
-            seconds.append(time.perf_counter() - began)
-            busy.append(time.process_time() - used)
-    hours = sum(video.end_seconds - video.start_seconds for video in library.videos()) / 3600
-    median, high = np.percentile(seconds[1:], [50, 95])
-    click.echo("| Hours | First search | Warm, median | 95th percentile | CPU time, median | Peak memory |")
-    click.echo("|---|---|---|---|---|---|")
-    click.echo(
-        f"| {hours:,.0f} | {seconds[0]:.1f} s | {median:.2f} s | {high:.2f} s | {np.median(busy[1:]):.2f} s "
-        f"| {peak_megabytes():,.0f} MB |"
-    )
-
-
 @main.command()
 @library_argument
 @option_flags(EncoderOptions, "bundle")
 @sentences_flag
-def agree(folder: Path, bundle: Path | None, sentences: Path) -> None:
-    """For how many sentences the index gives the five moments of --exact, in the same order."""
+@click.option("--count", default=40, help="How many sentences to time, for each filter.")
+@click.option("--agree", default=50, help="How many to compare with --exact, which reads every feature.")
+def measure(folder: Path, bundle: Path | None, sentences: Path, count: int, agree: int) -> None:
+    """Searches, from a sentence to five hits, and the changes of one short video, whose encoding is left out."""
+    library, texts = Library(folder), read_sentences(sentences)
+    hours = sum(video.end_seconds - video.start_seconds for video in library.videos()) / 3600
     with Encoder(bundle, backend="cpu") as encoder:
-        queries = encoder.encode_text(read_sentences(sentences))
-    rule = Ranked(top=TOP, preset=None, min_confidence=None)
-    exact, indexed = (LibraryReader(folder, exact=exact).answers(queries, rule) for exact in (True, False))
-    same = sum(ours.moments == theirs.moments for ours, theirs in zip(indexed, exact, strict=True))
-    click.echo(
-        f"The top {TOP} are the same for {same} of {len(queries)} sentences ({same / len(queries):.1%})."
-    )
+
+        def search(text: str, tags: dict[str, str]) -> float:
+            return timed(lambda: library.search(encoder.encode_text(text)[0], top=TOP, tags=tags))
+
+        click.echo(f"{hours:,.0f} hours. The first search takes {search(texts[-1], {}):.1f} s.\n")
+        click.echo("| | Videos | Median | 95th percentile | Slowest |\n|---|---|---|---|---|")
+        for name, tags in FILTERS.items():
+            seconds = [search(text, tags) for text in texts[:count]]
+            click.echo(row(f"Search: {name}", len(library.videos(tags=tags)), seconds))
+        short, ids = encoder.encode(SAMPLE_VIDEO), [f"short {number}" for number in range(10)]
+        click.echo(row("Add", 1, [timed(partial(library.add, short, video_id=each)) for each in ids]))
+        click.echo(row("Remove", 1, [timed(partial(library.remove, each)) for each in ids]))
+        click.echo(f"\nPeak memory: {peak_megabytes():,.0f} MB.")
+        queries = encoder.encode_text(texts[:agree])
+    reader = LibraryReader(folder)
+    for name, tags in list(FILTERS.items())[: 3 if queries else 0]:
+        found = (reader.matches(queries, top=TOP, where=Filter(tags), exact=each) for each in (True, False))
+        exact, indexed = ([[match.moment for match in matches] for matches in each] for each in found)
+        same = sum(ours == theirs for ours, theirs in zip(indexed, exact, strict=True))
+        click.echo(f"{name}: the top {TOP} are those of --exact for {same} of {len(queries)} sentences.")
+
+
+def timed(call: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    call()
+    return time.perf_counter() - began
+
+
+def row(name: str, videos: int, seconds: list[float]) -> str:
+    figures = " | ".join(f"{each:.2f} s" for each in np.percentile(seconds, [50, 95, 100]))
+    return f"| {name} | {videos:,} | {figures} |"
 
 
 if __name__ == "__main__":

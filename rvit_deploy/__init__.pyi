@@ -16,6 +16,7 @@ from .grounding.ranking import ground as ground
 from .library.library import Library as Library
 from .library.reader import Hit as Hit
 from .runtime.decoder_pool import EncodeResult as EncodeResult
+from .searching.calibrator import Calibrator as Calibrator
 from .searching.workflow import search as search
 from .watching.source import Event as Event
 from .watching.workflow import watch as watch

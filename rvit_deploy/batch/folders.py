@@ -11,7 +11,6 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import TypeAlias
 from unicodedata import normalize
-from urllib.parse import unquote
 
 from rvit_deploy.errors import OptionError, VideoError
 from rvit_deploy.utils import (
@@ -22,7 +21,7 @@ from rvit_deploy.utils import (
     ignores_case,
     logger,
 )
-from rvit_deploy.video import is_camera, is_url, source_name
+from rvit_deploy.video import is_camera, is_url, source_name, url_file_name
 
 STANDARD_INPUT = "-"
 _SUFFIXES_NAMED = 12
@@ -57,8 +56,7 @@ def find_files(
         if argument == STANDARD_INPUT:
             found.append(Found(argument, PurePosixPath("stdin")))
         elif is_url(argument):
-            name = unquote(source_name(argument).rstrip("/")).rpartition("/")[2].strip(".")
-            found.append(Found(argument, PurePosixPath(name or "video")))
+            found.append(Found(argument, PurePosixPath(url_file_name(argument).replace("\0", ""))))
         elif os.path.isdir(argument):  # noqa: PTH112 (never raises)
             found += _in_folder(Path(argument), suffixes, unlisted)
         else:
@@ -67,7 +65,7 @@ def find_files(
 
 
 def name_urls_apart(sources: list[Found]) -> list[Found]:
-    """Cameras of one make have URLs that end alike. Name those by host and path, and then by number."""
+    """URLs may end alike. Name those by all that can be shown of them, and then by number."""
     alike: dict[PurePosixPath, list[str]] = {}
     for each in dict.fromkeys(sources):
         alike.setdefault(each.name, []).append(each.source)
@@ -76,7 +74,7 @@ def name_urls_apart(sources: list[Found]) -> list[Found]:
         if len(alike[each.name]) == 1 or not is_url(each.source):
             return each
         address = source_name(each.source)
-        words = re.findall(r"\w[\w.]*", address.partition("://")[2]) or ["video"]
+        words = re.findall(r"\w[\w.]*", address.rpartition("://")[2]) or ["video"]
         channels = [other for other in alike[each.name] if source_name(other) == address]
         number = f"#{channels.index(each.source) + 1}" if len(channels) > 1 else ""
         return Found(each.source, PurePosixPath("-".join(words) + number))

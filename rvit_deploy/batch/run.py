@@ -118,14 +118,9 @@ class _OutcomeLog:
             if count > 1:
                 logger.warning("Replaced %d more outputs, each because %s.", count - 1, reason)
         for reason, count in self._kept.items():
-            cause = f"Kept the features of {count} unchanged {'video' if count == 1 else 'videos'}, although {reason}."
-            logger.warning(
-                "%s",
-                OutputError(
-                    cause.replace(" it was ", " each was ", count > 1),
-                    f"{mention('overwrite')} replaces them.",
-                ),
-            )
+            which = "one unchanged video" if count == 1 else f"{count} unchanged videos"
+            cause = f"Kept the features of {which}, {reason.removeprefix('it was ')}."
+            logger.warning("%s", OutputError(cause, f"{mention('overwrite')} replaces them."))
 
     def _add_failure(self, outcome: Outcome) -> None:
         cause = re.sub(r"[\d.,]+", "", outcome.reason.rpartition(outcome.name)[2])

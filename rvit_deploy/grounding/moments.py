@@ -42,6 +42,13 @@ class Moment:
     end_utc: str | None = None
 
 
+@dataclass(frozen=True)
+class StreamMoment(Moment):
+    """One in another film of a file than its first, such as a second lens."""
+
+    video_stream: int | None = None
+
+
 def is_weak(moment: Moment) -> bool:
     return moment.confidence is not None and moment.confidence < WEAK
 
@@ -93,7 +100,9 @@ class Grounded:
         if began := video.metadata.get("start_utc"):
             utc = [utc_text(datetime.fromisoformat(began).timestamp() + seconds) for seconds in span]
         start, end = (seconds + video.offset_seconds for seconds in span)
-        return Moment(video.video, start, end, score, confidence, *utc)
+        moment = Moment(video.video, start, end, score, confidence, *utc)
+        stream = video.metadata["settings"].get("video_stream")
+        return StreamMoment(**vars(moment), video_stream=stream) if stream else moment
 
 
 def confidence_of(evidence: Array | float) -> Array:

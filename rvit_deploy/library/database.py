@@ -10,7 +10,7 @@ from rvit_deploy.errors import FeaturesError, OutputError
 
 CATALOG = "catalog.sqlite"
 VERSION = 2
-# Paths and names are bytes, since a file's name need not be UTF-8. Ids and tags are looked up by their hashes.
+# Paths and names are bytes, since a file's name need not be UTF-8. Ids and tags are found by their hashes.
 # `trash` lists what a removal has yet to delete, and `unswept` has a row until the catalog is rewritten.
 _TABLES = f"""
 CREATE TABLE videos (
@@ -86,5 +86,6 @@ class Database:
                     f"Cannot write {self.path}: {error}.", "Nothing that was finished is lost."
                 ) from error
             raise FeaturesError(
-                f"Cannot use {self.path}: {error}. If it is damaged, delete it. Running index builds it again."
+                f"Cannot use {self.path}: {error}.",
+                "If it is damaged, delete it. Running index builds it again.",
             ) from error

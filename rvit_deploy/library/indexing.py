@@ -78,9 +78,7 @@ class IndexRun(Run):
         sources = [each.source for each in found]
         if remote := next((each for each in sources if each == STANDARD_INPUT or is_url(each)), None):
             raise OptionError(f"{source_name(remote)} is no file. Encode it, and then index its features.")
-        own = tuple(
-            os.path.join(os.path.realpath(self.output), part, "") for part in (layout.FEATURES, layout.INDEX)
-        )
+        own = os.path.realpath(self.output / layout.FEATURES) + os.sep
         names = {Path(each.source): str(each.name) for each in reversed(found)}
         paths = (path for path in map(Path, sources) if not os.path.realpath(path).startswith(own))
         self._files = {path: names[path] for path in paths}

@@ -22,7 +22,7 @@ from rvit_deploy.video import Source
 
 
 class Library:
-    """A searchable collection of videos. Threads may share it, and any number of processes may use its folder.
+    """A searchable collection of videos. Threads may share it, and processes its folder.
 
     Searches go on during a change, and writers wait their turn. Changing it needs the `index` extra.
 

@@ -91,7 +91,7 @@ class Places:
         return there
 
     def surely_gone(self, entries: list[Entry]) -> Iterator[Entry]:
-        """Of videos that have no file, those whose files were deleted or replaced and are not out of reach."""
+        """Of videos with no file, those whose files were deleted or replaced, and not just unreachable."""
         in_use = cache(holds_videos)
 
         def is_gone(path: Path) -> bool:

@@ -93,7 +93,6 @@ class LibraryReader(LibraryFolder):
     exact: bool = False  # whether every feature is read
     on_error: Callable[[Exception], object] | None = None  # takes a damaged file's error, or it is raised
     where: Filter = EVERYTHING  # for `answers`
-    offset: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -102,7 +101,7 @@ class LibraryReader(LibraryFolder):
 
     @property
     def catalog(self) -> Catalog:
-        """Reading changes nothing, so a library of format 1 gets a catalog elsewhere until it is written to."""
+        """Reading changes nothing, so a library of format 1 has one elsewhere until it is updated."""
         with self._lock:
             if self._is_current or (version := self._catalog.database.version) is None:
                 return self._catalog
@@ -166,7 +165,7 @@ class LibraryReader(LibraryFolder):
 
     def answers(self, queries: Sequence[Query], rule: Ranked) -> list[Answer]:
         """As `matches`, with each moment as a `Hit`."""
-        found = self.matches(queries, **rule, offset=self.offset, where=self.where)
+        found = self.matches(queries, **rule, where=self.where)
         return [
             Answer(query=query, moments=[self.hit(match, self.where) for match in matches], videos=[])
             for query, matches in zip(queries, found, strict=True)

@@ -1,4 +1,12 @@
 """Searches videos, feature files or a library, and exports the hits."""
 
-from rvit_deploy.searching.exports import as_csv, as_text, as_vtt, cut_clip
+from rvit_deploy.searching.exports import (
+    as_csv,
+    as_otio,
+    as_text,
+    as_vtt,
+    cut_clip,
+    place_in_source,
+    require_otio,
+)
 from rvit_deploy.searching.workflow import Files, open_collection

@@ -25,7 +25,7 @@ from rvit_deploy.grounding import (
     compare_pieces,
     search_features,
 )
-from rvit_deploy.library import Footage, LibraryReader, is_library
+from rvit_deploy.library import EVERYTHING, Filter, Footage, LibraryReader, is_library
 from rvit_deploy.utils import ARRAY_SUFFIX, SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES, logger
 from rvit_deploy.video import has_changed, is_same_file, is_url, recorded_path, source_name
 
@@ -68,7 +68,11 @@ def search(
 
 
 def open_collection(
-    sources: Sequence[str], options: Mapping[str, object], exact: bool, on_error: _OnError
+    sources: Sequence[str],
+    options: Mapping[str, object],
+    exact: bool,
+    on_error: _OnError,
+    where: Filter = EVERYTHING,
 ) -> "Files | LibraryReader":
     """A library, or videos and feature files, each once. A video is left out if its features are listed."""
     library = next(filter(is_library, sources), None)
@@ -79,7 +83,11 @@ def open_collection(
         for name in filter(options.get, ("end", "region", "start")):
             raise OptionError(f"{mention(name)} is for videos. {source_name(encoded)} is already encoded.")
     if library:
-        return LibraryReader(Path(library), exact, on_error)
+        return LibraryReader(Path(library), exact, on_error, where)
+    if where != EVERYTHING:
+        raise OptionError(
+            "Only a library's videos have tags, folders and times to filter by. Run index first."
+        )
     by_path = {os.path.abspath(each.source): each for each in listed}  # noqa: PTH100 (it folds `..`)
     covered = {path for path in by_path for suffix in SEARCHABLE_SUFFIXES if path + suffix in by_path}
     return Files([each for path, each in by_path.items() if path not in covered], on_error)
@@ -92,21 +100,21 @@ class Files:
     Attributes:
         on_error: Is given the error of a file that cannot be read. Without it, that is raised.
         plotted: Whether answers keep their best videos' curves.
-        encode: Makes a video's features. Without it, every file is read as features.
-        searched: By name, what finds the file of each video that has been searched.
+        encode: Makes the features of each of a video's films. Without it, every file is read as features.
+        searched: By name and stream, what finds the file of each video that has been searched.
     """
 
     found: Iterable[Found]
     on_error: _OnError | None = None
     plotted: bool = False
-    encode: Callable[[Found], Features] | None = None
-    searched: dict[str, list[Callable[[], Footage | None]]] = field(default_factory=dict)
+    encode: Callable[[Found], list[Features]] | None = None
+    searched: dict[tuple[str, int], list[Callable[[], Footage | None]]] = field(default_factory=dict)
 
     def answers(self, queries: Sequence[Query], rule: Ranked) -> list[Answer]:
         return answer(self._each_once(queries), queries, curves=self.plotted, **rule)
 
     def footage(self, moment: Moment) -> Footage | None:
-        files = {find() for find in self.searched[moment.video]}
+        files = {find() for find in self.searched[moment.video, getattr(moment, "video_stream", 0)]}
         if len(files) > 1:
             raise VideoError(f"{moment.video} names several videos, so it gets no clip. Search them apart.")
         return files.pop()
@@ -114,9 +122,9 @@ class Files:
     def _each_once(self, queries: Sequence[Query]) -> Iterator[list[Similarity]]:
         """Passes over a video that has been searched: through a link, in a copy or in another format."""
         seen, repeated, changed = dict[bytes, str](), [], []
-        for each in self.found:
-            if not (similarities := self._compare(each, queries)):
-                continue
+        for each, similarities in (
+            (each, film) for each in self.found for film in self._compare(each, queries)
+        ):
             video, name = similarities[0], source_name(each.source)
             if any(seen.setdefault(key, value) != value for key, value in _identities(each, video)):
                 repeated.append(name)
@@ -124,8 +132,9 @@ class Files:
             recorded, settings = video.metadata.get("source_file"), video.metadata["settings"]
             if has_changed(recorded, beside=_without_suffix(each)):
                 changed.append(name)
-            find = partial(_footage, recorded, settings.get("video_stream"), video.offset_seconds, video.fps)
-            self.searched.setdefault(video.video, []).append(find)
+            stream = settings.get("video_stream")
+            find = partial(_footage, recorded, stream, video.offset_seconds, video.fps)
+            self.searched.setdefault((video.video, stream or 0), []).append(find)
             yield similarities
         if repeated:
             message = "Passed over %d files whose video had been searched, such as %s."
@@ -136,10 +145,10 @@ class Files:
                 "were encoded, so their moments may be wrong. Run encode again."
             )
 
-    def _compare(self, found: Found, queries: Sequence[Query]) -> list[Similarity]:
-        """Empty, for a file that cannot be read."""
+    def _compare(self, found: Found, queries: Sequence[Query]) -> list[list[Similarity]]:
+        """For each film. Empty, for a file that cannot be read."""
         try:
-            similarities = compare_pieces(self._read(found), queries)
+            films = [compare_pieces(pieces, queries) for pieces in self._read(found)]
         except OtherModelError as error:
             raise OtherModelError(f"{source_name(found.source)}: {error}") from error
         except (FeaturesError, VideoError) as error:
@@ -147,19 +156,19 @@ class Files:
                 raise
             self.on_error(error)
             return []
-        if _holds_features(found) and re.fullmatch("(<.*>)?", similarities[0].video):  # such as <frames>
-            return [replace(each, video=source_name(found.source)) for each in similarities]
-        return similarities
+        if _holds_features(found) and re.fullmatch("(<.*>)?", films[0][0].video):  # such as <frames>
+            return [[replace(each, video=source_name(found.source)) for each in films[0]]]
+        return films
 
-    def _read(self, found: Found) -> Iterable[Features]:
+    def _read(self, found: Found) -> list[Iterable[Features]]:
         is_array = found.name.suffix.lower() == ARRAY_SUFFIX
         if self.encode and not (is_array or _holds_features(found)):
-            return [self.encode(found)]
+            return [[film] for film in self.encode(found)]
         if is_url(found.source):
             raise FeaturesError(f"{source_name(found.source)} holds features, and is a URL. Download it.")
         if is_array:
             raise FeaturesError(f"{found.source} has no times or fingerprint. To search, encode as npz.")
-        return read_pieces(found.source)
+        return [read_pieces(found.source)]
 
 
 def _footage(recorded: object, video_stream: int | None, offset_seconds: float, fps: float) -> Footage | None:
@@ -176,7 +185,7 @@ def _identities(found: Found, video: Similarity) -> Iterator[tuple[bytes, str]]:
     if path := recorded_path(metadata.get("source_file")):
         yield _digest(metadata["source_file"] | {"path": os.path.realpath(path)}, view, span), found.source
         return
-    yield _digest(os.path.realpath(found.source)), found.source
+    yield _digest(os.path.realpath(found.source), view), found.source
     # A URL has lost its query, so two videos may share it. With no name, files must lie side by side.
     name = video.video if is_url(video.video) else _without_suffix(found)
     yield _digest(name, view, span), found.name.suffix.lower()
