@@ -53,9 +53,8 @@ def check_key(scope: Scope, key: bytes) -> None:
         return
     if scope["method"] in ("GET", "HEAD") and scope["path"].startswith(VIDEOS):
         for name, value in request.cookies.items():
-            holder, seconds = (
-                ("media", _COOKIE_SECONDS) if name == _cookie_name(key) else (name, _TAB_SECONDS)
-            )
+            is_tabs = name != _cookie_name(key)
+            holder, seconds = (name, _TAB_SECONDS) if is_tabs else ("media", _COOKIE_SECONDS)
             with suppress(BadSignature):
                 if TimestampSigner(key).unsign(value, seconds).decode() == holder:
                     return

@@ -5,7 +5,6 @@ import unicodedata
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import PurePosixPath
 from typing import Annotated, TypeAlias
 from urllib.parse import unquote
@@ -21,7 +20,7 @@ from rvit_deploy.service.access import LIBRARY, VIDEO, set_media_cookie
 from rvit_deploy.service.jobs import Job
 from rvit_deploy.service.media_routes import media_routes
 from rvit_deploy.service.queues import Queue
-from rvit_deploy.service.refusals import FORM_CHECKS, Refusal
+from rvit_deploy.service.refusals import FORM_CHECKS, URL_CHECKS, Refusal
 from rvit_deploy.service.routes import within_limits
 from rvit_deploy.service.schemas import MULTIPART, WORK_ERRORS, errors
 from rvit_deploy.service.state import Service
@@ -76,7 +75,7 @@ def library_routes(service: Service, library: LibraryReader) -> APIRouter:
         (query,) = service.encoder.encode_image([job.open(form.file)])
         return _search(service, library, job, query, form)
 
-    @router.get(f"{LIBRARY}/videos")
+    @router.get(f"{LIBRARY}/videos", dependencies=URL_CHECKS)
     def list_videos(asked: Annotated[schemas.Listing, Query()]) -> schemas.Videos:
         """The videos that pass the filters, a page at a time."""
         where = _where(library, asked)
@@ -131,11 +130,10 @@ def _add_changes(router: APIRouter, service: Service, library: LibraryReader) ->
     ) -> schemas.Added:
         """Adds a video's features, in place of any with this id. The file itself is not kept."""
         upload = job.open(form.file)
-        add = partial(writer.add, upload, video_id=video_id, tags=form.tags, recorded_utc=form.recorded_utc)
-        with within_limits(
-            service, job, upload.name, check_marker(library.folder).get("options", {}), "Split it."
-        ) as progress:
-            add(encoder=service.encoder, progress=progress)
+        options = check_marker(library.folder).get("options", {})
+        about = {name: value for name, value in form if name != "file"}
+        with within_limits(service, job, upload.name, options, "Split it.") as progress:
+            writer.add(upload, video_id=video_id, encoder=service.encoder, progress=progress, **about)
         # Content that the library already had was not encoded, so its warnings were not logged.
         with suppress(FeaturesError):
             for entry in library.catalog.tracks(video_id):
@@ -159,9 +157,8 @@ def load_index(service: Service, library: LibraryReader) -> None:
     """It would otherwise take seconds of the first search."""
     try:
         for entry in library.catalog.entries(limit=1):
-            library.matches(
-                [service.encoder.pipeline.queries.from_picture("", library.row_at(entry, 0))], top=1
-            )
+            query = service.encoder.pipeline.queries.from_picture("", library.row_at(entry, 0))
+            library.matches([query], top=1)
     except RvitError as error:  # each search reports it too, until index has repaired the library
         logger.error("%s", error)
 
@@ -197,9 +194,8 @@ def _curve_name(video: LibraryVideo) -> str:
 
 
 def _where(library: LibraryReader, asked: schemas.Filters) -> Filter:
-    where = Filter.of(
-        **asked.model_dump(include=set(schemas.Filters.model_fields) - {"name"}), names_only=True
-    )
+    given = {name: getattr(asked, name) for name in ("tags", "video_ids", "folder", "after", "before")}
+    where = Filter.of(**given, names_only=True)
     if not asked.name:
         return where
     sought = _folded(asked.name)

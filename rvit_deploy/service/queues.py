@@ -24,7 +24,7 @@ class Queue:
     """A thread pool of `active` threads, with places for `queued` requests more.
 
     Attributes:
-        paths: Its routes with a body, whose place the gate takes before the upload and holds to the reply's end.
+        paths: Its routes with a body, whose place the gate holds from before the upload to the reply's end.
         advice: For a request that takes over `max_seconds`.
         decodes: Whether to return free memory to the system after each request.
     """

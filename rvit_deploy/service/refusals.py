@@ -2,14 +2,14 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from rvit_deploy.errors import FeaturesError, OptionError, RvitError, VideoError, spelled
-from rvit_deploy.service.schemas import UPLOAD_ADVICE, Addition, Filters, SearchForm
+from rvit_deploy.service.schemas import UPLOAD_ADVICE, Addition, LibrarySearch, SearchForm
 from rvit_deploy.utils import logger
 
 CLIENT_LEFT = 499  # nginx's number for it. Only the log and the metrics see it.
@@ -52,12 +52,20 @@ async def _refuse_ignored_options(request: Request) -> None:
     """Reject query parameters and repeated form fields, which FastAPI would silently ignore."""
     for name in request.query_params:
         raise Refusal(422, f"{name!r:.80} is in the URL. Send options as form fields.", param=name[:80])
-    for name, count in Counter(name for name, _ in (await request.form()).multi_items()).items():
+    _refuse_repeats((await request.form()).multi_items())
+
+
+async def _refuse_repeated_parameters(request: Request) -> None:
+    _refuse_repeats(request.query_params.multi_items())
+
+
+def _refuse_repeats(pairs: Iterable[tuple[str, object]]) -> None:
+    for name, count in Counter(name for name, _ in pairs).items():
         if count > 1:
             raise Refusal(422, f"{name!r:.80} is given {count} times. Give it once.", param=name[:80])
 
 
-FORM_CHECKS = [Depends(_refuse_ignored_options)]
+FORM_CHECKS, URL_CHECKS = [Depends(_refuse_ignored_options)], [Depends(_refuse_repeated_parameters)]
 
 
 def answer_errors(app: FastAPI, *, recheck: Callable[[], None]) -> None:
@@ -107,7 +115,12 @@ def answer_errors(app: FastAPI, *, recheck: Callable[[], None]) -> None:
 
 def _for_client(error: RvitError) -> str:
     """Word an error in terms of form fields. A remedy that needs any other option is left out."""
-    if error.option not in (None, *SearchForm.model_fields, *Addition.model_fields, *Filters.model_fields):
+    if error.option not in (
+        None,
+        *SearchForm.model_fields,
+        *Addition.model_fields,
+        *LibrarySearch.model_fields,
+    ):
         return spelled(error.cause)
     return error.worded(lambda option, value: f"{option} {value}".strip())
 

@@ -3,7 +3,16 @@
 from typing import TYPE_CHECKING, Annotated, Any, Final, Literal, Self
 
 from fastapi import Form, UploadFile
-from pydantic import BaseModel, ConfigDict, Field, Json, create_model, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    create_model,
+    field_validator,
+    model_validator,
+)
 from pydantic.dataclasses import dataclass
 from pydantic_core import PydanticCustomError
 
@@ -17,7 +26,7 @@ MAX_TEXTS, MAX_TEXT_CHARACTERS = 256, 2000
 
 Text = Annotated[str, Field(min_length=1, max_length=MAX_TEXT_CHARACTERS)]
 Stream = Annotated[int | None, Field(ge=0, description="Which film of a file that has several.")]
-_TAGS = 'Texts by texts, in JSON: {"tenant": "acme"}.'
+_TAGS, _IDS = '{"tenant": "acme"}', '["a", "b"]'
 UPLOAD_ADVICE: Final = "Send the file itself, as in: curl -F file=@NAME"
 _REGION = r"^[0-9]{1,6}(, ?[0-9]{1,6}){3}$"
 
@@ -78,6 +87,7 @@ class SearchForm(VideoForm, SearchOptions):
 
 
 class TextRequest(Strict):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"input": "a dog runs"}]})
     input: Text | Annotated[list[Text], Field(min_length=1, max_length=MAX_TEXTS)]
     model: str | None = Field(None, description="Ignored: a server has one model, which the reply names.")
     encoding_format: Literal["float", "base64"] | None = None
@@ -97,11 +107,26 @@ class TextRequest(Strict):
             ) from None
 
 
+def _json_of(kind: type, example: str) -> AfterValidator:
+    """A form and a URL have only text, so their tags and ids are written as JSON."""
+    adapter = TypeAdapter[object](kind)
+
+    def parse(text: str) -> object:
+        try:
+            return adapter.validate_json(text)
+        except ValueError:
+            raise PydanticCustomError("json", "Give JSON such as {example}", {"example": example}) from None
+
+    return AfterValidator(parse)
+
+
+_TagsText = Annotated[str, _json_of(dict[str, str], _TAGS), Field(description=f"As JSON: `{_TAGS}`.")]
+_IdsText = Annotated[str, _json_of(list[str], _IDS), Field(description=f"As JSON: `{_IDS}`.")]
+
+
 class Filters(Strict):
     """A video must pass each one that is given."""
 
-    tags: dict[str, str] | None = Field(None, description=_TAGS)
-    video_ids: list[str] | None = None
     folder: Text | None = Field(None, description="One within the folder that was indexed.")
     name: Text | None = Field(None, description="A part of the video's name, in either case.")
     after: Text | None = Field(None, description="Recorded at this time or later, in ISO 8601.")
@@ -109,10 +134,8 @@ class Filters(Strict):
 
 
 class _TextFilters(Filters):
-    """A form and a URL have only text, so their tags and ids are written as JSON."""
-
-    tags: Annotated[dict[str, str] | None, Json] = Field(None, description=_TAGS)
-    video_ids: Annotated[list[str] | None, Json] = None
+    tags: _TagsText | None = None
+    video_ids: _IdsText | None = None
 
 
 class Listing(_TextFilters):
@@ -121,7 +144,7 @@ class Listing(_TextFilters):
 
 
 class Addition(_Upload):
-    tags: Annotated[dict[str, str] | None, Json] = Field(None, description=_TAGS)
+    tags: _TagsText | None = None
     recorded_utc: Text | None = Field(None, description="In ISO 8601. By default its container's time.")
 
 
@@ -139,8 +162,11 @@ class Frame(Strict):
 class LibrarySearch(HitOptions):
     """Give `query` or `like`."""
 
+    model_config = ConfigDict(json_schema_extra={"examples": [{"query": "a dog runs", "top": 5}]})
     query: Text | None = Field(None, description="A sentence, or a classifier's label.")
     like: Frame | None = Field(None, description="A frame of the library to look for.")
+    tags: dict[str, str] | None = Field(None, description="A video must have all of them.")
+    video_ids: list[str] | None = None
 
     @model_validator(mode="after")
     def _one_of_them(self) -> Self:
@@ -203,9 +229,7 @@ class Curve(BaseModel):
 class Hits(BaseModel):
     moments: list[Hit] = Field(description="Best first.")
     warnings: list[str]
-    curves: dict[str, Curve] = Field(
-        description="If asked for. By video id, or `ID#STREAM` for a later film."
-    )
+    curves: dict[str, Curve] = Field(description="If asked for. By id, or `ID#STREAM` for a later film.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,7 @@ EMBED, SEARCH, TEXTS = "/v1/videos/embeddings", "/v1/videos/search", "/v1/embedd
 KEY = "a key for tests"
 ORIGIN = "https://app.example"
 HTML_NAME = "<img src=x onerror=alert(1)><b>&amp;.mp4"
+ODD_ID = "a/b?c#d%2F é\n/file"
 MAX_WAIT_SECONDS = 180
 MULTIPART = "multipart/form-data; boundary=edge"
 

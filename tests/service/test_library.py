@@ -1,5 +1,4 @@
 import io
-import os
 import shutil
 import socket
 import subprocess
@@ -39,7 +38,8 @@ def test_hits_are_the_librarys(server, library, encoder):
     expected = Library(library).search(encoder.encode_text("a cat")[0], top=7, exact=True)
     assert len(expected) == 7
     for ours, theirs in zip(reply["moments"], map(asdict, expected), strict=True):
-        theirs["video"] = theirs["video"].replace("\udcff", "\ufffd")
+        theirs["video"] = theirs["name"] = theirs["name"].replace("\udcff", "\ufffd")
+        assert ours["tags"] == theirs.pop("tags")
         assert {key: ours[key] for key in theirs} == pytest.approx(theirs, abs=1e-5)
         assert ours["start_seconds"] <= ours["best_seconds"] < ours["end_seconds"]
     best = reply["moments"][0]
@@ -67,11 +67,13 @@ def test_a_picture_and_a_frame_find_their_scene(server, library_ids, ffmpeg):
 
 
 def test_the_list_comes_in_pages(server, library_ids):
-    pages = [server.request("GET", VIDEOS, params={"offset": at, "limit": 5}).json() for at in (0, 5)]
-    assert [video["video_id"] for page in pages for video in page["videos"]] == list(library_ids.values())
-    names = ["from ten.mp4", "late.mkv", "scenes.mp4", "gone.mp4"]
+    pages = [server.request("GET", VIDEOS, params={"offset": at, "limit": 6}).json() for at in (0, 6)]
+    assert [video["video_id"] for page in pages for video in page["videos"]] == [
+        library_ids[name] for name in sorted(library_ids)
+    ]
+    names = ["from ten.mp4", "late.mkv", "scenes.mp4", "gone.mp4", "ac3.mp4"]
     details = [server.request("GET", f"{VIDEOS}/{library_ids[name]}").json() for name in names]
-    assert [each["needs_clips"] for each in details] == [True, False, False, False]
+    assert [each["needs_clips"] for each in details] == [True, False, False, False, True]
     assert pages[0]["total"] == len(library_ids)
 
 
@@ -105,6 +107,32 @@ def test_thumbnails_and_clips_keep_a_players_clock(server, library_ids):
         "clip?start_seconds=0&end_seconds=99",
     ):
         assert server.request("GET", f"{late}/{wrong}").status_code == 422
+
+
+def test_ffmpeg_plays_the_playlist_whole(open_server, library_ids, ffmpeg):
+    for name, frames in (("old.avi", 100), ("late.mkv", 10)):
+        url = f"{open_server.url}{VIDEOS}/{library_ids[name]}"
+        lines = ffmpeg("-i", f"{url}/playlist.m3u8", "-an", "-fps_mode", "passthrough", "-f", "framecrc", "-")
+        times = [int(line.split(b",")[2]) for line in lines.splitlines() if not line.startswith(b"#")]
+        assert (len(times), len(set(np.diff(times)))) == (frames, 1)
+    assert open_server.request("GET", f"{VIDEOS}/{library_ids[name]}/segment.ts?number=1").status_code == 404
+
+
+def test_a_browser_must_ask_before_it_shows_a_picture_again(server, scenes):
+    first = server.request("GET", f"{scenes}/thumbnail")
+    assert "no-cache" in first.headers["Cache-Control"]
+    again = {"If-None-Match": first.headers["ETag"]}
+    assert server.request("GET", f"{scenes}/thumbnail", again).status_code == 304
+    assert server.request("GET", f"{scenes}/thumbnail", again | NO_KEY).status_code == 401
+
+
+def test_replies_name_no_path_of_the_server(server, library):
+    replies = [server.request("GET", VIDEOS), server.request("POST", SEARCH, json={"query": "a", "top": 999})]
+    assert all("trip/same.mp4" in each.text and library.parent.name not in each.text for each in replies)
+    choices = server.request("GET", "/v1/library/filters").json()
+    assert choices == {"folders": ["trip"], "tags": {"who": ["a=b"]}}
+    for folder, total in (("trip", 1), (library.parent / "videos", 0), ("../videos", 0)):
+        assert server.request("GET", VIDEOS, params={"folder": str(folder)}).json()["total"] == total
 
 
 def test_nothing_outside_the_library_is_found(server, library, library_ids):
@@ -146,13 +174,15 @@ def test_the_key_covers_all_but_the_static_files(server, scenes):
     assert {status("GET", route) for route in ("/", "/docs", "/page/app.js", "/page/style.css")} == {200}
 
 
-def test_the_cookie_expires(monkeypatch):
+@pytest.mark.parametrize(("tab", "seconds"), [(None, 12 * 3600), ("1", 150)])
+def test_the_cookie_expires(monkeypatch, tab, seconds):
     reply, now = Response(), time.time()
-    access.set_media_cookie(reply, b"k", secure=False)
+    access.set_media_cookie(reply, b"k", secure=False, tab=tab)
     cookie = reply.headers["set-cookie"].partition(";")[0].encode()
     scope = {"type": "http", "method": "GET", "path": f"{VIDEOS}/a", "headers": [(b"cookie", cookie)]}
+    monkeypatch.setattr(time, "time", lambda: now + seconds - 60)
     access.check_key(scope, b"k")
-    monkeypatch.setattr(time, "time", lambda: now + 12 * 3600 + 60)
+    monkeypatch.setattr(time, "time", lambda: now + seconds + 60)
     with pytest.raises(Refusal):
         access.check_key(scope, b"k")
 
@@ -221,4 +251,6 @@ def test_twenty_clients_search_while_index_runs(open_server, open_library, resid
     ):
         assert set().union(*pool.map(client, range(20))) - {429} == {200}
     assert run.returncode == 0
-    assert {hit["video"] for hit in search().json()["moments"]} > set(map(os.fspath, videos))
+    assert {hit["video"] for hit in search().json()["moments"]} > {
+        str(video.relative_to(tmp_path / "videos")) for video in videos
+    }

@@ -334,8 +334,10 @@ def test_trouble_is_said_in_a_viewers_words_and_a_starting_server_is_waited_for(
 
 def test_a_changed_key_brings_the_prompt_back(page):
     unlock(page)
-    page.evaluate("sessionStorage.setItem('rvit-key', 'the old one')")
     card(page, "scenes.mp4").click()
+    page.evaluate("sessionStorage.setItem('rvit-key', 'the old one')")
+    page.context.clear_cookies()
+    page.reload()
     expect(page.locator("#wrong-key")).to_have_text("The key has changed.")
     page.fill("#key", KEY)
     page.keyboard.press("Enter")

@@ -27,8 +27,9 @@ def schema(server):
 
 
 def test_the_routes(schema):
-    library = ["search", "search/image", "session", "videos"]
-    library += [f"videos/{{video_id}}{part}" for part in ("", "/file", "/thumbnail", "/clip")]
+    library = ["search", "search/image", "session", "videos", "filters"]
+    parts = "", "/file", "/thumbnail", "/clip", "/full-clip", "/playlist.m3u8", "/segment.ts"
+    library += [f"videos/{{video_id}}{part}" for part in parts]
     others = {EMBED, SEARCH, TEXTS, "/health/live", "/health/ready", "/metrics"}
     assert set(schema) == others | {f"/v1/library/{route}" for route in library}
 

@@ -51,8 +51,8 @@ def test_two_tenants_stay_apart_and_one_leaves_no_trace(open_server, open_librar
         texts = {key: each if isinstance(each, str) else json.dumps(each) for key, each in filters.items()}
         listed = server.request("GET", VIDEOS, params=texts).json()
         assert ([video["video_id"] for video in listed["videos"]], listed["total"]) == (ids, 3)
-        by_picture = server.upload(f"{SEARCH}/image", png, "a.png", top=50, **texts).json()["moments"]
-        assert {hit["video_id"] for hit in by_picture} == set(ids)
+        by_picture = server.request("POST", f"{SEARCH}/image", files={"file": png}, data=texts | {"top": 50})
+        assert {hit["video_id"] for hit in by_picture.json()["moments"]} == set(ids)
     assert hits(server, video_ids=[]) == hits(server, name="no such name") == []
 
     for at in range(3):  # a slash need not be encoded
@@ -85,8 +85,8 @@ def test_a_refused_put_leaves_the_video_that_was_there(open_server, clips, endle
     for video, fields, cause in [
         (b"no video", {}, "clip.mp4: "),
         (endless_video, {}, "25,000 frames"),
-        (clips[1], {"tags": "n=2"}, "tags: Invalid JSON"),
-        (clips[1], {"tags": {"n": 2}}, "tags: Input should be a valid string"),
+        (clips[1], {"tags": "n=2"}, "tags: Give JSON"),
+        (clips[1], {"tags": {"n": 2}}, "tags: Give JSON"),
         (clips[1], {"tags": {"": "2"}}, "no empty key"),
         (clips[1], {"recorded_utc": "today"}, "ISO 8601"),
         (clips[1], {"tag": "n=2"}, "no such field"),

@@ -139,7 +139,9 @@ export class Player {
     if (!Hls.isSupported()) return (this.#video.src = url); // an iPhone plays it by itself
     this.#hls = new Hls({ ...HLS_SETTINGS, startPosition: Math.max(0, this.#seconds - this.#shift) });
     this.#hls.on(Hls.Events.ERROR, (_, { fatal, type, response }) => {
-      if (fatal) this.#recover(type === Hls.ErrorTypes.NETWORK_ERROR, response?.code);
+      const isNetwork = type === Hls.ErrorTypes.NETWORK_ERROR;
+      // Offline, it would wait in silence.
+      if (fatal || (isNetwork && !navigator.onLine)) this.#recover(isNetwork, response?.code);
     });
     this.#hls.loadSource(new URL(url, location).href);
     this.#hls.attachMedia(this.#video);
