@@ -156,7 +156,7 @@ def peak_megabytes() -> float:
 @click.option("--count", default=40, help="How many sentences to time, for each filter.")
 @click.option("--agree", default=50, help="How many to compare with --exact, which reads every feature.")
 def measure(folder: Path, bundle: Path | None, sentences: Path, count: int, agree: int) -> None:
-    """Searches, from a sentence to five hits, and the changes of one short video, whose encoding is left out."""
+    """Searches, from a sentence to five hits, and the changes of one short video, less its encoding."""
     library, texts = Library(folder), read_sentences(sentences)
     hours = sum(video.end_seconds - video.start_seconds for video in library.videos()) / 3600
     with Encoder(bundle, backend="cpu") as encoder:

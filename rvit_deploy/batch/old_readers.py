@@ -1,22 +1,30 @@
 """Tells which features an earlier release made from a video that it read wrongly. CHANGELOG.md lists them.
 
-Only a video's header and its first frame are read, so a rare fault costs no collection a second encoding.
+It reads little more than a video's header, so that a rare fault costs no collection a second encoding.
 """
 
 import math
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from rvit_deploy.errors import VideoError
-from rvit_deploy.video import READER_VERSION, VideoInput, VideoOptions, VideoReader, naming_errors
+from rvit_deploy.options import FilePath
+from rvit_deploy.video import (
+    READER_VERSION,
+    VideoInput,
+    VideoOptions,
+    VideoReader,
+    coded_corner,
+    naming_errors,
+    stated_end,
+)
 
 _LEAST_HOLD_SECONDS = 1.0  # the reader holds a last picture for longer sound only
 _LEAST_OFFSET_SECONDS = 0.1  # a codec's own delay is shorter
 
 
-def why_misread(metadata: Mapping[str, Any], video: str | os.PathLike[str] | None) -> str:
+def why_misread(metadata: Mapping[str, Any], video: FilePath | None) -> str:
     """Empty, if nothing speaks against the features. Without their video, only their metadata can."""
     fault = ""
     with suppress(AttributeError, KeyError, TypeError, VideoError), naming_errors(""):
@@ -28,55 +36,69 @@ def why_misread(metadata: Mapping[str, Any], video: str | os.PathLike[str] | Non
     return fault and f"an earlier release misread {fault}"
 
 
-def _of_first_release(metadata: Mapping[str, Any], video: str | os.PathLike[str] | None) -> str:
+def _of_first_release(metadata: Mapping[str, Any], video: FilePath | None) -> str:
     old, settings = metadata["video"], metadata["settings"]
     if any("HDR video" in warning for warning in metadata.get("warnings", ())):
         return "its HDR colours"
     if video is None:
         return ""
-    options = VideoOptions(end=1e-3, video_stream=settings.get("video_stream"))
-    with VideoReader(video, options, size=16, motion_grid=None, threads=1) as reader:
+    number = settings.get("video_stream")
+    now, source = (
+        _details(video, end=1e-3, video_stream=number),
+        VideoInput(video, VideoOptions(video_stream=number)),
+    )
+    with source.container:
+        stream = source.stream
+        shifts_motion = (
+            settings.get("keep") == "motion" and settings.get("interleave") and any(coded_corner(stream))
+        )
+        hides_frames = source.format == "mov" and stream.frames > sum(
+            not each.is_discard for each in stream.index_entries
+        )
+    faults = {
+        "which of its tracks is the film": now["stream_index"] != old["stream_index"],
+        "when its pictures begin": now["offset_seconds"] > _LEAST_OFFSET_SECONDS,
+        "its crop": shifts_motion
+        or any(now[side] != old[side] for side in ("displayed_width", "displayed_height")),
+        "its picture": old["codec"] == "tiff",
+    }
+    if fault := next(filter(faults.get, faults), ""):
+        return fault
+    # An edit list hides frames too. Only reading tells a trimmed file from a broken one.
+    if hides_frames and _details(video, fps=0.01, video_stream=number)["lost_frames"] > old["lost_frames"]:
+        return "its timing table"
+    return ""
+
+
+def _details(video: FilePath, **options: Any) -> dict[str, Any]:
+    with VideoReader(video, VideoOptions(**options), size=16, motion_grid=None, threads=1) as reader:
         list(reader)
-    now = reader.details
-    if now["stream_index"] != old["stream_index"]:
-        return "which of its tracks is the film"
-    if now["offset_seconds"] > _LEAST_OFFSET_SECONDS:
-        return "when its pictures begin"
-    if any(now[side] != old[side] for side in ("displayed_width", "displayed_height")):
-        return "its crop"
-    return "its picture" if old["codec"] == "tiff" else ""
+    return reader.details
 
 
-def _of_length(metadata: Mapping[str, Any], video: str | os.PathLike[str]) -> str:
-    """A hole in an AVI, a broken timing table and sound after the pictures all left the features short."""
-    old, settings = metadata["video"], metadata["settings"]
+def _of_length(metadata: Mapping[str, Any], video: FilePath) -> str:
+    """A hole in an AVI, and sound after the last picture, both left the features short."""
+    settings = metadata["settings"]
     source = VideoInput(video, VideoOptions(video_stream=settings.get("video_stream")))
     with source.container as container:
-        stream, is_first = source.stream, "offset_seconds" not in old
-        began = float((stream.start_time or 0) * source.tick_seconds)
-        stated, whole = source.stated_stream_end(), source.stated_file_end()
-        sounds = [
-            ((each.start_time or 0) + each.duration) * each.time_base
-            for each in container.streams.audio
-            if each.duration and each.time_base
-        ]
-        sound = float(max(sounds, default=(whole or 0) if container.streams.audio else 0))
-        asked = settings.get("end") or math.inf
+        stream, stated = source.stream, source.stated_stream_end()
+        began = (stream.start_time or 0) * source.tick_seconds
         end = began + (settings.get("start") or 0) + metadata["duration_seconds"]
+        is_whole = end < began + (settings.get("end") or math.inf) - 1e-3
         if source.format == "avi" and stated:
-            frames = (
-                sum(each.size > 0 for each in container.demux(stream)) if asked < math.inf else stream.frames
-            )
-            if frames < stream.frames or end < min(stated, began + asked) - source.frame_seconds / 2:
+            reached = end + source.frame_seconds / 2 >= stated
+            if not (
+                reached
+                if is_whole
+                else sum(each.size > 0 for each in container.demux(stream)) >= stream.frames
+            ):
                 return "the times after a hole"
-        if (
-            is_first
-            and source.format == "mov"
-            and stated
-            and end < min(stated, began + asked) - 1 / settings["fps"]
-        ):
-            return "its timing table"
+        # Not every format states each stream's own length.
+        sounds = [
+            stated_end(each) if each.duration else source.stated_file_end() or 0
+            for each in container.streams.audio
+        ]
     is_damaged = any("damaged" in warning for warning in metadata.get("warnings", ()))
-    if not is_damaged and sound - end > _LEAST_HOLD_SECONDS and end < began + asked - 1e-3:
+    if is_whole and not is_damaged and max(sounds, default=0) - end > _LEAST_HOLD_SECONDS:
         return "its length, since its sound outlasts its picture"
     return ""

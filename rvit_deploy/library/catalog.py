@@ -27,7 +27,7 @@ class Catalog:
     def entries(self, offset: int = 0, limit: int = -1, *, where: Filter = EVERYTHING) -> list[Entry]:
         """In the order of their paths, or with `where.names_only` of their names."""
         clause, values = self._clause(where)
-        order = f"ORDER BY {'name' if where.names_only else 'path'}, stem, track LIMIT ? OFFSET ?"
+        order = f"ORDER BY {'name' if where.names_only else 'path'}, recorded_utc, stem, track LIMIT ? OFFSET ?"
         return self._entries(f"{clause} {order}", *values, limit, min(offset, _MOST_ROWS))
 
     def count(self, where: Filter = EVERYTHING) -> int:

@@ -84,6 +84,7 @@ class IndexRun(Run):
         self._files = {path: names[path] for path in paths}
         self.total, self._library = len(self._files), LibraryWriter(self.output)
         self._targets: dict[str, _Target] = {}  # by file
+        self._copied: set[str] = set()
 
     def open_encoder(self) -> AbstractContextManager[Encoder]:
         return given_or_opened(self.encoder, self.options)
@@ -187,6 +188,8 @@ class IndexRun(Run):
                 for outcome in outcomes:
                     if outcome.state == "failed":
                         failed.add(outcome.output.stem)
+                    elif outcome.output.stem in self._copied:
+                        outcome = replace(outcome, state="imported")
                     elif outcome.state == "skipped":
                         self._retag(self._entry(firsts[outcome.output.stem].record), self.tags)
                     yield outcome
@@ -204,6 +207,7 @@ class IndexRun(Run):
             twin = stored_twin(self._library, self._encoder, record.digest, self._options | more, record.path)
             if twin:
                 self._put(record, as_of(twin, name, describe_source_file(target.path)))
+                self._copied.add(record.file)
         return Job(name, target.path, self._library.features_path(record.file), options=more)
 
     def _other_films(self) -> Iterator[_Target]:

@@ -122,9 +122,8 @@ class Files:
     def _each_once(self, queries: Sequence[Query]) -> Iterator[list[Similarity]]:
         """Passes over a video that has been searched: through a link, in a copy or in another format."""
         seen, repeated, changed = dict[bytes, str](), [], []
-        for each, similarities in (
-            (each, film) for each in self.found for film in self._compare(each, queries)
-        ):
+        films = ((found, film) for found in self.found for film in self._compare(found, queries))
+        for each, similarities in films:
             video, name = similarities[0], source_name(each.source)
             if any(seen.setdefault(key, value) != value for key, value in _identities(each, video)):
                 repeated.append(name)

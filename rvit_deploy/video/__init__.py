@@ -7,7 +7,7 @@ from rvit_deploy.video.clips.cutting import (
     write_segment,
     write_thumbnail,
 )
-from rvit_deploy.video.decode.decoding import Decoded, Decoder
+from rvit_deploy.video.decode.decoding import Decoded, Decoder, coded_corner
 from rvit_deploy.video.decode.sampling import Sample, Sampler
 from rvit_deploy.video.films import film_streams
 from rvit_deploy.video.options import FITS, MAX_ROWS, Source, VideoOptions
@@ -25,5 +25,5 @@ from rvit_deploy.video.source.provenance import (
     recorded_path,
 )
 from rvit_deploy.video.source.sources import as_sentence, cause_of, naming_errors
-from rvit_deploy.video.source.streams import REMEDY, UseGpu, VideoInput
+from rvit_deploy.video.source.streams import REMEDY, UseGpu, VideoInput, stated_end
 from rvit_deploy.video.source.urls import is_camera, is_url, source_name, url_file_name

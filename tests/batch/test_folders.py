@@ -57,7 +57,7 @@ def test_two_sources_may_not_share_an_output(tmp_path):
     [
         ("http://me:secret@127.0.0.1/films/my%20talk.mp4?token=secret", "my talk.mp4"),
         ("http://127.0.0.1/..%2F..%2Fup.mp4", "up.mp4"),
-        ("http://127.0.0.1/..", "video"),
+        ("gate=rtsp://127.0.0.1/secret", "gate"),
     ],
 )
 def test_a_url_gives_a_plain_name(url, name):
@@ -127,6 +127,21 @@ def test_a_folder_without_features_says_what_was_looked_for(tmp_path):
 
 
 def test_cameras_whose_urls_end_alike_get_segments_of_their_own(tmp_path):
-    cameras = ["rtsp://a/live", "rtsp://b/live"]
+    cameras = ["rtsp://a/secret", "rtsp://b/secret", "rtsp://b/key/secret", "rtsp://b/secret?channel=2"]
     run = FolderRun(cameras, tmp_path, {}, segment_seconds=60)
-    assert [job.output.name for job in run.jobs] == ["a-live.npz", "b-live.npz"]
+    assert len({job.output for job in run.jobs}) == 4
+    assert not any("secret" in f"{job.output.name} {job.name}" for job in run.jobs)
+
+
+def test_previews_and_recycle_bins_are_left_out(tmp_path, caplog):
+    bins = [
+        "@eaDir/trip.mp4",
+        "a/#recycle",
+        "$RECYCLE.BIN/S-1-5",
+        "$Recycle.Bin",
+        "@Recycle",
+        "#snapshot/GMT",
+    ]
+    make(tmp_path, "trip.mp4", "@home/a.mp4", "#1/a.mp4", *(f"{each}/b.mp4" for each in bins))
+    assert outputs(tmp_path) == ["out/#1/a.mp4.npz", "out/@home/a.mp4.npz", "out/trip.mp4.npz"]
+    assert (outputs(tmp_path / "@Recycle"), caplog.text) == (["out/b.mp4.npz"], "")

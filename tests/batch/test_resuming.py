@@ -89,12 +89,37 @@ def test_only_a_whole_output_of_the_same_video_is_skipped(encode, tmp_path, file
 
 
 @pytest.mark.parametrize("file_format", ["npz", "npy"])
-def test_other_settings_are_redone_and_named(encode, videos, file_format):
+def test_only_overwrite_replaces_the_features_of_an_unchanged_video(encode, videos, file_format):
+    encode("--format", file_format, "--fps", 10)
+    before, sizes = stamps(OUT), {path: path.stat().st_size for path in OUT.rglob(f"0*.{file_format}")}
+    assert encode("--format", file_format, "--fps", 10, "--batch-size", 2).err == ""
+    for more, named in (([], "fps"), (["--fps", 10, "--end", 1, "--fit", "crop"], "fit, end")):
+        result = encode("--format", file_format, *more)
+        assert (result.code, stamps(OUT)) == (0, before)
+        assert f"3 unchanged videos, made with another {named}. --overwrite" in result.err
+    os.utime(videos[0], (0, 0))
+    assert "1 encoded" in encode("--format", file_format).out
+    assert all(path.stat().st_size > size - 200 for path, size in sizes.items())
+    assert "3 encoded" in encode("--format", file_format, "--overwrite").out
+    assert all(path.stat().st_size < size - 1000 for path, size in sizes.items())
+
+
+@pytest.mark.parametrize("file_format", ["npz", "npy"])
+def test_a_replaced_video_of_the_same_size_and_time_is_encoded(encode, videos, file_format):
     encode("--format", file_format)
-    assert "3 skipped" in encode("--format", file_format, "--fps", 3, "--batch-size", 2).out
-    result = encode("--format", file_format, "--fps", 2, "--fit", "crop")
-    assert "3 encoded" in result.out
-    assert result.err.count("made with another fps, fit") == 2
+    status, content = videos[0].stat(), videos[0].read_bytes()
+    videos[0].write_bytes(content.replace(b"VideoHandler", b"Other title!"))
+    os.utime(videos[0], ns=(status.st_atime_ns, status.st_mtime_ns))
+    videos[1].chmod(0o600)
+    assert "1 encoded, 2 skipped" in encode("--format", file_format).out
+
+
+@pytest.mark.parametrize("more", [[], ["--format", "npy"], ["--segment-seconds", 60]])
+def test_names_of_255_bytes_get_outputs_of_their_own(encode, videos, more):
+    for video, last in zip(videos[:2], "短中", strict=True):
+        video.rename(videos[2].with_name(f"{'長' * 82}{last}ab.mp4"))
+    assert (encode(*more).code, len(stamps(OUT))) == (0, 3)
+    assert "--segment-seconds" in more or "3 skipped" in encode(*more).out
 
 
 def test_another_video_under_the_same_name_is_redone(encode, videos):
@@ -103,7 +128,7 @@ def test_another_video_under_the_same_name_is_redone(encode, videos):
     assert "3 encoded" in encode(source="others").out
 
 
-def test_other_weights_under_the_same_fingerprint_are_redone(encode, videos, residual_bundle):
+def test_other_weights_under_the_same_fingerprint_are_named(encode, videos, residual_bundle):
     encode("--bundle", residual_bundle)
     copy = Path(shutil.copytree(residual_bundle, "copy"))
     assert "3 skipped" in encode("--bundle", copy).out
@@ -115,7 +140,7 @@ def test_other_weights_under_the_same_fingerprint_are_redone(encode, videos, res
     manifest["files"][weights.name] = asdict(describe_file(weights))
     (copy / "manifest.json").write_text(json.dumps(manifest))
     result = encode("--bundle", copy)
-    assert "3 encoded" in result.out
+    assert "3 skipped" in result.out
     assert "another model" in result.err
 
 
@@ -136,18 +161,18 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(encode, tmp_path, monkeypat
     before = sorted(OUT.rglob("*")), stamps(OUT)
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)
-        result = encode("--format", file_format, "--fps", 1)
+        result = encode("--format", file_format, "--fps", 1, "--overwrite")
     assert (result.code, result.err.count("No space left")) == (1, 1)
     assert (sorted(OUT.rglob("*")), stamps(OUT)) == before
     assert "3 skipped" in encode("--format", file_format).out
 
 
 def test_an_output_that_cannot_be_written_stops_nothing(encode, videos):
-    videos[0].rename(videos[0].with_name("n" * 250 + ".mp4"))
+    (OUT / "day0/000.mp4.parquet").mkdir(parents=True)
     videos[1].rename(videos[1].with_name(os.fsdecode(b"\xff.mp4")))
     result = encode("--format", "parquet")
     assert "2 encoded, 0 skipped, 1 failed" in result.out
-    assert "too long" in result.err
+    assert "not a regular file" in result.err
     assert "0 encoded, 2 skipped, 1 failed" in encode("--format", "parquet").out
 
 

@@ -1,5 +1,7 @@
+import io
 import json
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rvit_deploy import Features, FeaturesError, OptionError, ground
+from tests.support import random_features
 
 
 def make(times=(0, 0.5, 1), *, settings=None, **metadata):
@@ -143,3 +146,16 @@ def test_parts_that_do_not_belong_together_are_refused(other, message):
 def test_concatenate_takes_only_several_features(parts):
     with pytest.raises(OptionError, match="one or more Features"):
         Features.concatenate(parts)
+
+
+def test_features_take_a_name_and_pass_through_streams_that_cannot_seek():
+    features = random_features(5, source_file={"path": "/srv/a.mp4"}, source="/srv/a.mp4").named("talk")
+    features.save(SimpleNamespace(write=(sent := bytearray()).extend))
+    assert np.load(io.BytesIO(sent))["features"].shape == (5, 24)
+    loaded = Features.load(SimpleNamespace(read=lambda: bytes(sent)))
+    np.testing.assert_array_equal(loaded.features, features.features)
+    assert (loaded.source, "/srv" in str(loaded.metadata)) == ("talk", False)
+    with pytest.raises(OptionError, match="binary"):
+        features.save(io.StringIO())
+    with pytest.raises(FeaturesError, match="the file object"):
+        Features.load(io.BytesIO(sent[:-9]))

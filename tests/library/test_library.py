@@ -6,40 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from filelock import FileLock
 
-from rvit_deploy import Encoder, Features, FeaturesError, Library, OptionError, Query, search
+from rvit_deploy import Encoder, FeaturesError, Library, OptionError, Query, search
 from rvit_deploy.features import Bank, Calibration
 from rvit_deploy.library import layout, vector_index
-from rvit_deploy.library.catalog import Catalog
-from rvit_deploy.library.vector_index import VectorIndex
-from rvit_deploy.library.writer import LibraryWriter
 from tests import tiny
+from tests.library.support import LIBRARY, indexed_keys
 from tests.support import make_library, random_features, stamps
-
-LIBRARY = Path("li#b?r%20ary 'é")
-
-
-@pytest.fixture(scope="module")
-def encoder(residual_bundle):
-    with Encoder(residual_bundle, backend="cpu", threads=1) as opened:
-        yield opened
-
-
-@pytest.fixture(scope="module")
-def query(encoder):
-    return encoder.encode_text("a cat")[0]
-
-
-@pytest.fixture
-def flags(residual_bundle):
-    return ["--bundle", residual_bundle, "--backend", "cpu", "--threads", 1]
-
-
-@pytest.fixture
-def index(cli, flags, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return lambda *more: cli("index", "-o", LIBRARY, *flags, *more)
 
 
 @pytest.fixture
@@ -93,7 +66,7 @@ def test_a_video_that_is_gone_or_replaced_is_marked_until_it_is_pruned(index, cl
     assert len(places(query)) == 4
     assert index("--prune").out == "2 pruned\n"
     assert sorted(places(query).values()) == [(path, False) for path in sorted(videos[2:])]
-    assert len(stamps(LIBRARY / "features")) == len(VectorIndex(LIBRARY / "index").keys()) == 2
+    assert len(stamps(LIBRARY / "features")) == len(indexed_keys()) == 2
 
 
 def test_a_video_that_cannot_be_read_is_not_pruned(index, videos, monkeypatch):
@@ -101,8 +74,8 @@ def test_a_video_that_cannot_be_read_is_not_pruned(index, videos, monkeypatch):
         raise PermissionError
 
     index(videos[0])
-    monkeypatch.setattr("rvit_deploy.library.catalog.sample_of", refuse)
-    assert (index("--prune").out, len(stamps(LIBRARY / "features"))) == ("", 1)
+    monkeypatch.setattr("rvit_deploy.library.places.sample_of", refuse)
+    assert (index("--prune").out[:14], len(stamps(LIBRARY / "features"))) == ("1 out of reach", 1)
 
 
 def test_a_video_in_a_folder_that_cannot_be_entered_is_not_pruned(index, videos, monkeypatch):
@@ -114,7 +87,7 @@ def test_a_video_in_a_folder_that_cannot_be_entered_is_not_pruned(index, videos,
     index(videos[0])
     monkeypatch.setattr(os, "stat", refuse)
     monkeypatch.setattr(Path, "is_file", lambda path: os.path.isfile(path))  # noqa: PTH113 (as in Python 3.14)
-    assert (index("--prune").out, len(stamps(LIBRARY / "features"))) == ("", 1)
+    assert (index("--prune").out[:14], len(stamps(LIBRARY / "features"))) == ("1 out of reach", 1)
 
 
 def test_nothing_is_pruned_while_a_named_place_cannot_be_read(index, videos, monkeypatch):
@@ -128,7 +101,7 @@ def test_nothing_is_pruned_while_a_named_place_cannot_be_read(index, videos, mon
     assert all(result.code and "nothing is pruned" in result.err for result in results)
     Path("moved/day0/000.mp4").unlink()
     Path("moved/link.mp4").symlink_to("day0/000.mp4")
-    assert "1 pruned" in index("moved", "--prune").out
+    assert "1 out of reach" in index("moved", "--prune").out
 
 
 def test_cues_tell_an_edited_videos_old_moments_from_its_new_ones(index, cli, flags, videos):
@@ -141,16 +114,16 @@ def test_cues_tell_an_edited_videos_old_moments_from_its_new_ones(index, cli, fl
     assert {cue.split("\n", 2)[2] for cue in cues} == {"a", "a\n(missing)"}
 
 
-def test_a_damaged_index_is_named_and_an_open_library_sees_the_new_one(index, videos, query):
+@pytest.mark.parametrize("damage", [b"", b"damaged", "half"])
+def test_a_damaged_index_changes_no_hit_and_is_built_again(index, videos, query, damage):
     index(videos[0])
     library = Library(LIBRARY)
-    library.search(query)
-    for path in (LIBRARY / "index").rglob("data/*"):
-        path.write_bytes(b"damaged")
-    with pytest.raises(FeaturesError, match="delete it"):
-        Library(LIBRARY).search(query)
-    shutil.rmtree(LIBRARY / "index")
+    before = library.search(query)
+    for path in (LIBRARY / "index").iterdir():
+        path.write_bytes(path.read_bytes()[:-40] if damage == "half" else damage)
+    assert library.search(query) == before
     index("videos")
+    assert len(indexed_keys()) == 4
     assert library.search(query, top=99) == library.search(query, top=99, exact=True)
 
 
@@ -186,25 +159,7 @@ def test_all_else_is_built_again_from_the_features(index, videos, query, lost):
     if lost == ["index"]:
         assert places(query) == before
     assert (index().code, places(query)) == (0, before)
-    assert len(VectorIndex(LIBRARY / "index").keys()) == 4
-
-
-@pytest.mark.parametrize(
-    ("owner", "step"),
-    [(LibraryWriter, "_put_in_place"), (Catalog, "add"), (VectorIndex, "add"), (Catalog, "mark")],
-)
-def test_a_stop_between_any_two_steps_loses_nothing_finished(index, videos, query, monkeypatch, owner, step):
-    def die(*_, **__):
-        raise SystemExit(137)
-
-    index(*videos[:2], "--fps", 1)
-    with monkeypatch.context() as patch:
-        patch.setattr(owner, step, die)
-        assert index(videos[0]).code == 137
-    assert videos[1] in {path for path, _ in places(query).values()}
-    assert index(videos[0]).out == "0 encoded, 1 skipped, 0 failed\n"
-    assert len(places(query)) == len(VectorIndex(LIBRARY / "index").keys()) == 2
-    assert sorted(Features.load(path).fps for path in LIBRARY.rglob("*.npz")) == [1, 3]
+    assert len(indexed_keys()) == 4
 
 
 def test_a_video_that_grows_while_it_is_encoded_is_not_kept(index, videos, monkeypatch):
@@ -266,21 +221,21 @@ def test_what_is_refused(index, cli, flags, videos, siglip_bundle, query):
     assert (result.code, result.out.splitlines()[0]) == (1, "4 encoded, 0 skipped, 4 failed")
     assert "another model" in index("videos", "--bundle", siglip_bundle).err
     assert "another model" in cli("search", LIBRARY, "--query", "a", *flags, "--bundle", siglip_bundle).err
-    with FileLock(LIBRARY / ".lock"):
-        assert "Another run" in index("videos").err
     with pytest.raises(OptionError, match="needs a Query"):
         Library(LIBRARY).search(query.vector)
 
 
-def test_damaged_features_are_reported_and_the_rest_is_searched(index, cli, flags, videos):
+def test_damaged_features_are_reported_and_the_rest_is_searched(index, cli, flags, videos, query):
     index("videos")
     damaged = next((LIBRARY / "features").glob("*.npz"))
     damaged.write_bytes(damaged.read_bytes()[:100])
     result = cli("search", LIBRARY, "--query", "a", "--top", 99, "--json", *flags)
     assert (result.code, damaged.name in result.err) == (1, True)
     assert len({hit["video_id"] for hit in json.loads(result.out)}) == 3
-    damaged.unlink()
     assert index("videos").out.startswith("1 encoded, 3 skipped")
+    damaged.unlink()
+    assert index().out.startswith("1 encoded, 0 skipped")
+    assert len({hit.video_id for hit in Library(LIBRARY).search(query, top=99)}) == 4
 
 
 def test_a_library_inside_its_videos_folder_does_not_index_itself(index, videos, residual_bundle):
@@ -301,12 +256,11 @@ def unit(vectors):
 
 
 def test_the_quantised_index_agrees_with_reading_everything(index, encoder, query, monkeypatch):
-    """Shots of many lengths, as drifting points. A second batch is added to the quantised one."""
+    """Shots of many lengths, as drifting points. A second batch fills the first one's last shard."""
     random, size = np.random.default_rng(0), tiny.VISION.feature_size
-    monkeypatch.setattr(vector_index, "MOST_UNQUANTISED", 300)
+    monkeypatch.setattr(vector_index, "SHARD_BYTES", 20_000)
     bank = unit(random.standard_normal((200, size)) + 0.5)
     shared = Bank.of({"texts": bank, "pictures": unit(random.standard_normal((4, size)) + 1)})
-    monkeypatch.setattr(Bank, "of", lambda _: shared)
     calibrations = [Calibration.for_text(vector, shared) for vector in bank[:9]]
     for number in range(60):
         lengths = random.integers(1, 25, 40)
@@ -315,10 +269,10 @@ def test_the_quantised_index_agrees_with_reading_everything(index, encoder, quer
         features = random_features(len(rows), seed=number, fingerprint=encoder.fingerprint)
         replace(features, features=rows).save(f"batch{number // 30}/{number}.npz")
     assert (index("batch0").code, index("batch1").code) == (0, 0)
-    assert list((LIBRARY / "index").rglob("_indices/*"))
+    assert len(list((LIBRARY / "index").iterdir())) > 3
     library, read = Library(LIBRARY), []
     whole = layout.read_pieces
-    monkeypatch.setattr(layout, "read_pieces", lambda *given: read.append(given) or whole(*given))
+    monkeypatch.setattr(layout, "read_pieces", lambda file, rows: read.append(file) or whole(file, rows=rows))
     picture = Calibration.for_picture(rows[5], 0.5)
     cases = [(bank[0], calibrations[0], {"preset": "mad"}), (bank[1], None, {}), (rows[5], picture, {})]
     cases += [(bank[2], calibrations[2], {"min_confidence": 0.999})]

@@ -54,15 +54,21 @@ def write_bundle_sample(path, name):
 
 
 def write_library_sample(path):
-    """A zip of a library, beside a video for each schedule."""
+    """A zip of a library, beside a video for each schedule. The last is added by id."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as model:
         shutil.unpack_archive(HERE / "bundle-v2-siglip.zip", model)
         for seed, schedule in enumerate(("adaptive", "fixed", "quality")):
             video = Path(folder, f"{schedule}.mp4")
             clips.write(video, tiny.changing_frames(6, seed, size=16), rate=3)
-            Library(Path(folder, "library")).index(
-                video, bundle=Path(model, "bundle"), backend="cpu", schedule=schedule
+            library, options = (
+                Library(Path(folder, "library")),
+                {"bundle": Path(model, "bundle"), "backend": "cpu"},
             )
+            if schedule == "quality":
+                known = {"video_id": "a/b", "tags": {"tenant": "é"}, "recorded_utc": "2021-02-03T04:05:06Z"}
+                library.add(video, **known, **options, schedule=schedule)
+            else:
+                library.index(video, **options, schedule=schedule)
         shutil.make_archive(str(path.with_suffix("")), "zip", folder)
 
 

@@ -10,6 +10,8 @@ from rvit_deploy import Encoder, Features, Library
 from rvit_deploy.bundle import manifest
 from rvit_deploy.features import formats as features
 from rvit_deploy.library import layout
+from tests.library.support import holders
+from tests.support import stamps
 
 HERE = Path(__file__).parent
 
@@ -65,11 +67,35 @@ def test_a_library_opens_whole_and_its_videos_are_not_encoded_again(sample, tmp_
     assert library.search(query, top=3) == library.search(query, top=3, exact=True) != []
     for video in videos:
         (outcome,) = library.index(video, bundle=tmp_path / "bundle", backend="cpu", schedule=video.stem)
-        assert outcome.state == "skipped"
+        assert outcome.state != "encoded"
     (other,) = library.index(
         videos[0], bundle=tmp_path / "bundle", backend="cpu", schedule="adaptive", quality=1
     )
-    assert other.reason == "it was made with another quality"
+    assert (other.state, other.reason) == ("skipped", "it was made with another quality")
+
+
+@pytest.mark.parametrize("sample", sorted(HERE.glob("library-*.zip")), ids=lambda path: path.stem)
+def test_a_library_is_migrated_by_its_first_change_and_not_by_reading(sample, tmp_path):
+    shutil.unpack_archive(HERE / "bundle-v2-siglip.zip", tmp_path)
+    shutil.unpack_archive(sample, tmp_path)
+    library, untouched = Library(tmp_path / "library"), stamps(tmp_path / "library")
+    with Encoder(tmp_path / "bundle", backend="cpu") as encoder:
+        query = encoder.encode_text("a cat")[0]
+        hits, videos = library.search(query, top=99), library.videos(after="2020-01-01")
+        assert (len(videos), stamps(tmp_path / "library")) == (3, untouched)
+        assert library.remove(library.add(videos[0].video, video_id="new", encoder=encoder)) == ["new"]
+    assert layout.check_marker(tmp_path / "library")["format_version"] == layout.FORMAT_VERSION
+    assert [path.suffix for path in (tmp_path / "library/index").rglob("*")] == [".npy"]
+    for opened in (library, Library(tmp_path / "library")):
+        assert (opened.search(query, top=99), opened.videos()) == (hits, videos)
+    assert library.remove(videos[0].video_id) == [videos[0].video_id]
+    assert (library.videos(), holders(tmp_path / "library", "adaptive.mp4")) == (videos[1:], [])
+
+
+def test_a_library_of_format_2_keeps_its_ids_tags_and_times(tmp_path):
+    shutil.unpack_archive(HERE / "library-v2.zip", tmp_path)
+    (video,) = Library(tmp_path / "library").videos(tags={"tenant": "é"}, before="2022-01-01")
+    assert (video.video_id, video.recorded_utc[:10]) == ("a/b", "2021-02-03")
 
 
 def test_a_bundle_of_format_1_has_the_quality_schedule(tmp_path):

@@ -2,9 +2,12 @@ import csv
 import io
 import json
 import subprocess
+import unicodedata
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
+import opentimelineio as otio
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,8 +15,9 @@ from PIL import Image
 
 from rvit_deploy import Moment, VideoError
 from rvit_deploy.library import Footage
-from rvit_deploy.searching import as_csv, as_vtt, cut_clip
+from rvit_deploy.searching import as_csv, as_otio, as_vtt, cut_clip
 from rvit_deploy.searching.exports import _slug
+from rvit_deploy.searching.timecodes import Timebase
 from rvit_deploy.video import write_clip, write_thumbnail
 
 # Each frame's brightness is its number, and the sound is silent but for a tone from 4.0 to 4.5 s.
@@ -83,11 +87,11 @@ def test_clips_and_thumbnails_are_upright_and_in_the_right_colours(ffmpeg, tmp_p
 def test_search_cuts_each_moment_under_a_harmless_name(cli, ffmpeg, residual_bundle, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     flags = ["--bundle", residual_bundle, "--backend", "cpu"]
-    video = Path("=$(a) <b>.mp4")
+    video, cut = Path("=$(a) <b>.mp4"), ["--clips", "c", "--min-confidence", 0]
     ffmpeg("-f", "lavfi", "-i", "testsrc2=s=64x48:r=6:d=3", video)
     cli("index", video, "-o", "library", *flags)
     for source in (video, "library"):
-        result = cli("search", source, "--query", "../@x\n" * 30, "--clips", "c", "--format", "csv", *flags)
+        result = cli("search", source, "--query", "../@x\n" * 30, *cut, "--format", "csv", *flags)
         rows = list(csv.DictReader(io.StringIO(result.out)))
         assert (result.code, sorted(map(str, Path("c").iterdir()))) == (0, [row["clip"] for row in rows])
         assert rows[0]["clip"].startswith("c/01_x-x-x")
@@ -95,7 +99,7 @@ def test_search_cuts_each_moment_under_a_harmless_name(cli, ffmpeg, residual_bun
             6 * (float(rows[0]["end_seconds"]) - float(rows[0]["start_seconds"]))
         )
     video.unlink()
-    result = cli("search", "library", "--query", "a", "--clips", "c", "--json", *flags)
+    result = cli("search", "library", "--query", "a", *cut, "--json", *flags)
     assert (result.code, json.loads(result.out)[0]["clip"], "no clip" in result.err) == (1, None, True)
 
 
@@ -110,7 +114,7 @@ def test_text_stays_one_cell_and_no_formula(text):
 
 @given(st.text())
 def test_a_clips_name_has_only_letters_and_digits(text):
-    assert _slug(text).replace("-", "").isalnum()
+    assert all(each == "-" or unicodedata.category(each)[0] in "LNM" for each in _slug(text))
     assert len(_slug(text).encode()) <= 60
 
 
@@ -136,3 +140,71 @@ def test_a_clip_begins_and_ends_at_the_very_frames_of_its_cuts(ffmpeg, tmp_path,
 
     np.testing.assert_allclose(cut(2, 4), levels(ffmpeg, video)[first:after], atol=3)
     assert len(cut(5, 6)) == 25
+
+
+@pytest.mark.parametrize("text", ["Café Zürich ビデオ", "हिन्दी गाना", "ภาษาไทย", "cà phê sữa"])
+def test_a_clips_name_keeps_accents_and_vowel_signs(text):
+    assert _slug(unicodedata.normalize("NFD", text)) == text.replace(" ", "-")
+
+
+def test_a_weak_hit_gets_no_clip_unless_it_is_asked_for(cli, ffmpeg, residual_bundle, tmp_path):
+    ffmpeg("-f", "lavfi", "-i", "testsrc2=s=64x48:r=6:d=2", tmp_path / "a.mp4")
+    queries = [
+        word for text in ("a cat", "the dog runs", "sea", "two red cars") for word in ("--query", text)
+    ]
+    search = ["search", tmp_path / "a.mp4", *queries, "--bundle", residual_bundle, "--json", "--top", 1]
+    result = cli(*search, "--clips", tmp_path / "c")
+    hits = json.loads(result.out)
+    assert any(hit["confidence"] < 0.5 for hit in hits)
+    assert [hit["clip"] is None for hit in hits] == [hit["confidence"] < 0.5 for hit in hits]
+    assert (result.code, "--min-confidence 0" in result.err) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "timecode"),
+    [
+        ("a b#%.mov", "30000/1001", "00:59:58;10"),
+        ("a.mp4", "25", "10:00:00:00"),
+        ("a.mkv", "24000/1001", None),
+        ("a.mxf", "25", "01:02:03:04"),
+    ],
+)
+def test_a_timeline_has_each_hits_frames_at_the_sources_timecode(ffmpeg, tmp_path, name, rate, timecode):
+    video, spans = tmp_path / name, [(1 / 3, 2), (11 / 3, 6)]
+    ffmpeg("-f", "lavfi", "-i", PICTURES.format(rate=rate), *["-timecode", timecode] * bool(timecode), video)
+    hits = [('<a "b">', Moment(str(video), *span, 0.2), Footage(video, None, 0, 3)) for span in spans]
+    timeline = otio.adapters.read_from_string(as_otio([*hits, ("b", Moment("\udcff", 0, 1, 0), None)]))
+    *clips, offline = timeline.find_clips()
+    origin = otio.opentime.from_timecode(timecode or "00:00:00:00", float(Fraction(rate)))
+    for clip, span in zip(clips, spans, strict=True):
+        with (tmp_path / "clip.mp4").open("wb") as file:
+            write_clip(video, *span, file)
+        ends = clip.source_range.start_time, clip.source_range.end_time_inclusive()
+        first, last = (round((each - origin).value) for each in ends)
+        np.testing.assert_allclose(levels(ffmpeg, video)[first : last + 1], levels(ffmpeg, file.name), atol=3)
+        assert (clip.available_range().start_time, ends[0].rate) == (origin, pytest.approx(origin.rate))
+        assert (clip.media_reference.target_url, clip.markers[0].name) == (video.as_uri(), '<a "b">')
+    assert offline.media_reference.is_missing_reference
+
+
+@given(
+    st.integers(0, 2_000_000),
+    st.sampled_from([(25, 1, 0), (24000, 1001, 0), (30000, 1001, 1), (60000, 1001, 1)]),
+)
+def test_timecodes_are_opentimelineios(frame, kind):
+    rate, drops = Fraction(*kind[:2]), bool(kind[2])
+    time = otio.opentime.RationalTime(frame, float(rate))
+    assert Timebase(rate, 0, drops).timecode(frame) == otio.opentime.to_timecode(time, float(rate), drops)
+
+
+def test_the_table_and_the_timeline_of_a_search_agree(cli, ffmpeg, residual_bundle, tmp_path):
+    ffmpeg("-f", "lavfi", "-i", "testsrc2=s=64x48:r=25:d=2", "-timecode", "10:00:00:00", tmp_path / "a.mov")
+    search = ["search", tmp_path / "a.mov", "--query", "a cat", "--bundle", residual_bundle, "--format"]
+    rows = list(csv.DictReader(io.StringIO(cli(*search, "csv").out)))
+    spans = [
+        clip.source_range for clip in otio.adapters.read_from_string(cli(*search, "otio").out).find_clips()
+    ]
+    assert [(row["start_timecode"], row["end_timecode"]) for row in rows] == [
+        (span.start_time.to_timecode(), span.end_time_exclusive().to_timecode()) for span in spans
+    ]
+    assert rows[0]["start_timecode"].startswith("10:00:0")

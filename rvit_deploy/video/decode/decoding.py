@@ -65,7 +65,7 @@ class Decoder:
         self._is_mpeg4 = context.name == "mpeg4"
         self._orientation = Orientation()
         self._peak: float | None = None
-        self._crop, self._coded_corner = _container_crop(stream), _coded_corner(stream)
+        self._crop, self._coded_corner = _container_crop(stream), coded_corner(stream)
         self._vector_type: np.dtype[Any] | None = None
         # An aspect that the container states overrides the codec's, which may change along the stream.
         self._aspect = stream.sample_aspect_ratio
@@ -277,7 +277,7 @@ def _container_crop(stream: VideoStream) -> tuple[int, int, int, int]:
     return 0, 0, 0, 0
 
 
-def _coded_corner(stream: VideoStream) -> tuple[int, int]:
+def coded_corner(stream: VideoStream) -> tuple[int, int]:
     """Where a decoded frame begins on the grid of its motion vectors, which ignore the codec's crop."""
     if stream.codec_context.name != "h264":
         return 0, 0
