@@ -72,7 +72,16 @@ def assert_encoded(videos):
 
 def test_no_example_is_left_out():
     counts = {"Threads": 1, "asyncio": 1, "Worker processes": 1, "Your own decoder": 2, "Shutdown": 1}
-    assert {name: len(found) for name, found in EXAMPLES.items()} == counts
+    assert {name: len(found) for name, found in EXAMPLES.items()} == counts | {"A store of your own": 1}
+
+
+def test_a_store_of_your_own_gives_the_moments_of_its_videos(videos, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["example.py", *videos])
+    made = runpy.run_path(saved(EXAMPLES["A store of your own"][0]))
+    with Encoder(threads=1) as encoder:
+        scored = [(ground(encoder.encode(video), made["query"])[0], at) for at, video in enumerate(videos)]
+    best, number = max(scored, key=lambda each: each[0].confidence)
+    assert capsys.readouterr().out.startswith(f"video {number} {best.start_seconds} {best.end_seconds} ")
 
 
 @pytest.mark.parametrize(

@@ -9,14 +9,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeAlias
 
+import numpy as np
+
 from rvit_deploy.batch.content import read_content, stamp_of
 from rvit_deploy.batch.old_readers import why_misread
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import FeaturesError, OutputError, RvitError, VideoError, mention
 from rvit_deploy.features import Features, read_metadata, read_pieces, write_features
+from rvit_deploy.live import segment_paths
 from rvit_deploy.options import SourceOptions, StreamOptions, among, as_recorded, declared
 from rvit_deploy.runtime import Progress, as_they_finish
-from rvit_deploy.utils import is_disk_fault
+from rvit_deploy.utils import ARRAY_SUFFIX, is_disk_fault, logger
 from rvit_deploy.video import (
     Source,
     describe_source_file,
@@ -167,6 +170,9 @@ def other_films(metadata: Mapping[str, Any], source: Source) -> list[int]:
 class FolderStore:
     """Feature files that are named after their videos."""
 
+    def __init__(self) -> None:
+        self._irreplaceable: set[Path] = set()  # a pipe's or a camera's, which cannot be read again
+
     def find(self, job: Job) -> Stored | None:
         """Raises OutputError if the output holds another video's features."""
         if not os.path.isfile(job.output):  # noqa: PTH113 (never raises)
@@ -174,43 +180,55 @@ class FolderStore:
         try:
             metadata = read_metadata(job.output)
         except FeaturesError:
+            metadata = {}
             with suppress(FeaturesError):  # its beginning may still say how it was made
-                if is_same_file(
-                    (metadata := next(read_pieces(job.output, rows=1)).metadata).get("source_file"),
-                    job.source,
-                ):
-                    return Stored(metadata.get("recipe"), "it could not be verified")
-            return Stored(fault="it could not be verified")
-        recorded = metadata.get("source_file")
-        if other := other_video(metadata, job.source) or _departed_video(recorded, job.source):
+                metadata = next(read_pieces(job.output, rows=1)).metadata
+            same = is_same_file(metadata.get("source_file"), job.source)
+            return Stored(metadata.get("recipe"), "it could not be verified", same)
+        recorded, recipe = metadata.get("source_file"), metadata.get("recipe")
+        file = describe_source_file(job.source)
+        same = file is not None and _has_content(metadata, file)
+        if other := other_video(metadata, job.source) or (not same and _other_path(recorded, file)):
             remedy = f"Encode into another folder, or use {mention('overwrite')}."
             raise OutputError(f"{job.output} holds the features of {other}.", remedy)
-        recipe = metadata.get("recipe")
-        if job.live or not (file := describe_source_file(job.source)):
+        if job.live or not file:
+            self._irreplaceable.update([job.output] * job.is_stream)
             return Stored(recipe, "only a local file can be told to be unchanged", not job.is_stream)
-        path, content = Path(file["path"]), metadata.get("source_content")
-        if isinstance(content, dict):
-            stamp = stamp_of(path)
-            same = content.get("stamp") == stamp or content.get("digest") == read_content(path, stamp).digest
-        else:  # an earlier release's
-            same = isinstance(recorded, dict) and recorded.get("size_bytes") == file["size_bytes"]
         if not (same and is_same_file(recorded, job.source)):
             return Stored(recipe, "its video has changed or moved", same)
-        return Stored(recipe, why_misread(metadata, path))
+        return Stored(recipe, why_misread(metadata, file["path"]))
 
     def save(self, job: Job, features: Features) -> None:
         """With its video's checksum, since another video may have the same size and modification time."""
         file = features.metadata.get("source_file")
         with suppress(VideoError):  # it is still growing
-            if is_same_file(file, job.source):
+            if file and is_same_file(file, job.source):
                 content = read_content(path := Path(file["path"]), stamp_of(path))
                 features.metadata["source_content"] = {"digest": content.digest, "stamp": content.stamp}
+        if job.output in self._irreplaceable and not file:
+            _set_aside(job.output, features)
         write_features(features, job.output)
 
 
-def _departed_video(recorded: Any, source: Source) -> str | None:
-    """The name of the encoded video, if it has gone or changed and `source` cannot be it, moved or edited."""
-    path, ours = recorded_path(recorded), describe_source_file(source)
-    if path is None or (ours and ours["size_bytes"] == recorded.get("size_bytes")):
+def _has_content(metadata: dict[str, Any], file: dict[str, Any]) -> bool:
+    """Whether features are of this file's content. An earlier release recorded only its size."""
+    recorded, content, path = metadata.get("source_file"), metadata.get("source_content"), Path(file["path"])
+    if not isinstance(recorded, dict) or recorded.get("size_bytes") != file["size_bytes"]:
+        return False
+    if not isinstance(content, dict) or content.get("stamp") == (stamp := stamp_of(path)):
+        return True
+    return bool(content.get("digest") == read_content(path, stamp).digest)
+
+
+def _other_path(recorded: object, file: dict[str, Any] | None) -> str | None:
+    """The name of the encoded video, unless `file` lies in its place and so is an edit of it."""
+    if (path := recorded_path(recorded)) is None:
         return None
-    return None if ours and os.path.realpath(ours["path"]) == os.path.realpath(path) else source_name(path)
+    return None if file and os.path.realpath(file["path"]) == os.path.realpath(path) else source_name(path)
+
+
+def _set_aside(path: Path, new: Features) -> None:
+    """Keep an earlier recording under a name of its own, unless it is the same one."""
+    rows = np.load(path) if path.suffix == ARRAY_SUFFIX else Features.load(path).features
+    if rows.shape != new.features.shape or "live" in new.metadata or abs(rows - new.features).max() > 1e-3:
+        logger.warning("What %s held is now in %s.", path, path.rename(next(segment_paths(path))))

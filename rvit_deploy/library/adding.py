@@ -86,10 +86,10 @@ class Addition:
                 content = read_content(video := absolute(Path(file["path"])), stamp_of(video))
                 path, digest, sample = str(video), content.digest, content.sample
             elif not is_url(source):
-                path = name = os.path.basename(name)  # noqa: PTH119
                 with naming_errors(name):
                     source = _rewindable(source, stack)
                     digest = _digest_of(source)
+                path = name = Path(name).name or "<file object>"
             start = 0 if file or is_url(source) else cast(BinaryIO, source).tell()
 
             def rewound() -> Source:

@@ -10,6 +10,7 @@ from rvit_deploy.library.database import Database
 from rvit_deploy.library.filters import EVERYTHING, Filter
 from rvit_deploy.library.places import Places, absolute
 from rvit_deploy.library.records import Entry, derived_id, stem_of
+from rvit_deploy.video import READER_VERSION
 
 _AMONG = "IN (SELECT value FROM json_each(?))"
 # The fields of an Entry that have a column. The others are in `details`.
@@ -27,7 +28,9 @@ class Catalog:
     def entries(self, offset: int = 0, limit: int = -1, *, where: Filter = EVERYTHING) -> list[Entry]:
         """In the order of their paths, or with `where.names_only` of their names."""
         clause, values = self._clause(where)
-        order = f"ORDER BY {'name' if where.names_only else 'path'}, recorded_utc, stem, track LIMIT ? OFFSET ?"
+        order = (
+            f"ORDER BY {'name' if where.names_only else 'path'}, recorded_utc, stem, track LIMIT ? OFFSET ?"
+        )
         return self._entries(f"{clause} {order}", *values, limit, min(offset, _MOST_ROWS))
 
     def count(self, where: Filter = EVERYTHING) -> int:
@@ -110,6 +113,11 @@ class Catalog:
         self._run(
             f"UPDATE videos SET {changes} WHERE key {_AMONG}", *columns.values(), json.dumps(list(keys))
         )
+
+    def vouch_for(self, entry: Entry) -> None:
+        """Note that an earlier reader's features are as today's, so that no later run looks again."""
+        statement = "UPDATE videos SET details = json_set(details, '$.reader_version', ?) WHERE key = ?"
+        self._run(statement, READER_VERSION, entry.key)
 
     def imported_as(self, digest: str) -> Entry | None:
         """The entry that a feature file from outside the library has become."""

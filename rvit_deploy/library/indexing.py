@@ -246,13 +246,15 @@ class IndexRun(Run):
                 return _Target(found[0], stamp_of(found[0]), entry.record, entry.video_stream)
         return None
 
-    def _fault(self, entry: Entry, video: Path | None) -> str:
+    def _fault(self, entry: Entry, video: Path) -> str:
         """Why an entry does not count as finished."""
         if self._library.damage_of(entry):
             return "it was damaged"
         if entry.reader_version >= READER_VERSION:
             return ""
-        return why_misread(next(self._library.pieces(entry, 1)).metadata, video)
+        if not (why := why_misread(next(self._library.pieces(entry, 1)).metadata, video)):
+            self._library.catalog.vouch_for(entry)
+        return why
 
     def _entry(self, record: Record) -> Entry | None:
         return next(
@@ -349,6 +351,7 @@ class IndexRun(Run):
     def _prune(self) -> None:
         """With no video file, as a camera's, an entry lasts as long as the feature file that was imported."""
         library, catalog = self._library, self._library.catalog
+        catalog.forget_strays()
         absent = [each for each in catalog.entries() if not each.added and not catalog.places.refresh(each)]
         grown = library.remove([each.id for each in absent if self._has_grown(each)], unless_added=True)
         absent = [each for each in absent if catalog.by_id(each.id)]
@@ -356,15 +359,16 @@ class IndexRun(Run):
         if self.prune:
             for entry in library.remove([each.id for each in gone], unless_added=True):
                 logger.info("Pruned %s.", source_name(entry.path))
-        catalog.forget_strays()
         library.index_waiting()
+        unreachable = {each.key for each in absent if each.from_file or each.imported} - {
+            each.key for each in gone
+        }
         counts = {
             "replaced by a longer recording": len(grown),
             "pruned" if self.prune else "gone, and kept until pruned": len(gone),
-            "out of reach, and kept: if they are gone for good, `rvit-deploy remove` deletes them": sum(
-                each.from_file or bool(each.imported) for each in absent
-            )
-            - sum(each.from_file or bool(each.imported) for each in gone),
+            "out of reach, and kept. If they are gone for good, rvit-deploy remove deletes them": len(
+                unreachable
+            ),
         }
         self.notes = [f"{count} {what}" for what, count in counts.items() if count]
 

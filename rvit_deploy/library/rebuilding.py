@@ -34,6 +34,8 @@ def build_catalog(library: LibraryFolder, path: Path) -> Catalog:
             enter(library, catalog, file, os.fsdecode(names.get(file, b"")))
         except FeaturesError as error:
             logger.warning("%s", error)
+    catalog.forget_strays()  # format 1 kept the paths of pruned videos
+    catalog.plan_sweep()
     return catalog
 
 

@@ -25,13 +25,14 @@ from rvit_deploy.library.rebuilding import build_catalog, enter
 from rvit_deploy.library.records import RECORD, Entry, Record, entry_of
 from rvit_deploy.options import SCHEDULE_OPTIONS
 from rvit_deploy.utils import Array, check_writable, clear_leftovers, logger
+from rvit_deploy.video import source_name
 
 # A library remembers how it encodes, but not which part of a video: that would cut later videos short.
 _SCHEDULE = {"schedule", *SCHEDULE_OPTIONS}
 _REMEMBERED = {"fps", "fit", *_SCHEDULE}
 _NEW_CATALOG = ".catalog.new"
 _FEW = 8  # videos that a change indexes, its own among them
-_POLL_SECONDS = 0.01
+_POLL_SECONDS, _QUIET_SECONDS = 0.01, 5
 
 
 class LibraryWriter(layout.LibraryFolder):
@@ -64,7 +65,9 @@ class LibraryWriter(layout.LibraryFolder):
                 layout.write_marker(self.folder, marker | {"feature_size": features.features.shape[1]})
             try:
                 for entry, (record, features) in zip(entries, videos, strict=True):
-                    recorded = replace(features, metadata=features.metadata | {RECORD: vars(record)})
+                    # An earlier release's features may name a URL with its secrets.
+                    more = {RECORD: vars(record), "source": source_name(features.source)}
+                    recorded = replace(features, metadata=features.metadata | more)
                     recorded.save(self.features_path(entry.staged or "", layout.STAGED))
                 self.catalog.replace([record.id], entries)
             finally:
@@ -130,11 +133,17 @@ class LibraryWriter(layout.LibraryFolder):
     @contextmanager
     def turn(self, lock: str) -> Iterator[None]:
         vector_index.require_index()
-        from filelock import FileLock
+        from filelock import FileLock, Timeout
 
         check_writable(self.folder)
         try:
-            with FileLock(self.folder / lock).acquire(poll_interval=_POLL_SECONDS):
+            file = FileLock(self.folder / lock)
+            try:
+                held = file.acquire(_QUIET_SECONDS, poll_interval=_POLL_SECONDS)
+            except Timeout:
+                logger.info("Waiting for another update of %s.", self.folder)
+                held = file.acquire(poll_interval=_POLL_SECONDS)
+            with held:
                 yield
         except OSError as error:
             if error.errno is None:

@@ -79,7 +79,11 @@ def place_in_source(moment: Moment, footage: Footage | None) -> tuple[Timebase, 
     """The frames of its file that a moment has, if that file is there."""
     if footage is None:
         return None
-    base = _timebase(footage, footage.path.stat().st_ctime_ns)
+    try:
+        base = _timebase(footage, footage.path.stat().st_ctime_ns)
+    except (OSError, VideoError) as error:
+        logger.warning("A hit gets no timecode. %s", error)
+        return None
     return base, base.frames(
         *(each - footage.offset_seconds for each in (moment.start_seconds, moment.end_seconds))
     )

@@ -157,7 +157,11 @@ class Files:
             return []
         if _holds_features(found) and re.fullmatch("(<.*>)?", films[0][0].video):  # such as <frames>
             return [[replace(each, video=source_name(found.source)) for each in films[0]]]
-        return films
+        # An earlier release's features may name a URL with its secrets.
+        return [
+            [replace(each, video=source_name(each.video)) if is_url(each.video) else each for each in film]
+            for film in films
+        ]
 
     def _read(self, found: Found) -> list[Iterable[Features]]:
         is_array = found.name.suffix.lower() == ARRAY_SUFFIX

@@ -1,4 +1,5 @@
 import errno
+import io
 import json
 import os
 import shutil
@@ -271,6 +272,13 @@ def test_replacing_a_live_recording_is_warned_of(encode, videos):
     arguments = ("--live", "--end", 0.3, "--max-delay-seconds", 100)
     assert "Replaced" not in encode(*arguments, source=videos[0]).err
     assert "Replaced out/000.mp4.npz" in encode(*arguments, source=videos[0]).err
+
+
+def test_the_features_of_an_earlier_pipe_are_kept(encode, videos, monkeypatch):
+    for video in (videos[0], videos[0], videos[1]):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(video.read_bytes())))
+        assert encode(source="-").code == 0
+    assert [len(Features.load(path)) for path in sorted(OUT.iterdir())] == [6, 7]
 
 
 def test_leftovers_are_cleared_where_no_output_lies(encode, videos):

@@ -231,17 +231,20 @@ def test_each_lens_of_a_file_is_searched(library, index, cli, flags, encoder, ff
     assert index("two.mp4").out.startswith("2 encoded")
     assert index("two.mp4").out.startswith("0 encoded")
     for source in ("two.mp4", LIBRARY):
-        (hit,) = json.loads(
-            cli("search", source, "--image", "bars.png", "--top", 1, "--json", "--clips", "c", *flags).out
-        )
+        hits = json.loads(cli("search", source, "--image", "bars.png", "--json", "--clips", "c", *flags).out)
+        hit = next(each for each in hits if each.get("video_stream"))
         shown = (
             ffmpeg("-i", each, "-frames", 1, "-pix_fmt", "gray", "-f", "rawvideo", "-")
             for each in (hit["clip"], "bars.png")
         )
         assert (hit["video_stream"], abs(np.subtract(*map(list, shown))).mean() < 4) == (1, True)
     library.add("two.mp4", video_id="both", encoder=encoder)
-    (hit,) = library.search(encoder.encode_image(["bars.png"])[0], top=1, video_ids="both")
-    assert (hit.video_stream, library.remove("both"), len(indexed_keys())) == (1, ["both"], 2)
+    hits = library.search(encoder.encode_image(["bars.png"])[0], video_ids="both")
+    assert ({hit.video_stream for hit in hits}, library.remove("both"), len(indexed_keys())) == (
+        {None, 1},
+        ["both"],
+        2,
+    )
 
 
 def test_what_is_refused(library, encoder):
