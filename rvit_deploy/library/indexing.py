@@ -84,6 +84,7 @@ class IndexRun(Run):
         self._files = {path: names[path] for path in paths}
         self.total, self._library = len(self._files), LibraryWriter(self.output)
         self._targets: dict[str, _Target] = {}  # by file
+        self._copied: set[str] = set()
 
     def open_encoder(self) -> AbstractContextManager[Encoder]:
         return given_or_opened(self.encoder, self.options)
@@ -187,6 +188,8 @@ class IndexRun(Run):
                 for outcome in outcomes:
                     if outcome.state == "failed":
                         failed.add(outcome.output.stem)
+                    elif outcome.output.stem in self._copied:
+                        outcome = replace(outcome, state="imported")
                     elif outcome.state == "skipped":
                         self._retag(self._entry(firsts[outcome.output.stem].record), self.tags)
                     yield outcome
@@ -204,6 +207,7 @@ class IndexRun(Run):
             twin = stored_twin(self._library, self._encoder, record.digest, self._options | more, record.path)
             if twin:
                 self._put(record, as_of(twin, name, describe_source_file(target.path)))
+                self._copied.add(record.file)
         return Job(name, target.path, self._library.features_path(record.file), options=more)
 
     def _other_films(self) -> Iterator[_Target]:
@@ -242,13 +246,15 @@ class IndexRun(Run):
                 return _Target(found[0], stamp_of(found[0]), entry.record, entry.video_stream)
         return None
 
-    def _fault(self, entry: Entry, video: Path | None) -> str:
+    def _fault(self, entry: Entry, video: Path) -> str:
         """Why an entry does not count as finished."""
         if self._library.damage_of(entry):
             return "it was damaged"
         if entry.reader_version >= READER_VERSION:
             return ""
-        return why_misread(next(self._library.pieces(entry, 1)).metadata, video)
+        if not (why := why_misread(next(self._library.pieces(entry, 1)).metadata, video)):
+            self._library.catalog.vouch_for(entry)
+        return why
 
     def _entry(self, record: Record) -> Entry | None:
         return next(
@@ -345,6 +351,7 @@ class IndexRun(Run):
     def _prune(self) -> None:
         """With no video file, as a camera's, an entry lasts as long as the feature file that was imported."""
         library, catalog = self._library, self._library.catalog
+        catalog.forget_strays()
         absent = [each for each in catalog.entries() if not each.added and not catalog.places.refresh(each)]
         grown = library.remove([each.id for each in absent if self._has_grown(each)], unless_added=True)
         absent = [each for each in absent if catalog.by_id(each.id)]
@@ -352,15 +359,16 @@ class IndexRun(Run):
         if self.prune:
             for entry in library.remove([each.id for each in gone], unless_added=True):
                 logger.info("Pruned %s.", source_name(entry.path))
-        catalog.forget_strays()
         library.index_waiting()
+        unreachable = {each.key for each in absent if each.from_file or each.imported} - {
+            each.key for each in gone
+        }
         counts = {
             "replaced by a longer recording": len(grown),
             "pruned" if self.prune else "gone, and kept until pruned": len(gone),
-            "out of reach, and kept: if they are gone for good, `rvit-deploy remove` deletes them": sum(
-                each.from_file or bool(each.imported) for each in absent
-            )
-            - sum(each.from_file or bool(each.imported) for each in gone),
+            "out of reach, and kept. If they are gone for good, rvit-deploy remove deletes them": len(
+                unreachable
+            ),
         }
         self.notes = [f"{count} {what}" for what, count in counts.items() if count]
 

@@ -122,9 +122,8 @@ class Files:
     def _each_once(self, queries: Sequence[Query]) -> Iterator[list[Similarity]]:
         """Passes over a video that has been searched: through a link, in a copy or in another format."""
         seen, repeated, changed = dict[bytes, str](), [], []
-        for each, similarities in (
-            (each, film) for each in self.found for film in self._compare(each, queries)
-        ):
+        films = ((found, film) for found in self.found for film in self._compare(found, queries))
+        for each, similarities in films:
             video, name = similarities[0], source_name(each.source)
             if any(seen.setdefault(key, value) != value for key, value in _identities(each, video)):
                 repeated.append(name)
@@ -158,7 +157,11 @@ class Files:
             return []
         if _holds_features(found) and re.fullmatch("(<.*>)?", films[0][0].video):  # such as <frames>
             return [[replace(each, video=source_name(found.source)) for each in films[0]]]
-        return films
+        # An earlier release's features may name a URL with its secrets.
+        return [
+            [replace(each, video=source_name(each.video)) if is_url(each.video) else each for each in film]
+            for film in films
+        ]
 
     def _read(self, found: Found) -> list[Iterable[Features]]:
         is_array = found.name.suffix.lower() == ARRAY_SUFFIX
