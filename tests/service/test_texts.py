@@ -2,7 +2,9 @@ import numpy as np
 import openai
 import pytest
 
+from rvit_deploy import Calibrator, ground
 from tests.service.running import KEY, MAX_WAIT_SECONDS, TEXTS
+from tests.support import random_features
 
 SENTENCES = ["a person reads a book", "Ein Hund läuft! 🐕", "!"]
 
@@ -24,6 +26,17 @@ def test_the_openai_client_gets_the_vectors_of_encode_text(client, encoder, opti
     np.testing.assert_allclose([row.embedding for row in reply.data], expected, atol=1e-5)
     assert (reply.model, reply.fingerprint) == ("tiny", encoder.fingerprint)
     assert "random weights" in reply.warnings[0]
+
+
+def test_a_vector_from_the_service_gets_the_confidence_of_encode_text(client, encoder, residual_bundle):
+    def embed(texts):
+        return [row.embedding for row in client.embeddings.create(model="any", input=texts).data]
+
+    features = random_features(30, fingerprint=encoder.fingerprint)
+    for text in ("a person reads a book", "dog"):
+        query = Calibrator(residual_bundle, embed=embed).query(embed([text])[0], text)
+        ours, theirs = (ground(features, each)[0] for each in (query, encoder.encode_text(text)[0]))
+        assert ours.confidence == pytest.approx(theirs.confidence, abs=1e-3)
 
 
 def test_one_string_and_its_tokens(client):

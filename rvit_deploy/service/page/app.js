@@ -153,7 +153,8 @@ async function copyLink() {
 }
 
 function filter() {
-  go(Object.fromEntries([...address()].filter(([name]) => ["q", "like", "of", "t", "picture"].includes(name))));
+  const [text, others] = [$("query").value.trim(), ["like", "of", "t", "picture"]];
+  go(text ? { q: text } : Object.fromEntries([...address()].filter(([name]) => others.includes(name))));
 }
 
 on($("search"), "submit", () => {
