@@ -375,16 +375,16 @@ def test_html_in_a_query_and_a_name_stays_text(page):
     assert page.title().startswith(query)
 
 
-def test_the_api_can_be_tried_offline_and_shows_its_request(page):
-    page.goto("/docs#/model/embed_texts")
+def test_the_api_can_be_tried_offline_and_shows_its_request(page, pictures):
+    page.goto("/docs#/library/search_library_by_picture")
     page.click("button.authorize")
     page.fill(".auth-container input", KEY)
     page.click(".auth-container .authorize")
     page.click(".btn-done")
-    page.fill(".body-param__text", json.dumps({"input": "a cat"}))
+    page.set_input_files("input[type=file]", pictures[0])
     page.click("button.execute")
-    expect(page.locator(".curl-command")).to_contain_text("/v1/embeddings")
-    expect(page.locator(".live-responses-table")).to_contain_text('"embedding": [')
+    expect(page.locator(".curl-command")).to_contain_text("file=@red.png")
+    expect(page.locator(".live-responses-table")).to_contain_text('"best_seconds"')
 
 
 def test_the_main_path_in_firefox(server, tmp_path):
