@@ -6,7 +6,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import PurePosixPath
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 from urllib.parse import unquote
 
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
@@ -170,10 +170,9 @@ def _search(
         logger.error("%s", error)
         job.warnings.append(f"The features of {_as_utf8(entry.name)} are damaged, so it was not searched.")
 
-    where, rule = _where(library, options), options.rule() | {"offset": options.offset}
-    (matches,) = library.matches(
-        [query], where=where, unreadable=unreadable, checkpoint=job.checkpoint, **rule
-    )
+    where = _where(library, options)
+    rule: dict[str, Any] = options.rule() | {"offset": options.offset, "where": where}
+    (matches,) = library.matches([query], unreadable=unreadable, checkpoint=job.checkpoint, **rule)
     by_key = {match.entry.key: match for match in matches}
     videos = {key: _describe(library, match.entry, where) for key, match in by_key.items()}
     curves = {key: Curve(match.similarity, find_preset(options.preset)) for key, match in by_key.items()}

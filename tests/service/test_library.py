@@ -118,6 +118,19 @@ def test_ffmpeg_plays_the_playlist_whole(open_server, library_ids, ffmpeg):
     assert open_server.request("GET", f"{VIDEOS}/{library_ids[name]}/segment.ts?number=1").status_code == 404
 
 
+def test_a_second_lens_has_its_own_pictures(open_server, open_library, encoder, ffmpeg, tmp_path):
+    lenses = "testsrc2=64x48:r=5:d=2;testsrc=64x48:r=5:d=2,lutrgb=r=0:g=0"
+    ffmpeg("-filter_complex", lenses, "-pix_fmt", "yuv420p", tmp_path / "dashcam.mp4")
+    Library(open_library).add(tmp_path / "dashcam.mp4", video_id="car", encoder=encoder)
+    body = {"like": {"video_id": "car", "video_stream": 1, "time_seconds": 1}, "video_ids": ["car"]}
+    reply = open_server.request("POST", SEARCH, json=body | {"curves": True, "top": 99}).json()
+    assert (reply["moments"][0]["video_stream"], set(reply["curves"])) == (1, {"car", "car#1"})
+    url = f"{open_server.url}{VIDEOS}/car/playlist.m3u8?video_stream=1"
+    streamed = ffmpeg("-i", url, "-frames", 1, "-c", "png", "-f", "image2pipe", "-")
+    for data in (streamed, open_server.request("GET", f"{VIDEOS}/car/thumbnail?video_stream=1").content):
+        assert picture(data)[..., :2].mean() < 15
+
+
 def test_a_browser_must_ask_before_it_shows_a_picture_again(server, scenes):
     first = server.request("GET", f"{scenes}/thumbnail")
     assert "no-cache" in first.headers["Cache-Control"]
