@@ -139,7 +139,7 @@ class Features:
         """The same rows under another `source`, which moments give as their `video`. They record no path."""
         if not isinstance(name, str) or not name:
             raise OptionError(f"The name cannot be {name!r}. Give a text that is not empty.")
-        metadata = copy.deepcopy(self.metadata) | {"source": name, "source_file": None}
+        metadata: dict[str, Any] = copy.deepcopy(self.metadata) | {"source": name, "source_file": None}
         if self.source and "warnings" in metadata:
             metadata["warnings"] = [
                 each.replace(f"{self.source}:", f"{name}:") for each in metadata["warnings"]

@@ -97,8 +97,8 @@ class Addition:
                     source.seek(start)
                 return source
 
-            def film(**more: int) -> Features:
-                features = stored_twin(self.library, encoder, digest, options | more, file and path)
+            def film(**more: Any) -> Features:
+                features = stored_twin(self.library, encoder, digest, options | more, path if file else None)
                 if features is None:
                     features = encoder.encode(rewound(), progress=self.progress, **options | more)
                 recipe = encoder.pipeline.recipe(encoder.pipeline.settings(options | more))

@@ -93,7 +93,9 @@ class Catalog:
     def trash(self) -> list[tuple[str | None, int, int | None]]:
         """Each one's file, unless a newer entry has that name, with its key and its shard."""
         query = "SELECT file, key, shard FROM trash"
-        return [(None if self._is_listed(file) else file, *more) for file, *more in self._run(query)]
+        return [
+            (None if self._is_listed(file) else file, key, shard) for file, key, shard in self._run(query)
+        ]
 
     def empty_trash(self) -> None:
         with self.database.transaction() as connection:

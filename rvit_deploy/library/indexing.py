@@ -381,7 +381,7 @@ class IndexRun(Run):
                 continue
             with suppress(FeaturesError):
                 there = self._library.catalog.places.locate(new.place)
-                if there and _continues(*map(self._load, (old, new)), distance):
+                if there and _continues(self._load(old), self._load(new), distance):
                     self._retag(new, old.tags | new.tags)
                     return True
         return False

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from rvit_deploy.batch import Content, holds_videos, read_content, sample_of, stamp_of
 from rvit_deploy.library.database import Database
@@ -81,13 +82,9 @@ class Places:
             for row, path in zip(rows, paths, strict=True):
                 if bool(path) != row["current"]:
                     self._database.run("UPDATE files SET current = ? WHERE rowid = ?", bool(path), row["id"])
-            path, name = next(
-                (bytes(path), row["name"]) for row, path in zip(rows, paths, strict=True) if path
-            )
-            if place == entry.place and (path, name) != (os.fsencode(entry.path), os.fsencode(entry.name)):
-                self._database.run(
-                    "UPDATE videos SET path = ?, name = ? WHERE key = ?", path, name, entry.key
-                )
+            now = next((bytes(path), row["name"]) for row, path in zip(rows, paths, strict=True) if path)
+            if place == entry.place and now != (os.fsencode(entry.path), os.fsencode(entry.name)):
+                self._database.run("UPDATE videos SET path = ?, name = ? WHERE key = ?", *now, entry.key)
         return there
 
     def surely_gone(self, entries: list[Entry]) -> Iterator[Entry]:
@@ -109,17 +106,17 @@ class Places:
             if all(proofs or [last.is_absolute() and is_gone(last)]):
                 yield entry
 
-    def _rows(self, place: str | None) -> list[dict[str, bytes]]:
+    def _rows(self, place: str | None) -> list[dict[str, Any]]:
         columns = "rowid", "path", "relative", "name", "mount", "sample", "current"
         query = f"SELECT {', '.join(columns)} FROM files WHERE place = ? ORDER BY rowid"
         return [dict(zip(("id", *columns[1:]), row, strict=True)) for row in self._database.run(query, place)]
 
-    def _paths(self, row: dict[str, bytes]) -> list[Path]:
+    def _paths(self, row: dict[str, Any]) -> list[Path]:
         """Where a file was seen, and where it would have gone along with the library."""
         beside = os.path.normpath(Path(os.path.realpath(self._folder), os.fsdecode(row["relative"])))
         return list(dict.fromkeys([Path(os.fsdecode(row["path"])), Path(beside)]))
 
-    def _found(self, row: dict[str, bytes]) -> Path | None:
+    def _found(self, row: dict[str, Any]) -> Path | None:
         for path in self._paths(row):
             with suppress(OSError):
                 if stat.S_ISREG(path.stat().st_mode) and sample_of(path) == row["sample"]:

@@ -129,7 +129,7 @@ class VectorIndex:
             best = _best(merits, count * _REFINE)
             return spans[rows[best]], merits[best], np.setdiff1d(wanted, summary.videos[rows]).tolist()
 
-        shards, lacking = sorted(shard for shard in keys if keys[shard]), []
+        shards, lacking = sorted(shard for shard in keys if keys[shard]), list[int]()
         with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS), "rvit-index") as pool:
             spans, merits = None, np.zeros(0, np.float32)
             for shard, result in zip(shards, pool.map(best_of, shards), strict=True):
@@ -171,8 +171,8 @@ class VectorIndex:
             raise FeaturesError(f"Cannot read {self._path(shard)}: {error}.") from error
         stamp = status.st_ino, status.st_ctime_ns, len(spans), spans[-1:].tobytes()
         if not (summary := self._summaries.get(shard)) or summary.stamp != stamp:
-            columns = (spans[name].copy() for name in ("video", "scale", "penalty"))
-            summary = self._summaries[shard] = _Summary(stamp, *columns)
+            videos, scales, penalties = (spans[name].copy() for name in ("video", "scale", "penalty"))
+            summary = self._summaries[shard] = _Summary(stamp, videos, scales, penalties)
         return spans, summary
 
 
@@ -184,7 +184,7 @@ def _spreads(spans: Array, summary: _Summary, rows: Array, bank: Bank) -> Floats
     for first in range(0, len(unknown), _ROWS_AT_ONCE):
         some = unknown[first : first + _ROWS_AT_ONCE]
         spreads[some] = bank.measure(_rows(spans[some]))[0]
-    return cast(Floats, spreads[rows])
+    return spreads[rows]
 
 
 def _rows(spans: Array) -> Floats:

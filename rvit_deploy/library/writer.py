@@ -157,7 +157,9 @@ class LibraryWriter(layout.LibraryFolder):
             layout.check_marker(self.folder)
         with self.turn(layout.LOCK):
             is_new = new and not layout.is_library(self.folder)
-            marker = new if new and is_new else layout.check_marker(self.folder, new and new["fingerprint"])
+            marker = (
+                new if new and is_new else layout.check_marker(self.folder, (new or {}).get("fingerprint"))
+            )
             if is_new and (file := min(self.stored_files(), default=None)):
                 path = self.features_path(file)
                 if next(read_pieces(path, rows=1)).fingerprint != marker["fingerprint"]:

@@ -30,7 +30,11 @@ class Timebase:
             source = VideoInput(path, VideoOptions(video_stream=video_stream))
             with source.container as container:
                 mean, nominal = 1 / source.frame_seconds, source.stream.guessed_rate
-                tags = [each.metadata for each in (source.stream, container, *container.streams)]
+                tags = [
+                    source.stream.metadata,
+                    container.metadata,
+                    *(each.metadata for each in container.streams),
+                ]
         # A phone's rate varies a little about its nominal one.
         rate = (
             nominal if nominal and abs(nominal / mean - 1) < 0.1 else Fraction(mean).limit_denominator(1001)

@@ -5,6 +5,8 @@ import json
 import os
 import random
 import shutil
+import signal
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta, timezone
@@ -19,10 +21,9 @@ from rvit_deploy import FeaturesError, Library, OptionError, Query, VideoError, 
 from rvit_deploy.library import Filter, LibraryReader, vector_index
 from tests.library.support import LIBRARY, holders, indexed_keys
 from tests.live import servers
-from tests.support import make_library, random_features
+from tests.support import MAX_WAIT_SECONDS, make_library, random_features
 
 BARE = Query(vector=random_features(1, seed=999).features[0], fingerprint="v1:test")
-forks = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
 
 @pytest.fixture
@@ -265,6 +266,7 @@ def killed_at(step, work):
     """Does the work in a process that dies at its `step`-th use of a file. Returns whether it finished."""
     if (child := os.fork()) == 0:
         try:
+            signal.alarm(MAX_WAIT_SECONDS)
             steps, uses = count(), {"open", "os.rename", "os.remove", "sqlite3.connect"}
             sys.addaudithook(lambda event, _: event in uses and next(steps) == step and os._exit(9))
             work()
@@ -276,7 +278,7 @@ def killed_at(step, work):
     return code == 0
 
 
-@forks
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.slow
 @pytest.mark.parametrize("change", ["create", "replace", "remove"])
 def test_a_kill_at_any_point_leaves_a_video_whole_or_gone(tmp_path, change):
@@ -317,22 +319,26 @@ def test_a_kill_at_any_point_leaves_a_video_whole_or_gone(tmp_path, change):
     )
 
 
-@forks
-@pytest.mark.slow
-def test_writers_in_threads_and_processes_wait_their_turn(library):
+def clients(process):
     def client(name):
         for step in range(4):
-            Library(LIBRARY).add(
-                random_features(9, seed=step), video_id=f"{name} {step % 3}", tags={"of": name}
-            )
+            features = random_features(9, seed=step)
+            Library(LIBRARY).add(features, video_id=f"{name} {step % 3}", tags={"of": name})
             assert {hit.tags["of"] for hit in library.search(BARE, tags={"of": name})} == {name}
             library.search(BARE)
         assert library.remove(f"{name} 1") == [f"{name} 1"]
 
-    def clients(process):
-        with ThreadPoolExecutor(5) as pool:
-            list(pool.map(client, (f"{process}.{thread}" for thread in range(5))))
+    library = Library(LIBRARY)
+    with ThreadPoolExecutor(5) as pool:
+        list(pool.map(client, (f"{process}.{thread}" for thread in range(5))))
 
-    with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(lambda process: killed_at(-1, lambda: clients(process)), range(4)))
+
+@pytest.mark.slow
+def test_writers_in_threads_and_processes_wait_their_turn(library, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    runs = [
+        subprocess.Popen([sys.executable, "-c", f"from tests.library.test_tenants import *; clients({n})"])
+        for n in range(4)
+    ]
+    assert [run.wait(MAX_WAIT_SECONDS) for run in runs] == [0] * 4
     assert len(library.videos()) == len(indexed_keys()) == 40
