@@ -8,8 +8,9 @@ index only chooses which videos to read, and every moment is exactly that of a s
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import BinaryIO, TypeAlias
 
 import numpy as np
@@ -20,12 +21,13 @@ from rvit_deploy.grounding import Curve, Moment, Preset, Ranking, Similarity, co
 from rvit_deploy.library.filters import Filter
 from rvit_deploy.library.layout import LibraryFolder
 from rvit_deploy.library.records import Entry
-from rvit_deploy.utils import Array, Indices, logger, read_header
+from rvit_deploy.utils import Array, Indices, logger, read_header, usable_cores
 
 _LEAST_SPANS, _SPANS_A_MOMENT = 100, 8
 _LARGEST_TOP = 2000  # for more, the candidates would take more memory and time than reading everything
-_VIDEOS_AT_ONCE = 16
+_VIDEOS_AT_ONCE, _MOST_THREADS = 16, 4
 _SLOW_SECONDS = 10 * 3600  # of video, to read without the index
+_VIDEOS_A_ROUND = 2  # not the number of threads, on which no result may depend
 _ROUNDING = 1e-5
 Excerpt: TypeAlias = tuple[Array, Indices]  # rows, and their numbers
 # More than half of any grounding rule's smoothing window, so that a span's rows score as in the whole video.
@@ -41,7 +43,7 @@ class Match:
     similarity: Similarity
 
 
-@dataclass(frozen=True)
+@dataclass
 class Retrieval:
     """`unreadable` is given each damaged entry and its error. `checkpoint` may raise, to end the search."""
 
@@ -60,10 +62,11 @@ class Retrieval:
         else:
             whole = self._unindexed(shards.get(None, []))
             indexed = {shard: set(keys) for shard, keys in shards.items() if shard is not None}
-        for entry in whole:
-            self._ground(entry, queries, found)
-        for query, matches in zip(queries, found, strict=True):
-            self._ground_candidates(query, matches, indexed)
+        self._threads = min(usable_cores(), _MOST_THREADS)
+        with ThreadPoolExecutor(self._threads, "rvit-search") as self._pool:
+            self._ground(whole, queries, found)
+            for query, matches in zip(queries, found, strict=True):
+                self._ground_candidates(query, matches, indexed)
         if self.preset:
             self.preset.warn_of_rates({match.entry.fps for matches in found for match in matches})
         return found
@@ -80,19 +83,20 @@ class Retrieval:
         count = max(_LEAST_SPANS, _SPANS_A_MOMENT * self.top)
         while any(left.values()):
             nearest, lacking = self.library.index.nearest(
-                query, count, left, by_score=self.preset is not None
+                query, count, left, self._pool, by_score=self.preset is not None
             )
-            for entry in self._unindexed(lacking):
-                self._ground(entry, [query], [matches])
+            self._ground(self._unindexed(lacking), [query], [matches])
             spans = defaultdict(list)
             for key, first, after in nearest:
                 spans[key].append((first, after))
             entries = self.library.catalog.by_keys(spans)
             estimates = self._estimates(entries, spans, query)
-            for entry in sorted(entries, key=lambda entry: -estimates[entry.key]):
-                if estimates[entry.key] + _ROUNDING < self._threshold(matches):
+            entries.sort(key=lambda entry: -estimates[entry.key])
+            for some in _batches(entries, _VIDEOS_A_ROUND):
+                able = [each for each in some if estimates[each.key] + _ROUNDING >= self._threshold(matches)]
+                self._ground(able, [query], [matches])
+                if len(able) < len(some):
                     return
-                self._ground(entry, [query], [matches])
             done = {*spans, *lacking}
             left = {shard: keys - done for shard, keys in left.items()}
             # Videos that tie, as copies of one scene do, would otherwise be read to the last.
@@ -108,18 +112,25 @@ class Retrieval:
         if self.preset:  # it does not smooth a video as short as its window, which joining would hide
             rows = self.preset.window + 1
             entries = [each for each in entries if (each.end_seconds - each.start_seconds) * each.fps > rows]
-        for fps in {entry.fps for entry in entries}:
-            alike = [entry for entry in entries if entry.fps == fps]
-            for first in range(0, len(alike), _VIDEOS_AT_ONCE):
-                self.checkpoint()
-                some = alike[first : first + _VIDEOS_AT_ONCE]
-                with suppress(FeaturesError):  # reading these whole tells which is damaged, and how
-                    excerpts = [
-                        read_excerpt(self.library.open_features(each), spans[each.key], fps) for each in some
-                    ]
-                    joined, firsts = _join_excerpts(excerpts, query.fingerprint, fps)
-                    best = np.maximum.reduceat(Curve(compare(joined, query), self.preset).values, firsts)
-                    estimates.update(zip((each.key for each in some), best.tolist(), strict=True))
+
+        def estimate(some: list[Entry]) -> Iterable[tuple[int, float]]:
+            self.checkpoint()
+            fps = some[0].fps
+            try:
+                excerpts = [
+                    read_excerpt(self.library.open_features(each), spans[each.key], fps) for each in some
+                ]
+                joined, firsts = _join_excerpts(excerpts, query.fingerprint, fps)
+            except FeaturesError:  # reading these whole tells which is damaged, and how
+                return []
+            best = np.maximum.reduceat(Curve(compare(joined, query), self.preset).values, firsts)
+            return zip((each.key for each in some), best.tolist(), strict=True)
+
+        alike = ([each for each in entries if each.fps == fps] for fps in {each.fps for each in entries})
+        for part in self._pool.map(
+            estimate, [some for group in alike for some in _batches(group, _VIDEOS_AT_ONCE)]
+        ):
+            estimates.update(part)
         return estimates
 
     def _threshold(self, matches: list[Match]) -> float:
@@ -128,23 +139,37 @@ class Retrieval:
             return merit(matches[-1].moment, self.preset)
         return self.min_confidence if self.min_confidence and self.preset is None else -1
 
-    def _ground(self, entry: Entry, queries: Sequence[Query], found: list[list[Match]]) -> None:
-        self.checkpoint()
-        similarities, fault = [], None
+    def _ground(self, entries: list[Entry], queries: Sequence[Query], found: list[list[Match]]) -> None:
+        for some in _batches(entries, self._threads):
+            self.checkpoint()
+            results = list(self._pool.map(partial(self._matches_in, queries), some))
+            listed = {entry.key for entry in self.library.catalog.by_keys([each.key for each in some])}
+            for entry, result in zip(some, results, strict=True):
+                if entry.key not in listed:  # it has just been removed or replaced
+                    continue
+                if isinstance(result, FeaturesError):
+                    self.unreadable(entry, result)
+                    continue
+                for more, matches in zip(result, found, strict=True):
+                    matches += more
+                    matches.sort(key=lambda match: (-merit(match.moment, self.preset), match.entry.file))
+                    del matches[self.top :]
+
+    def _matches_in(self, queries: Sequence[Query], entry: Entry) -> list[list[Match]] | FeaturesError:
         try:
             similarities = compare_pieces(self.library.pieces(entry), queries)
         except FeaturesError as error:
-            fault = error
-        if not self.library.catalog.by_keys([entry.key]):  # it has just been removed or replaced
-            return
-        if fault:
-            self.unreadable(entry, fault)
-        for similarity, matches in zip(similarities, found, strict=False):
+            return error
+        found = []
+        for similarity in similarities:
             ranking = Ranking(self.preset, self.top, self.min_confidence)
             ranking.add(similarity)
-            matches += (Match(moment, entry, similarity) for moment in ranking.best())
-            matches.sort(key=lambda match: (-merit(match.moment, self.preset), match.entry.file))
-            del matches[self.top :]
+            found.append([Match(moment, entry, similarity) for moment in ranking.best()])
+        return found
+
+
+def _batches(entries: list[Entry], size: int) -> list[list[Entry]]:
+    return [entries[first : first + size] for first in range(0, len(entries), size)]
 
 
 def read_excerpt(stream: BinaryIO, spans: Iterable[tuple[int, int]], fps: float) -> Excerpt:

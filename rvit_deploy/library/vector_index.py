@@ -7,8 +7,9 @@ or to remove them. So a change costs the same in a library of any size, and leav
 
 import os
 import sys
+import threading
 from collections.abc import Collection, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +19,7 @@ import numpy as np
 
 from rvit_deploy.errors import FeaturesError
 from rvit_deploy.features import USUAL_DISTANCE, Bank, Features, Query
-from rvit_deploy.utils import Array, Floats, require_extra, staged_file, usable_cores
+from rvit_deploy.utils import Array, Floats, read_header, require_extra, staged_file
 
 SHARD_BYTES = 8 << 20  # a shard takes videos until it is this large
 # A span ends where a row is this far from its first, as a share of the distance between unrelated pictures.
@@ -27,7 +28,7 @@ _LONGEST_SECONDS = 6
 # Grounding lowers a brief match: by about this much, over the root of its seconds.
 _PENALTY, _PENALISED_SECONDS = 0.4, 3
 _REFINE = 4  # this many times the spans that are asked for are also compared with blank frames
-_ROWS_AT_ONCE, _MOST_THREADS = 512, 8
+_ROWS_AT_ONCE = 256  # which stay in the processor's cache
 _FIELDS = [("video", "<i8"), ("first", "<i4"), ("after", "<i4"), ("penalty", "<f4"), ("scale", "<f4")]
 
 
@@ -60,6 +61,7 @@ class _Summary:
     """What a process keeps of a shard: a few numbers for each span. `spreads` fill as searches need them."""
 
     stamp: object
+    keys: set[int]
     videos: Array
     scales: Floats
     penalties: Floats
@@ -81,7 +83,7 @@ class VectorIndex:
     def keys(self, shard: int) -> set[int]:
         """Empty, if it is missing or damaged."""
         with suppress(FeaturesError):
-            return set(np.unique(self._open(shard)[0]["video"]).tolist())
+            return self._open(shard)[1].keys
         return set()
 
     def rewrite(self, shard: int, without: Collection[int], more: Iterable[Array] = ()) -> bool:
@@ -100,7 +102,7 @@ class VectorIndex:
         return kept
 
     def nearest(
-        self, query: Query, count: int, keys: Mapping[int, Collection[int]], *, by_score: bool
+        self, query: Query, count: int, keys: Mapping[int, set[int]], pool: Executor, *, by_score: bool
     ) -> tuple[list[tuple[int, int, int]], list[int]]:
         """The most promising spans of the videos with these keys, which are given by shard.
 
@@ -111,45 +113,43 @@ class VectorIndex:
         # A picture's calibration has no bank. It is the same for every row, so it changes no order.
         bank = calibration.bank if calibration else None
         direction = (calibration.direction if calibration and bank else query.vector).astype(np.float32)
+        found, lacking, most = list[tuple[Array, Floats]](), list[int](), count * _REFINE
+        lock, least = threading.Lock(), -np.inf
 
-        def best_of(shard: int) -> tuple[Array, Floats, list[int]] | None:
+        def search(shard: int) -> None:
+            nonlocal least
             try:
                 spans, summary = self._open(shard)
             except FeaturesError:
-                return None
-            if spans["code"].shape[1:] != direction.shape:
-                return None
-            rows = np.flatnonzero(np.isin(summary.videos, wanted := list(keys[shard])))
-            codes, few = spans["code"], 2 * len(rows) < len(spans)
-            products = np.einsum("nd,d->n", codes[rows] if few else codes, direction)
-            merits = (products if few else products[rows]) * summary.scales[rows]
+                spans = None
+            if spans is None or spans["code"].shape[1:] != direction.shape:
+                return lacking.extend(keys[shard])
+            lacking.extend(keys[shard] - summary.keys)
+            rows = np.flatnonzero(np.isin(summary.videos, list(keys[shard])))
+            merits = _products(spans["code"], rows, direction) * summary.scales[rows]
             if calibration and bank:
                 spreads = _spreads(spans, summary, rows, bank)
                 merits = calibration.match_of(merits, spreads) - summary.penalties[rows]
-            best = _best(merits, count * _REFINE)
-            return spans[rows[best]], merits[best], np.setdiff1d(wanted, summary.videos[rows]).tolist()
+            best = _best(merits, most)
+            best = best[merits[best] >= least]  # copying the others would take as long as comparing them
+            with lock:
+                found.append((spans[rows[best]], merits[best]))
+                if len(so_far := np.concatenate([each for _, each in found])) >= most:
+                    least = so_far[_best(so_far, most)].min()
+            return None
 
-        shards, lacking = sorted(shard for shard in keys if keys[shard]), list[int]()
-        with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS), "rvit-index") as pool:
-            spans, merits = None, np.zeros(0, np.float32)
-            for shard, result in zip(shards, pool.map(best_of, shards), strict=True):
-                if result is None:
-                    lacking += keys[shard]
-                    continue
-                theirs, more, absent = result
-                lacking += absent
-                good = more > (merits.min() if len(merits) == count * _REFINE else -np.inf)
-                spans = theirs[good] if spans is None else np.concatenate([spans, theirs[good]])
-                merits = np.append(merits, more[good])
-                best = _best(merits, count * _REFINE)
-                spans, merits = spans[best], merits[best]
-        if spans is None or not len(spans):
+        list(pool.map(search, [shard for shard in keys if keys[shard]]))
+        if not (parts := [spans[merits >= least] for spans, merits in found if len(spans)]):
             return [], lacking
-        if calibration and bank:
-            merits = calibration.matches(_rows(spans)) - spans["penalty"]
-        return spans[np.lexsort((spans["video"], -merits))[:count]][
-            ["video", "first", "after"]
-        ].tolist(), lacking
+        spans = np.concatenate(parts)
+        rows = _rows(spans)
+        merits = (
+            calibration.matches(rows) - spans["penalty"]
+            if calibration and bank
+            else np.vecdot(rows, direction)
+        )
+        best = spans[np.lexsort((spans["first"], spans["video"], -merits))[:count]]
+        return best[["video", "first", "after"]].tolist(), lacking
 
     def _path(self, shard: int) -> Path:
         return self.folder / f"{shard:05}.npy"
@@ -160,7 +160,7 @@ class VectorIndex:
             with self._path(shard).open("rb") as stream:
                 status = os.fstat(stream.fileno())
                 np.lib.format.read_magic(stream)
-                shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+                shape, _, dtype = read_header(stream)
                 if dtype.hasobject or dtype.descr[:-1] != _FIELDS:
                     raise ValueError("it holds no spans")
                 if sys.platform == "win32":  # where a file that is mapped cannot be replaced
@@ -172,8 +172,20 @@ class VectorIndex:
         stamp = status.st_ino, status.st_ctime_ns, len(spans), spans[-1:].tobytes()
         if not (summary := self._summaries.get(shard)) or summary.stamp != stamp:
             videos, scales, penalties = (spans[name].copy() for name in ("video", "scale", "penalty"))
-            summary = self._summaries[shard] = _Summary(stamp, videos, scales, penalties)
+            summary = self._summaries[shard] = _Summary(
+                stamp, set(np.unique(videos).tolist()), videos, scales, penalties
+            )
         return spans, summary
+
+
+def _products(codes: Array, rows: Array, direction: Floats) -> Floats:
+    products, block = np.empty(len(rows), np.float32), np.empty((_ROWS_AT_ONCE, len(direction)), np.float32)
+    for first in range(0, len(rows), _ROWS_AT_ONCE):
+        some = rows[first : first + _ROWS_AT_ONCE]
+        in_a_row = some[-1] - some[0] < len(some)
+        block[: len(some)] = codes[some[0] : some[-1] + 1] if in_a_row else codes[some]
+        np.vecdot(block[: len(some)], direction, out=products[first : first + len(some)])
+    return products
 
 
 def _spreads(spans: Array, summary: _Summary, rows: Array, bank: Bank) -> Floats:

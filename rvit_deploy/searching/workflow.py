@@ -164,7 +164,8 @@ class Files:
         ]
 
     def _read(self, found: Found) -> list[Iterable[Features]]:
-        is_array = found.name.suffix.lower() == ARRAY_SUFFIX
+        path = found.source.partition("?")[0] if is_url(found.source) else found.source
+        is_array = path.lower().endswith(ARRAY_SUFFIX)
         if self.encode and not (is_array or _holds_features(found)):
             return [[film] for film in self.encode(found)]
         if is_url(found.source):

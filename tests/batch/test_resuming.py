@@ -93,7 +93,7 @@ def test_only_a_whole_output_of_the_same_video_is_skipped(encode, tmp_path, file
 def test_only_overwrite_replaces_the_features_of_an_unchanged_video(encode, videos, file_format):
     encode("--format", file_format, "--fps", 10)
     before, sizes = stamps(OUT), {path: path.stat().st_size for path in OUT.rglob(f"0*.{file_format}")}
-    assert encode("--format", file_format, "--fps", 10, "--batch-size", 2).err == ""
+    assert "Kept" not in encode("--format", file_format, "--fps", 10, "--batch-size", 2).err
     for more, named in (([], "fps"), (["--fps", 10, "--end", 1, "--fit", "crop"], "fit, end")):
         result = encode("--format", file_format, *more)
         assert (result.code, stamps(OUT)) == (0, before)

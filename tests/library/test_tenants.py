@@ -234,10 +234,8 @@ def test_each_lens_of_a_file_is_searched(library, index, cli, flags, encoder, ff
     for source in ("two.mp4", LIBRARY):
         hits = json.loads(cli("search", source, "--image", "bars.png", "--json", "--clips", "c", *flags).out)
         hit = next(each for each in hits if each.get("video_stream"))
-        shown = (
-            ffmpeg("-i", each, "-frames", 1, "-pix_fmt", "gray", "-f", "rawvideo", "-")
-            for each in (hit["clip"], "bars.png")
-        )
+        first = ("-frames", 1, "-pix_fmt", "gray", "-f", "rawvideo", "-")
+        shown = ffmpeg("-i", hit["clip"], *first), ffmpeg("-i", "two.mp4", "-map", "0:1", *first)
         assert (hit["video_stream"], abs(np.subtract(*map(list, shown))).mean() < 4) == (1, True)
     library.add("two.mp4", video_id="both", encoder=encoder)
     hits = library.search(encoder.encode_image(["bars.png"])[0], video_ids="both")
