@@ -78,6 +78,7 @@ def test_a_reader_is_read_once(kinds):
             iter(video)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("second", "flags", "films"),
     [

@@ -40,6 +40,8 @@ class Shown(Generic[T]):
 class Timeline:
     """A clock that starts at the first frame and never runs backward. It looks two frames ahead."""
 
+    catches_up = True  # after a small step back. Otherwise the frames play in turn from there on.
+
     def __init__(self, frame_seconds: float, damage: Damage, slideshow_end: float | None = None) -> None:
         """`slideshow_end` is for frames whose durations are only guesses. It is on the stream's clock."""
         self._frame_seconds, self._damage, self._slideshow_end = frame_seconds, damage, slideshow_end
@@ -100,6 +102,8 @@ class Timeline:
             return expected
         if following is not None and following > previous:
             return min(expected, (previous + following) / 2)
+        if self.catches_up and following is not None and previous - self._jump <= time < following:
+            return previous + step / 2  # to catch up with the timestamps, by which a seek goes
         return expected
 
     def _is_stray(self, previous: float, time: float, following: float | None) -> bool:

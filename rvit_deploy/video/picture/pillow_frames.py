@@ -88,9 +88,7 @@ def _in_srgb(upright: Image.Image, file: Image.Image, data: bytes) -> Image.Imag
         peak = _stated_peak(header) or USUAL_PEAK
         return Image.fromarray(tone_map(257 * signal, transfer=transfer, primaries=primaries, peak=peak))
     if profile:
-        with suppress(
-            ImageCms.PyCMSError
-        ):  # viewers too ignore a profile that is damaged, or of another mode
+        with suppress(ImageCms.PyCMSError):  # viewers too ignore a damaged profile
             stored = upright if upright.mode in ("L", "CMYK") else upright.convert("RGB")
             srgb = ImageCms.createProfile("sRGB")
             return ImageCms.profileToProfile(stored, io.BytesIO(profile), srgb, outputMode="RGB") or stored

@@ -61,10 +61,8 @@ class AviIndex:
     def _find_displaced(self, path: Path, frames: int) -> None:
         """Where bytes have been lost or added, the index is not at the place that the header gives."""
         with path.open("rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(
-                begin := max(0, size - min(_MOST_ENTRIES_A_FRAME * _ENTRY.size * frames, 1 << 26) - 4096)
-            )
+            most = min(_MOST_ENTRIES_A_FRAME * _ENTRY.size * frames, 1 << 26) + 4096
+            begin = file.seek(max(0, file.seek(0, os.SEEK_END) - most))
             tail = file.read()
         before, name, after = tail.rpartition(b"idx1")
         length = int.from_bytes(after[:4], "little")

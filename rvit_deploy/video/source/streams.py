@@ -38,7 +38,7 @@ _DEFAULT_RATE = 25
 
 
 class StandIn(NamedTuple):
-    """A decoder in place of a stream's own. `frame` is from that one, and has what only the container says."""
+    """A decoder in place of a stream's own. `frame`, from that one, has what only the container says."""
 
     context: VideoCodecContext
     frame: VideoFrame
