@@ -122,9 +122,10 @@ def output_paths(
             places[place] = sources[path] = video.source
         elif earlier != video.source and os.path.realpath(earlier) != os.path.realpath(video.source):
             apart = suffix != ARRAY_SUFFIX and sources.get(path) == earlier and not is_url(video.source)
+            rename = "Name one, as NAME=URL" if is_url(video.source) else "Rename one"
             raise OptionError(
                 f"{source_name(earlier)} and {source_name(video.source)} would both be written to {path}. "
-                f"{'Name the folder that holds both' if apart else 'Rename one'}, "
+                f"{'Name the folder that holds both' if apart else rename}, "
                 "or encode them into different folders."
             )
     return sources
