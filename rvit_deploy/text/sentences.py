@@ -91,7 +91,7 @@ class SentenceTokenizer:
 
 
 def composed(text: str) -> str:
-    """macOS and some keyboards give a letter and its accents apart. The models were trained on them joined."""
+    """macOS and some keyboards give a letter and its accents apart. The models learned them joined."""
     text = text[:_MAX_CHARACTERS]
     # In pieces, since sorting a run of accents takes the square of its length. A context fits in the first.
     return "".join(normalize("NFC", text[at : at + _PIECE]) for at in range(0, len(text), _PIECE))

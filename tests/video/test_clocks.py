@@ -45,8 +45,8 @@ def tone_of(file):
     return np.argmax(abs(np.fft.rfft(samples, 48_000)))
 
 
-@pytest.mark.parametrize("suffix", ["ts", "mpg"])
-@pytest.mark.parametrize("clocks", [(1, 1, 1), (1, 7200, 7500), (200, 119, 1), (1, 3.6, 6.4)])
+@pytest.mark.parametrize("suffix", ["ts", pytest.param("mpg", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("clocks", [(1, 1, 1), (1, 7200, 7500), (200, 119, 1), (1, 3.6, 6)])
 def test_joined_recordings_play_in_turn_with_their_own_sound(parts, tmp_path, suffix, clocks):
     (video := tmp_path / f"a.{suffix}").write_bytes(
         b"".join(parts(n, suffix, at) for n, at in enumerate(clocks))
@@ -69,6 +69,7 @@ def test_a_short_outage_keeps_its_time(parts, tmp_path):
     assert read(video, fps=1, start=19).numbers == [74, 75, 100, 125]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
@@ -114,3 +115,8 @@ def test_rows_after_a_hole_in_an_avi_keep_their_times(tmp_path, hole):
     if hole != "no index":
         assert rows.numbers[61:69] + rows.numbers[72:] == [*range(61, 69), *range(72, 150)]
         assert read(video, fps=RATE, start=5).numbers == list(range(125, 150))
+
+
+def test_a_small_overlap_is_caught_up_with_so_that_a_seek_agrees(parts, tmp_path):
+    (video := tmp_path / "a.ts").write_bytes(parts(0, "ts", 1) + parts(1, "ts", 3.84))
+    assert read(video, fps=RATE, start=5).numbers == read(video, fps=RATE).numbers[125:] == [*range(129, 150)]

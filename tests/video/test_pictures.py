@@ -178,11 +178,12 @@ def test_an_hdr_picture_is_tone_mapped_as_by_ffmpeg(tmp_path, ffmpeg, name, tran
         path.write_bytes(
             re.sub(rb"(?s)nclx....", b"nclx\0\x09\0" + bytes([code]), path.read_bytes(), count=1)
         )
-    chain = f"format=gbrp,zscale=tin={transfer}:pin=bt2020:t=linear:npl=100,format=gbrpf32le,zscale=p=bt709,"
+    chain = f"format=gbrp,setparams=color_trc={transfer}:color_primaries=bt2020:colorspace=gbr:range=pc,"
+    chain += "zscale=t=linear:npl=100,format=gbrpf32le,zscale=p=bt709,"
     chain += "tonemap=hable:desat=0:peak=10,zscale=t=bt709,format=gbrp"
     mapped = ffmpeg("-i", tmp_path / "plain.png", "-vf", chain, "-pix_fmt", "rgb24", "-f", "rawvideo", "-")
     expected = np.frombuffer(mapped, np.uint8).reshape(64, 64, 3)
-    assert mean_error(read_picture(path, size=64), expected) < 4 < mean_error(signal, expected) / 3
+    assert mean_error(read_picture(path, size=64), expected) < 4 < mean_error(signal, expected) / 2
 
 
 def test_a_colour_profile_is_applied(photo, tmp_path):

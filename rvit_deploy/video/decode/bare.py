@@ -1,7 +1,9 @@
 """Finds a time in a bare H.264 or HEVC stream, which has no timestamps, by counting its packets."""
 
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from itertools import chain
 
 from rvit_deploy.video.decode.decoding import Decoded
@@ -15,6 +17,15 @@ _MOST_HELD_BYTES = 128 << 20
 _RASL = re.compile(rb"\x00\x00\x01[\x10\x12]")
 
 
+@dataclass
+class _Group:
+    seconds: float = 0.0  # when its key frame shows
+    has_key: bool = False
+    packets: list[VideoPacket] = field(default_factory=list)
+    leading: int = 0
+    size_bytes: int = 0
+
+
 def can_skip(source: VideoInput, first: Decoded) -> bool:
     """Whether each packet is a frame. The fields of an interlaced one may come apart."""
     return source.format in FORMATS and first.frame.key_frame and not first.frame.interlaced_frame
@@ -24,23 +35,23 @@ def skip_to(
     source: VideoInput, packets: Iterator[VideoPacket], target: float, lasting: Callable[[float], float]
 ) -> tuple[float, Iterator[VideoPacket]]:
     """The packets from a key frame before `target`, and the time of the first frame that they give."""
-    key_frames, held, held_bytes = KeyFrames(source.stream), list[VideoPacket](), 0
-    seconds = began = 0.0
-    keys, is_leading = 0, False  # of the key frames, the last two are held
-    later_began, later = 0.0, 0
+    key_frames, is_hevc = KeyFrames(source.stream), source.format == "hevc"
+    # The last two, since a key frame's leading pictures need the group before.
+    groups, seconds = deque([_Group()], maxlen=2), 0.0
     for packet in packets:
         if packet.is_keyframe and key_frames.starts_afresh(packet):
-            del held[: later if keys else None]
-            began, later_began, later, held_bytes = later_began, seconds, len(held), 0
-            keys, is_leading = keys + 1, source.format == "hevc"
-        else:
-            is_leading = is_leading and bool(_RASL.search(memoryview(packet)))
-        held.append(packet)
-        held_bytes += packet.size
-        step = lasting((packet.duration or 0) * source.tick_seconds)
-        is_dropped = is_leading and not packet.is_keyframe
-        if keys and not (is_dropped and keys == 1):
-            seconds, later_began = seconds + step, later_began + step * is_dropped
-        if seconds > target or held_bytes > _MOST_HELD_BYTES:
+            groups.append(_Group(seconds, has_key=True))
+        group = groups[-1]
+        group.packets.append(packet)
+        group.size_bytes += packet.size
+        step = lasting((packet.duration or 0) * source.tick_seconds) * group.has_key
+        if is_hevc and len(group.packets) == 2 + group.leading and _RASL.search(memoryview(packet)):
+            step *= groups[0].has_key
+            group.leading, group.seconds = group.leading + 1, group.seconds + step
+        seconds += step
+        if seconds > target or group.size_bytes > _MOST_HELD_BYTES:
             break
-    return began, chain(held, packets)
+    if not groups[0].has_key and len(groups) > 1:
+        groups.popleft()
+    del groups[0].packets[1 : 1 + groups[0].leading]
+    return groups[0].seconds, chain(*(each.packets for each in groups), packets)

@@ -61,6 +61,7 @@ class Track:
         errors = ffmpeg_log.count_errors(source.opening_lines, {container.format.name})
         self.damage = Damage(logged_errors=errors)
         self.timeline = Timeline(source.frame_seconds, self.damage, source.slideshow_end)
+        self.timeline.catches_up = source.format != "mpeg"  # where most timestamps are FFmpeg's guesses
 
         self.extractor = None
         if self.has_motion and options.motion_reader == "mvextractor":

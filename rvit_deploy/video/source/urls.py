@@ -68,12 +68,9 @@ def url_file_name(url: str) -> str:
 def _without_secrets(scheme: str, address: str) -> str:
     host = _HOST.fullmatch(re.split(r"[/?#]", address)[0])
     # `admin:1234` before a password's unescaped / or # reads like a host and its port.
-    if not host or (host[2] and not re.search(r"[.\[]|^localhost$", host[1])):
-        # A password may hold an unescaped / or ?, and a query an @. Where both could be so, keep nothing.
-        if re.search(r"(?s)@.*[?#;].*@|[?#;].*=.*@", address) or (host and re.search(r"(?s)\?.*@", address)):
-            return f"{scheme}://..."
-        # And so may a path.
-        if re.search(r"(?s)@.*/.*@|/.*=.*@", address):
+    if "@" in address and (not host or (host[2] and not re.search(r"[.\[]|^localhost$", host[1]))):
+        # A password may hold an unescaped / or ?, and a path or query an @. Where both could be so, hide all.
+        if host or re.search(r"(?s)@.*[/?#;].*@|[/?#;].*=.*@", address):
             return f"{scheme}://..."
         address = address.rpartition("@")[2]
     server, _, path = re.split(r"[?#;&]", address)[0].partition("/")
@@ -93,6 +90,5 @@ def _tag(path: str) -> str:
     """
     if not (path := path.partition("=")[0]) or _TAG.fullmatch(path):
         return path
-    return (
-        "~" + hashlib.scrypt(path.encode(errors="replace"), salt=b"rvit", n=1 << 13, r=8, p=1, dklen=2).hex()
-    )
+    digest = hashlib.scrypt(path.encode(errors="replace"), salt=b"rvit", n=1 << 13, r=8, p=1, dklen=2)
+    return f"~{digest.hex()}"
