@@ -99,6 +99,9 @@ def answer_with(page, server, confidences):
     hits = [hit | span | {"confidence": each} for span, each in zip(spans, confidences, strict=True)]
 
     def fulfil(route):
+        if "authorization" not in route.request.headers:
+            route.continue_()
+            return
         asked = route.request.post_data_json
         route.fulfill(
             json={"moments": hits[asked.get("offset", 0) :][: asked["top"]], "warnings": [], "curves": {}}
