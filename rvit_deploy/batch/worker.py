@@ -17,7 +17,7 @@ from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import FeaturesError, OutputError, RvitError, VideoError, mention
 from rvit_deploy.features import Features, read_metadata, read_pieces, write_features
 from rvit_deploy.live import segment_paths
-from rvit_deploy.options import SourceOptions, StreamOptions, among, as_recorded, declared
+from rvit_deploy.options import SCHEDULE_OPTIONS, SourceOptions, StreamOptions, among, as_recorded, declared
 from rvit_deploy.runtime import Progress, as_they_finish
 from rvit_deploy.utils import ARRAY_SUFFIX, is_disk_fault, logger
 from rvit_deploy.video import (
@@ -152,6 +152,10 @@ def differences(stored: object, recipe: Mapping[str, Any]) -> list[str]:
 def options_of(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """The options that give a recipe."""
     without = {*_OF_THE_MACHINE, *(("schedule", "interleave") if recipe.get("restart_at_cuts") else ())}
+    # Release 0.1 recorded the options of every schedule.
+    without |= {
+        name for name, schedules in SCHEDULE_OPTIONS.items() if recipe.get("schedule") not in schedules
+    }
     return {
         name: recipe[name]
         for name in declared(SourceOptions).keys() - without

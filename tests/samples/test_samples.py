@@ -92,6 +92,18 @@ def test_a_library_is_migrated_by_its_first_change_and_not_by_reading(sample, tm
     assert (library.videos(), holders(tmp_path / "library", "adaptive.mp4")) == (videos[1:], [])
 
 
+@pytest.mark.parametrize("lost", ["adaptive.mp4", "fixed.mp4", "quality.mp4"])
+def test_the_damaged_features_of_format_1_are_made_again_with_their_recipe(lost, tmp_path):
+    shutil.unpack_archive(HERE / "bundle-v2-siglip.zip", tmp_path)
+    shutil.unpack_archive(HERE / "library-v1.zip", tmp_path)
+    library = Library(tmp_path / "library")
+    (video,) = (each for each in library.videos() if each.name == lost)
+    library.remove([])
+    (tmp_path / f"library/features/{video.video_id}.npz").write_bytes(b"damaged")
+    (outcome,) = library.index(bundle=tmp_path / "bundle", backend="cpu")
+    assert Features.load(outcome.output).metadata["settings"]["schedule"] == Path(lost).stem
+
+
 def test_a_library_of_format_2_keeps_its_ids_tags_and_times(tmp_path):
     shutil.unpack_archive(HERE / "library-v2.zip", tmp_path)
     (video,) = Library(tmp_path / "library").videos(tags={"tenant": "é"}, before="2022-01-01")
