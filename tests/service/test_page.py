@@ -178,8 +178,14 @@ def test_on_a_phone_a_new_search_opens_at_its_best_three(page, server):
     answer_with(page, server, [0.6] * 20)
     page.set_viewport_size(PHONE)
     unlock(page, q="a")
-    page.locator(".hit").last.scroll_into_view_if_needed()
-    search(page, "b")
+    page.fill("#query", "b")
+    page.set_viewport_size(PHONE | {"height": 400})  # what a keyboard leaves
+    page.evaluate("scrollTo(0, document.body.scrollHeight)")
+    page.keyboard.press("Enter")
+    expect(page.locator("#status")).to_contain_text("for “b”")
+    settle(page)
+    assert page.evaluate("scrollY") == 0
+    page.set_viewport_size(PHONE)
     for at in range(3):
         expect(page.locator(".hit").nth(at)).to_be_in_viewport(ratio=1)
     page.click("#show-filters")
