@@ -4,7 +4,7 @@ import hmac
 import ipaddress
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -19,7 +19,11 @@ from rvit_deploy.utils import logger
 
 KEY_VARIABLE = "RVIT_API_KEY"
 LIBRARY = "/v1/library"
+VIDEOS = f"{LIBRARY}/videos/"
+VIDEO = f"{VIDEOS}{{video_id:path}}"
 _COOKIE_SECONDS = 12 * 3600
+# A hidden tab's timers run once a minute.
+_TAB_COOKIE, _TAB_SECONDS = "rvit_tab_", 150
 
 
 def read_key() -> bytes | None:
@@ -47,29 +51,47 @@ def check_key(scope: Scope, key: bytes) -> None:
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer" and hmac.compare_digest(token.encode("latin-1").strip(), key):
         return
-    if scope["method"] in ("GET", "HEAD") and scope["path"].startswith(f"{LIBRARY}/videos/"):
-        with suppress(BadSignature):
-            TimestampSigner(key).unsign(request.cookies.get(_cookie_name(key), ""), _COOKIE_SECONDS)
-            return
+    if scope["method"] in ("GET", "HEAD") and scope["path"].startswith(VIDEOS):
+        for name, value in request.cookies.items():
+            is_tabs = name != _cookie_name(key)
+            holder, seconds = (name, _TAB_SECONDS) if is_tabs else ("media", _COOKIE_SECONDS)
+            with suppress(BadSignature):
+                if TimestampSigner(key).unsign(value, seconds).decode() == holder:
+                    return
     raise Refusal(401, "The key is missing or wrong. Send the header `Authorization: Bearer KEY`.")
 
 
-def set_media_cookie(response: Response, key: bytes, *, secure: bool) -> None:
-    """An <img> or a <video> can send no header. With no path, the cookie is for the library's routes."""
-    value = TimestampSigner(key).sign("media").decode()
-    response.set_cookie(_cookie_name(key), value, path=None, secure=secure, httponly=True, samesite="strict")
+def set_media_cookie(response: Response, key: bytes, *, secure: bool, tab: str | None = None) -> None:
+    """An <img> or a <video> can send no header. With no path, the cookie is for the library's routes.
+
+    A tab's cookie is brief, and its script may delete it when the tab is closed or locked.
+    """
+    name, seconds = (_TAB_COOKIE + tab, _TAB_SECONDS) if tab else (_cookie_name(key), None)
+    value = TimestampSigner(key).sign(name if tab else "media").decode()
+    response.set_cookie(name, value, seconds, path=None, secure=secure, httponly=not tab, samesite="strict")
 
 
-def check_host(scope: Scope) -> None:
-    """With no key, any website could read the library by pointing its own name at 127.0.0.1."""
-    if scope["path"] != "/" and not scope["path"].startswith(LIBRARY):
+def check_local(scope: Scope, origins: Collection[str]) -> None:
+    """With no key, any website could make a browser call the server, or point its own name at 127.0.0.1."""
+    headers = HTTPConnection(scope).headers
+    host, origin, site = headers.get("host", ""), headers.get("origin"), headers.get("sec-fetch-site")
+    if not _is_loopback(host):
+        raise Refusal(403, f"With no key, Host must be localhost or a loopback address, not {host!r:.80}.")
+    if site in ("same-origin", "none") or origin in (*origins, f"http://{host}", f"https://{host}"):
         return
-    host = HTTPConnection(scope).headers.get("host", "")
+    # A link, a picture or a player names no origin. The last two may be those of an allowed site.
+    reads = scope["method"] in ("GET", "HEAD") and (origins or headers.get("sec-fetch-dest") == "document")
+    if origin is None and (site is None or reads):
+        return
+    cause = "With no key, a website may call only if --cors-origin names it"
+    raise Refusal(403, f"{cause}, and this one is {origin or 'unnamed':.80}.", code="forbidden_origin")
+
+
+def _is_loopback(host: str) -> bool:
     with suppress(ValueError):
         name = urlsplit(f"//{host}").hostname or ""
-        if "@" not in host and (name == "localhost" or ipaddress.ip_address(name).is_loopback):
-            return
-    raise Refusal(403, f"With no key, Host must be localhost or a loopback address, not {host!r:.80}.")
+        return "@" not in host and (name == "localhost" or ipaddress.ip_address(name).is_loopback)
+    return False
 
 
 def _cookie_name(key: bytes) -> str:

@@ -1,0 +1,67 @@
+// The filters: between their fields, the page's address, and the service's parameters.
+
+import { json } from "./api.js";
+import { $ } from "./text.js";
+
+const FIELDS = ["name", "folder", "tag", "from", "to"];
+const FRESH_MS = 30_000;
+const field = (name) => $("filters").elements.namedItem(name);
+
+export const chosenFilters = () => Object.fromEntries([...new FormData($("filters"))].filter(([, value]) => value.trim()));
+
+function fill(input, value) {
+  if (input.options) {
+    if (![...input.options].some((each) => each.value === value)) input.add(new Option(value, value));
+    input.parentElement.hidden = input.length === 1;
+  }
+  if (input.value !== value) input.value = value; // or a date that is being typed would lose its place
+}
+
+export function showFilters(url) {
+  for (const name of FIELDS) fill(field(name), url.get(name) ?? "");
+  const count = Object.keys(chosenFilters()).length;
+  $("filter-count").textContent = count || "";
+  $("clear").hidden = !count;
+}
+
+let loadedAt = -Infinity;
+
+/** The server reads its whole catalog for them, so they are asked for seldom. */
+export async function loadChoices() {
+  if (Date.now() - loadedAt < FRESH_MS) return;
+  loadedAt = Date.now();
+  const choices = await json("v1/library/filters").catch(() => null);
+  if (choices) showChoices(choices);
+  else loadedAt = -Infinity;
+}
+
+export function forgetChoices() {
+  loadedAt = -Infinity;
+  showChoices({ folders: [], tags: {} });
+}
+
+function showChoices({ folders, tags }) {
+  const pairs = Object.entries(tags).flatMap(([name, values]) => values.map((value) => `${name}=${value}`));
+  for (const [name, values] of [["folder", folders], ["tag", pairs]]) {
+    const select = field(name);
+    const chosen = select.value;
+    select.replaceChildren(select.options[0], ...values.map((value) => new Option(value, value)));
+    fill(select, chosen);
+  }
+}
+
+/** The days are the viewer's own, and both are included. */
+export function asParameters({ name, folder, tag, from, to }) {
+  const midnight = (day, later) => {
+    const date = new Date(`${day}T00:00`);
+    date.setDate(date.getDate() + later);
+    return date.toJSON();
+  };
+  const [key, ...value] = tag?.split("=") ?? [];
+  const all = { name, folder, tags: tag && { [key]: value.join("=") }, after: from && midnight(from, 0), before: to && midnight(to, 1) };
+  return Object.fromEntries(Object.entries(all).filter(([, each]) => each));
+}
+
+/** For a form or a URL, which take the tags as JSON. */
+export const asFields = (parameters) =>
+  Object.entries(parameters).map(([name, value]) => [name, name === "tags" ? JSON.stringify(value) : value]);
