@@ -127,6 +127,8 @@ class FolderRun(Run):
             raise OptionError(f"{live} is live and may have gaps, which npy cannot show. Use npz.")
         if self.format == "parquet":
             require_parquet()
+        if self.ray == "":
+            raise OptionError("Ray's address is empty.", f"Give {mention('ray')} HOST:PORT or auto.")
         if self.ray:
             check_fit_for_ray(self.jobs, self.options, self.ray)
         elif self.ray_workers:

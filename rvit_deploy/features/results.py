@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -166,7 +166,7 @@ class Features:
         write_features(self, Path(path))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str] | BinaryIO) -> "Features":
+    def load(cls, path: str | os.PathLike[str] | BinaryIO) -> Self:
         """Read an `.npz` or `.parquet` file that `save` or `encode` wrote, by path or from a file object.
 
         Raises:
@@ -175,7 +175,7 @@ class Features:
         if not isinstance(path, str | os.PathLike):
             path = io.BytesIO(_binary(path, "read").read())  # a download need not seek
         (whole,) = read_pieces(path, rows=None)
-        return whole
+        return cls(**vars(whole))
 
 
 def _binary(file: BinaryIO, method: str) -> BinaryIO:

@@ -8,5 +8,6 @@ from rvit_deploy.searching.exports import (
     cut_clip,
     place_in_source,
     require_otio,
+    span_at_cuts,
 )
 from rvit_deploy.searching.workflow import Files, open_collection

@@ -143,17 +143,20 @@ def cut_clip(
         raise VideoError(f"{moment.video} is no local file, or has moved or changed, so it gets no clip.")
     span = f"{moment.start_seconds:.2f}-{moment.end_seconds:.2f}"
     path = folder / f"{rank:02}_{_slug(query)}_{_slug(footage.path.stem)}_{span}.mp4"
-    start = max(0, moment.start_seconds - footage.offset_seconds)
-    end = max(0, moment.end_seconds - footage.offset_seconds)
-    # A shot that begins at a row began at some frame since the row before.
-    cuts = partial(find_cuts, footage.path, video_stream=footage.video_stream, threads=threads)
-    step = 1 / footage.fps
-    end = min(cuts(max(end - step, start), end), default=end)
-    start = max(cuts(max(start - step, 0), start), default=start)
+    start, end = span_at_cuts(footage, moment.start_seconds, moment.end_seconds, threads=threads)
     with staged_file(path) as file:
         write_clip(footage.path, start, end, file, video_stream=footage.video_stream, threads=threads)
     logger.info("Wrote %s.", path)
     return path
+
+
+def span_at_cuts(footage: Footage, *span: float, threads: int = 1) -> tuple[float, float]:
+    """A player's span on the features' clock. A shot that begins at a row began since the row before."""
+    start, end = (max(0, each - footage.offset_seconds) for each in span)
+    cuts = partial(find_cuts, footage.path, video_stream=footage.video_stream, threads=threads)
+    step = 1 / footage.fps
+    end = min(cuts(max(end - step, start), end), default=end)
+    return max(cuts(max(start - step, 0), start), default=start), end
 
 
 def _slug(text: str) -> str:

@@ -6,7 +6,6 @@ import os
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Annotated, TypeAlias
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
@@ -14,6 +13,7 @@ from fastapi.responses import FileResponse, StreamingResponse
 
 from rvit_deploy import __version__
 from rvit_deploy.library import Entry, Footage, LibraryReader
+from rvit_deploy.searching import span_at_cuts
 from rvit_deploy.service.access import VIDEO
 from rvit_deploy.service.jobs import Job
 from rvit_deploy.service.queues import Queue
@@ -21,7 +21,7 @@ from rvit_deploy.service.refusals import Refusal
 from rvit_deploy.service.replies import in_pieces
 from rvit_deploy.service.schemas import content, errors
 from rvit_deploy.service.state import Service
-from rvit_deploy.video import find_cuts, write_clip, write_segment, write_thumbnail
+from rvit_deploy.video import write_clip, write_segment, write_thumbnail
 
 MAX_THUMBNAIL_SIDE, PREVIEW_SIDE, MAX_CLIP_SECONDS, SEGMENT_SECONDS = 1920, 960, 30, 4
 # Never guessed from a name: a video that is called x.html must not run as a page.
@@ -119,7 +119,7 @@ def media_routes(service: Service, library: LibraryReader, find_entry: Callable[
         _check_span(start_seconds, end_seconds)
         with ExitStack() as cleanup:
             file = cleanup.enter_context(tempfile.TemporaryFile())
-            span = _at_cuts(footage, start_seconds, end_seconds)
+            span = span_at_cuts(footage, start_seconds, end_seconds)
             write_clip(
                 footage.path, *span, file, video_stream=footage.video_stream, checkpoint=job.checkpoint
             )
@@ -146,16 +146,6 @@ def _check_span(start: float, end: float, most_seconds: float = 1e9) -> None:
         raise Refusal(
             422, f"end_seconds must come after start_seconds{limit}, not at {end:g}.", param="end_seconds"
         )
-
-
-def _at_cuts(footage: Footage, *span: float) -> tuple[float, float]:
-    start, end = (max(each - footage.offset_seconds, 0) for each in span)
-    cuts, step = (
-        partial(find_cuts, footage.path, video_stream=footage.video_stream, threads=1),
-        1 / footage.fps,
-    )
-    end = min(cuts(max(end - step, start), end), default=end)
-    return max(cuts(max(start - step, 0), start), default=start), end
 
 
 def _cut(write: Callable[..., object], job: Job, footage: Footage, *seconds: float, **options: int) -> bytes:

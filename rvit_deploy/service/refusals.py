@@ -8,7 +8,7 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from rvit_deploy.errors import FeaturesError, OptionError, RvitError, VideoError, spelled
+from rvit_deploy.errors import FeaturesError, OptionError, RvitError, VideoError
 from rvit_deploy.service.schemas import UPLOAD_ADVICE, Addition, LibrarySearch, SearchForm
 from rvit_deploy.utils import logger
 
@@ -121,8 +121,8 @@ def _for_client(error: RvitError) -> str:
         *Addition.model_fields,
         *LibrarySearch.model_fields,
     ):
-        return spelled(error.cause)
-    return error.worded(lambda option, value: f"{option} {value}".strip())
+        return error.cause
+    return error.worded(lambda option, value: f"{option} {value or ''}".strip())
 
 
 def _wrong_type(request: Request) -> Refusal | None:

@@ -118,8 +118,9 @@ class Run:
             self.webhook.start()
         turns = [iter([source]) for source in self.sources if source.live]
         files = [source for source in self.sources if not source.live]
-        # The threads for files take from one iterator.
-        turns += [iter(files)] * min(len(files), 1 if turns else self.encoder.pipeline.threads)
+        file_threads = min(len(files), 1 if turns else self.encoder.pipeline.threads)
+        files_left = iter(files)  # which they share
+        turns += [files_left] * file_threads
         return [in_background(partial(self._work, each), "rvit-watch") for each in turns]
 
     def _work(self, sources: Iterator[WatchedSource]) -> None:

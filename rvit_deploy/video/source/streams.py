@@ -193,7 +193,8 @@ def _with_several_packets(streams: list[VideoStream], again: InputContainer) -> 
 
 def _is_still(stream: VideoStream) -> bool:
     # A fragmented MP4 counts only the frames of its first fragment, which may be one.
-    if stream.disposition & Disposition.still_image or stream.frames == 1 >= len(stream.index_entries):
+    has_one_frame = stream.frames == 1 and len(stream.index_entries) <= 1
+    if stream.disposition & Disposition.still_image or has_one_frame:
         return True
     tick = float(stream.time_base or 0)
     # Matroska has a tag for the time at which each track ends.
