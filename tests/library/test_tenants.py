@@ -235,8 +235,9 @@ def test_each_lens_of_a_file_is_searched(library, index, cli, flags, encoder, ff
         hits = json.loads(cli("search", source, "--image", "bars.png", "--json", "--clips", "c", *flags).out)
         hit = next(each for each in hits if each.get("video_stream"))
         first = ("-frames", 1, "-pix_fmt", "gray", "-f", "rawvideo", "-")
-        shown = ffmpeg("-i", hit["clip"], *first), ffmpeg("-i", "two.mp4", "-map", "0:1", *first)
-        assert (hit["video_stream"], abs(np.subtract(*map(list, shown))).mean() < 4) == (1, True)
+        shown = list(ffmpeg("-i", hit["clip"], *first))
+        films = [list(ffmpeg("-i", "two.mp4", "-map", f"0:{stream}", *first)) for stream in (0, 1)]
+        assert hit["video_stream"] == abs(np.subtract(films, shown)).mean(1).argmin() == 1
     library.add("two.mp4", video_id="both", encoder=encoder)
     hits = library.search(encoder.encode_image(["bars.png"])[0], video_ids="both")
     assert ({hit.video_stream for hit in hits}, library.remove("both"), len(indexed_keys())) == (

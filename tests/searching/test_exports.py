@@ -170,7 +170,7 @@ def test_a_weak_hit_gets_no_clip_unless_it_is_asked_for(cli, ffmpeg, residual_bu
     ],
 )
 def test_a_timeline_has_each_hits_frames_at_the_sources_timecode(ffmpeg, tmp_path, name, rate, timecode):
-    video, spans = tmp_path / name, [(0.5, 2), (11 / 3, 6)]
+    video, spans = tmp_path / name, [(0.52, 2.02), (11 / 3, 6)]
     ffmpeg("-f", "lavfi", "-i", PICTURES.format(rate=rate), *["-timecode", timecode] * bool(timecode), video)
     hits = [('<a "b">', Moment(str(video), *span, 0.2), Footage(video, None, 0, 3)) for span in spans]
     timeline = otio.adapters.read_from_string(as_otio([*hits, ("b", Moment("\udcff", 0, 1, 0), None)]))
