@@ -62,7 +62,7 @@ def test_torch_is_absent_and_export_says_how_to_get_it(programs, tmp_path):
     result = subprocess.run([programs / "rvit-deploy", "demo"], capture_output=True, text=True, cwd=tmp_path)
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
-    assert 'pip install ".[export]"' in line
+    assert 'pip install "rvit-deploy[export]"' in line
 
 
 def test_the_cpu_install_is_small_and_whole(residual_bundle, tmp_path):
@@ -74,7 +74,12 @@ def test_the_cpu_install_is_small_and_whole(residual_bundle, tmp_path):
     assert json.loads(call(programs / "rvit-deploy", *search, "--json", cwd=tmp_path))
     assert sum(path.lstat().st_size for path in (tmp_path / "venv").rglob("*")) < 400e6
     result = subprocess.run([programs / "rvit-deploy", "demo"], capture_output=True, text=True, cwd=tmp_path)
-    assert "python scripts/install_cpu.py export" in result.stderr
+    assert 'Run: pip install "rvit-deploy[export]"' in result.stderr
+    plan = call(programs / "pip", "install", "--dry-run", "rvit-deploy[parquet]", cwd=tmp_path).splitlines()[
+        -1
+    ]
+    assert "pyarrow" in plan
+    assert "onnxruntime" not in plan
     shutil.rmtree(tmp_path / "venv")
 
 

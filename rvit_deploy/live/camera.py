@@ -170,7 +170,7 @@ class CameraFeed(Feed):
                 self._dropped += missed * after_skip
                 self._pictured, after_skip, frames = time.monotonic(), False, frames + 1
             sampler.interrupt(min(source.frame_seconds, 1.0))
-            source.stream.codec_context.flush_buffers()
+            decoder.rewind()
             # Frames that refer back across a skip are no damage.
             self._damage.lost_frames, after_skip = 0, True
         self._dropped += round(connection.skipped_since(latest) * self.settings.video.fps)

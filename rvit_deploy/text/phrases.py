@@ -10,6 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from rvit_deploy.features import SENTENCE_WORDS
+from rvit_deploy.text.sentences import composed
 from rvit_deploy.utils import Floats
 
 # These name nothing that a picture could show.
@@ -67,7 +68,7 @@ def count_words(text: str, count_tokens: Callable[[str], int]) -> float:
 
     Articles do not count. A word of several tokens counts more, which also serves scripts without spaces.
     """
-    if len(text) > _LONGEST_PHRASE:
+    if len(text := composed(text)) > _LONGEST_PHRASE:
         return SENTENCE_WORDS
     words = [word for word in _words(text) if len(word) >= 3 or not word.isascii()]
     counted = [word for word in words if word not in _ARTICLES.split()][:SENTENCE_WORDS]
@@ -92,4 +93,5 @@ def find_placed(text: str) -> str | None:
 
 
 def _words(text: str) -> list[str]:
-    return re.findall(r"[^\s!-/:-@\[-`{-~\ud800-\udfff]+", text.lower())  # not \w, which ends at a vowel sign
+    # Not \w, which ends at a vowel sign.
+    return re.findall(r"[^\s!-/:-@\[-`{-~\ud800-\udfff]+", composed(text).lower())

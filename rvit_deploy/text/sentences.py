@@ -4,6 +4,7 @@ import html
 import re
 from collections.abc import Iterable
 from typing import Self
+from unicodedata import normalize
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from rvit_deploy.errors import BundleError, OptionError
 from rvit_deploy.utils import Array, Indices, logger, map_array
 
 _MAX_CHARACTERS = 50_000  # far more than any model's context holds
-_MAX_ESCAPES = 16
+_MAX_ESCAPES, _PIECE = 16, 4000
 _UNDECODED = re.compile("[\ud800-\udfff]")  # how Python keeps the bytes of an argument that are not UTF-8
 
 
@@ -67,10 +68,10 @@ class SentenceTokenizer:
         return min(len(self._encode(text)), self._config.context_length)
 
     def count_word_tokens(self, word: str) -> int:
-        return len(self._tokenizer.encode(word, add_special_tokens=False).ids)
+        return len(self._tokenizer.encode(composed(word), add_special_tokens=False).ids)
 
     def _encode(self, text: str) -> list[int]:
-        rules, text = self._config.tokenizer, text[:_MAX_CHARACTERS]
+        rules, text = self._config.tokenizer, composed(text)
         if rules.repair_text:
             words = _repaired(text).split()
         elif _UNDECODED.search(text):
@@ -87,6 +88,13 @@ class SentenceTokenizer:
         if found is None:
             raise BundleError(f"The model's {TOKENIZER} lacks the token {token!r}.")
         return found
+
+
+def composed(text: str) -> str:
+    """macOS and some keyboards give a letter and its accents apart. The models learned them joined."""
+    text = text[:_MAX_CHARACTERS]
+    # In pieces, since sorting a run of accents takes the square of its length. A context fits in the first.
+    return "".join(normalize("NFC", text[at : at + _PIECE]) for at in range(0, len(text), _PIECE))
 
 
 def _repaired(text: str) -> str:

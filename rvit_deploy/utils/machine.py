@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
-from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
@@ -52,17 +51,8 @@ def require_extra(extra: str, *modules: str) -> None:
     """Raise unless all of `modules`, which the extra brings, can be imported."""
     missing = [module for module in modules if find_spec(module) is None]
     if missing:
-        raise RvitError(
-            f"This needs {', '.join(missing)}. In the rvit-deploy checkout, run: {_install_command(extra)}"
-        )
-
-
-def _install_command(extra: str) -> str:
-    """After a CPU install, pip alone would put ONNX Runtime's GPU wheel over the CPU one."""
-    needs = [need for ours in distributions(name="rvit-deploy") for need in ours.requires or ()]
-    if needs and not any(need.startswith("onnxruntime-gpu>=") for need in needs):
-        return f"python scripts/install_cpu.py {extra}"
-    return f'pip install ".[{extra}]"'
+        # pip takes the copy that is installed, from a wheel or a checkout, and adds what its extra needs.
+        raise RvitError(f"This needs {', '.join(missing)}.", f'Run: pip install "rvit-deploy[{extra}]"')
 
 
 def require_export() -> None:

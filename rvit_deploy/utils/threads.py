@@ -1,18 +1,24 @@
 """Daemon threads, which never hold up the interpreter's exit; the queue between two; and stopping them."""
 
 import math
+import os
+import select
 import signal
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 # A signal that another thread catches does not wake the main one, which alone can handle it.
 POLL_SECONDS = 0.1
+_UNREAD_SECONDS = 2
 
 
 class ClosableQueue(Generic[T]):
@@ -111,10 +117,19 @@ def result_of(future: Future[T]) -> T:
         del future  # an error's traceback holds this frame
 
 
+class Signals(list[int]):
+    """The signals received. `lost_output` if standard output was then not read, and was discarded."""
+
+    lost_output = False
+
+
 @contextmanager
-def stopping_on_signals(stop: Callable[[], None]) -> Iterator[list[int]]:
-    """Call `stop` on either signal, and yield the list of signals received. Only the main thread gets any."""
-    received: list[int] = []
+def stopping_on_signals(stop: Callable[[], None]) -> Iterator[Signals]:
+    """Call `stop` on either signal, and yield the signals received. Only the main thread gets any.
+
+    For the program only: if its output stays full after a signal, the rest is discarded.
+    """
+    received, done = Signals(), threading.Event()
 
     def handle(number: int, _: object) -> None:
         received.append(number)
@@ -122,8 +137,28 @@ def stopping_on_signals(stop: Callable[[], None]) -> Iterator[list[int]]:
 
     in_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
+    watcher = in_background(partial(_free_writers, received, done), "rvit-signals")
     try:
         yield received
     finally:
+        done.set()
+        watcher.result()
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def _free_writers(received: Signals, done: threading.Event) -> None:
+    """A write to a full pipe is begun again after a signal's handler, so the pipe is swapped for a sink."""
+    writable = dict.fromkeys((1, 2), time.monotonic())  # when each last was
+    while sys.platform != "win32" and not done.wait(POLL_SECONDS):
+        for output, last in writable.items():
+            with suppress(OSError):  # it is closed
+                if not received or select.select([], [output], [], 0)[1]:
+                    writable[output] = time.monotonic()
+                elif time.monotonic() - last > _UNREAD_SECONDS:
+                    with Path(os.devnull).open("wb") as sink:
+                        os.dup2(sink.fileno(), output)
+                    received.lost_output |= output == 1
+                    for thread in threading.enumerate():
+                        if thread.ident:
+                            signal.pthread_kill(thread.ident, received[0])

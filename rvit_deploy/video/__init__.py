@@ -24,12 +24,6 @@ from rvit_deploy.video.source.provenance import (
     other_video,
     recorded_path,
 )
-from rvit_deploy.video.source.sources import (
-    as_sentence,
-    cause_of,
-    is_camera,
-    is_url,
-    naming_errors,
-    source_name,
-)
+from rvit_deploy.video.source.sources import as_sentence, cause_of, naming_errors
 from rvit_deploy.video.source.streams import REMEDY, UseGpu, VideoInput
+from rvit_deploy.video.source.urls import is_camera, is_url, source_name, url_file_name

@@ -18,7 +18,8 @@ from rvit_deploy.video.options import MAX_PIXELS, Source, VideoOptions
 from rvit_deploy.video.picture.geometry import Shape, plan_layout
 from rvit_deploy.video.picture.scaling import Scaler, rgb_frame
 from rvit_deploy.video.reader import VideoReader
-from rvit_deploy.video.source.sources import may_stall, naming_errors, read_whole, source_name
+from rvit_deploy.video.source.sources import may_stall, naming_errors, read_whole
+from rvit_deploy.video.source.urls import source_name
 
 # One thread copies the pictures for all of these, and is the limit beyond them.
 _MOST_RESIZERS = 8
@@ -88,7 +89,7 @@ def _begin_fit(rgb: Pixels, options: VideoOptions, size: int) -> Callable[[], Pi
 
 
 def read_picture(source: Source, *, size: int, fit: Fit = "crop", resize: ResizeFilter = "bicubic") -> Pixels:
-    """An image file, upright, as [size, size, 3]. Alpha is dropped, as CLIP drops it. Damage is an error.
+    """An image file as a viewer shows it, upright and in sRGB, as [size, size, 3]. Damage is an error.
 
     A format that only FFmpeg knows, such as DPX or a video, gives its first frame.
     """

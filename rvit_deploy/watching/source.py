@@ -31,7 +31,7 @@ class Event:
     Attributes:
         event: `start` or `end`. Every start is followed by one end.
         query: The sentence, or the picture's file name.
-        video: The source, without a URL's secrets.
+        video: A file's path, or a camera's name. By default that is its host and a tag for its URL's path.
         start_seconds, end_seconds: For a file, as a player shows them. For a camera, from the run's first
             frame. A start has no `end_seconds` yet.
         confidence: From 0 to 1: the highest so far.

@@ -47,7 +47,8 @@ def watch(
     """Watch cameras or files, and tell when each query starts and ends.
 
     Args:
-        sources: A camera's URL, a video or a folder of videos, or several of these.
+        sources: A camera's URL, a video or a folder of videos, or several of these. `gate=rtsp://...` gives
+            a camera the name that its events, files and log lines then carry.
         query: A sentence or a `Query`, or several.
         image: A picture file or an RGB array to look for, or several.
         min_confidence: What an event needs in order to start.

@@ -8,6 +8,7 @@ import threading
 from base64 import b64encode
 from contextlib import contextmanager, suppress
 
+from rvit_deploy.video import source_name
 from tests.backend_double import eventually
 
 PASSWORD, TOKEN = "hunter2", "s3cr3t"
@@ -49,8 +50,8 @@ class RtspCamera:
     def __init__(self, folder, clip):
         self._folder, self._clip, self._processes = folder, clip, []
         self._port = free_port()
-        self.name = f"rtsp://127.0.0.1:{self._port}/door"
         self.url = f"rtsp://viewer:{PASSWORD}@127.0.0.1:{self._port}/door?token={TOKEN}"
+        self.name = source_name(self.url)
         (folder / "mediamtx.yml").write_text(_CONFIGURATION.format(port=self._port, password=PASSWORD))
 
     def start(self):

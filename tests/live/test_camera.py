@@ -97,10 +97,10 @@ def test_a_camera_that_never_gives_a_picture_is_an_error(encoder, handle):
     encoder.encode_text("starts the worker")
     before = our_threads()
     with servers.serving(handle) as server:
-        stream = encoder.stream(f"rtsp://me:hunter2@{server.address}/a?key=s3cr3t", timeout_seconds=0.3)
+        stream = encoder.stream(f"gate=rtsp://me:hunter2@{server.address}/a?key=s3cr3t", timeout_seconds=0.3)
         with pytest.raises(VideoError) as error:
             next(stream)
-    assert str(error.value) == f"rtsp://{server.address}/a: The server sent no video within 0.3 s."
+    assert str(error.value) == "gate: The server sent no video within 0.3 s."
     eventually(lambda: our_threads() <= before)
 
 

@@ -1,9 +1,13 @@
+import unicodedata
+from dataclasses import replace
+
 import open_clip
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rvit_deploy.errors import OptionError
+from rvit_deploy.text.phrases import count_words
 from rvit_deploy.text.sentences import SentenceTokenizer
 from rvit_deploy.text.vocabulary import tokenizer_json
 from tests import tiny
@@ -30,6 +34,12 @@ AWKWARD = [
 @pytest.fixture(scope="module")
 def tokenizer():
     return SentenceTokenizer(tokenizer_json(), tiny.TEXT)
+
+
+@pytest.fixture(scope="module")
+def unrepairing():
+    rules = replace(tiny.TEXT.tokenizer, repair_text=False)
+    return SentenceTokenizer(tokenizer_json(), replace(tiny.TEXT, tokenizer=rules))
 
 
 def theirs(text):
@@ -81,3 +91,11 @@ def test_only_the_start_of_a_huge_text_is_cleaned(tokenizer, caplog):
 def test_bytes_that_are_not_utf_8_are_not_replaced_in_silence(tokenizer, caplog):
     tokenizer.token_ids("caf\udce9")
     assert "not UTF-8" in caplog.text
+
+
+@settings(max_examples=50)
+@given(st.text("aeộêĕñビが한글ऩй ", min_size=1, max_size=40).map("a {}".format))
+def test_a_decomposed_query_is_the_composed_one_for_a_tokenizer_that_repairs_nothing(unrepairing, text):
+    apart, count = unicodedata.normalize("NFD", text), unrepairing.count_word_tokens
+    assert unrepairing.token_ids(apart).tolist() == unrepairing.token_ids(text).tolist()
+    assert count_words(apart, count) == count_words(text, count)

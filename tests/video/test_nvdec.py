@@ -4,6 +4,7 @@ import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import av
 import numpy as np
 import pytest
 from av.codec import hwaccel
@@ -13,8 +14,9 @@ from rvit_deploy.backends import NoGpuError, open_backend
 from rvit_deploy.bundle import Bundle
 from rvit_deploy.errors import VideoError
 from rvit_deploy.runtime import pipeline
-from rvit_deploy.video import Decoder
+from rvit_deploy.video import Decoded, Decoder, Sampler, Shape, VideoOptions
 from rvit_deploy.video.source import streams
+from tests.video.clips import numbered, read, texture, write
 
 
 @pytest.fixture
@@ -71,3 +73,31 @@ def test_without_a_gpu_each_video_fails_with_the_cause(kinds, cached_bundle, mon
     with Encoder(cached_bundle, backend="cpu", threads=1) as encoder, pytest.raises(VideoError) as error:
         encoder.encode(kinds / "h264.mp4", decoder="nvdec")
     assert str(error.value).endswith("GPU. There is no NVIDIA driver. Use decoder 'software'.")
+
+
+@pytest.mark.parametrize(("planar", "packed"), [("yuv420p", "nv12"), ("yuv420p10le", "p010le")])
+@pytest.mark.parametrize("levels", ["tv", "pc"])
+def test_its_frames_give_the_pixels_of_software_decoding(tmp_path, planar, packed, levels):
+    frame = av.VideoFrame.from_ndarray(texture(96, 64), "rgb24").reformat(format=planar)
+    pixels = []
+    for each in (frame, frame.reformat(format=packed)):
+        each.color_range = 2 if levels == "pc" else 1
+        sampler = Sampler(VideoOptions(), 32, None, 0)
+        sampler.show(Decoded(each, Shape(96, 64), None))
+        sampler.sample_until(0.1)
+        pixels.append(next(sampler.take_ready()).pixels)
+    assert np.array_equal(*pixels)
+
+
+def test_av1_goes_to_the_decoder_with_a_hardware_path_and_stays_upright(tmp_path, monkeypatch):
+    video, asked = write(tmp_path / "a.mp4", numbered(10), "av1.mkv", matrix=(0, 1, -1, 0)), []
+
+    def create(codec, hwaccel):
+        asked.append((codec.name, bool(codec.hardware_configs), hwaccel))
+        return av.CodecContext.create("libdav1d", "r")
+
+    hardware = hwaccel.HWAccel("cuda", allow_software_fallback=False)
+    monkeypatch.setattr(streams, "_nvdec", lambda in_context: hardware)
+    monkeypatch.setattr(streams, "CodecContext", SimpleNamespace(create=create))
+    assert np.array_equal(read(video, decoder="nvdec", fps=25).pixels, read(video, fps=25).pixels)
+    assert asked == [("av1", True, hardware)]

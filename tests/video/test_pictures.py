@@ -1,6 +1,7 @@
 """Image queries, against open_clip's own preprocessing."""
 
 import io
+import re
 import struct
 import zlib
 
@@ -8,7 +9,7 @@ import av
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
 from rvit_deploy.errors import OptionError, VideoError
 from rvit_deploy.video import VideoOptions, fit_picture, fit_pictures, read_picture
@@ -138,11 +139,61 @@ def test_sixteen_bits_keep_their_brightness(photo, preprocess, tmp_path, ffmpeg)
     assert mean_error(read_picture(tmp_path / "deep.png", size=224), preprocess(photo)) < 1
 
 
-def test_alpha_is_dropped(photo, preprocess, tmp_path):
-    faint = photo.copy()
-    faint.putalpha(100)
-    faint.save(tmp_path / "a.png")
-    assert mean_error(read_picture(tmp_path / "a.png", size=224), preprocess(faint)) < 1.5
+@pytest.mark.parametrize("name", ["a.png", "a.webp", "a.tiff"])
+@pytest.mark.parametrize(("inks", "ground"), [((0, 0), 255), ((255, 255), 0), ((0, 255), 128)])
+def test_ink_is_laid_on_a_ground_that_shows_it(photo, tmp_path, name, inks, ground):
+    drawing = Image.new("RGB", (64, 64), (inks[0],) * 3)
+    drawing.paste((inks[1],) * 3, (0, 0, 32, 64))
+    drawing.putalpha(photo.convert("L").resize((64, 64)))
+    drawing.save(tmp_path / name, lossless=True)
+    expected = Image.alpha_composite(Image.new("RGBA", (64, 64), (ground,) * 3), drawing).convert("RGB")
+    assert mean_error(read_picture(tmp_path / name, size=64), expected) < 1
+
+
+def test_a_palettes_clear_colour_is_ground_and_an_empty_alpha_is_ignored(photo, tmp_path):
+    drawing = Image.fromarray(np.eye(8, dtype=np.uint8), "P")
+    drawing.putpalette([0] * 6)
+    drawing.save(tmp_path / "a.png", transparency=0)
+    assert np.array_equal(read_picture(tmp_path / "a.png", size=8)[..., 0], 255 - 255 * np.eye(8))
+    (empty := photo.resize((8, 8))).putalpha(0)
+    empty.save(tmp_path / "a.png")
+    assert np.array_equal(read_picture(tmp_path / "a.png", size=8), empty.convert("RGB"))
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.avif", "a.heic"])
+@pytest.mark.parametrize(("transfer", "code"), [("smpte2084", 16), ("arib-std-b67", 18)])
+def test_an_hdr_picture_is_tone_mapped_as_by_ffmpeg(tmp_path, ffmpeg, name, transfer, code):
+    signal, path = Image.fromarray(texture(64, 64, blur=32) // 4 * 3), tmp_path / name
+    chunks = PngImagePlugin.PngInfo()
+    chunks.add(b"cICP", bytes([9, code, 0, 1]))
+    tags = {
+        "color_primaries": 9,
+        "transfer_characteristics": code,
+        "matrix_coefficients": 6,
+        "full_range_flag": 1,
+    }
+    signal.save(tmp_path / "plain.png")
+    signal.save(path, pnginfo=chunks, quality=95, subsampling="4:4:4", **tags)
+    if name == "a.avif":
+        path.write_bytes(
+            re.sub(rb"(?s)nclx....", b"nclx\0\x09\0" + bytes([code]), path.read_bytes(), count=1)
+        )
+    chain = f"format=gbrp,setparams=color_trc={transfer}:color_primaries=bt2020:colorspace=gbr:range=pc,"
+    chain += "zscale=t=linear:npl=100,format=gbrpf32le,zscale=p=bt709,"
+    chain += "tonemap=hable:desat=0:peak=10,zscale=t=bt709,format=gbrp"
+    mapped = ffmpeg("-i", tmp_path / "plain.png", "-vf", chain, "-pix_fmt", "rgb24", "-f", "rawvideo", "-")
+    expected = np.frombuffer(mapped, np.uint8).reshape(64, 64, 3)
+    assert mean_error(read_picture(path, size=64), expected) < 4 < mean_error(signal, expected) / 2
+
+
+def test_a_colour_profile_is_applied(photo, tmp_path):
+    """This one is sRGB with red and blue exchanged."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = profile.replace(b"rXYZ", b"\0XYZ?").replace(b"bXYZ", b"rXYZ").replace(b"\0XYZ?", b"bXYZ")
+    small = np.asarray(photo.resize((32, 32)))
+    for stored, stated in ((small[..., ::-1], swapped), (small, profile[:99])):
+        Image.fromarray(stored).save(tmp_path / "a.png", icc_profile=stated)
+        assert mean_error(read_picture(tmp_path / "a.png", size=32), small) < 1
 
 
 def test_what_a_phone_appends_to_a_jpeg_is_ignored(photo, kinds, tmp_path):

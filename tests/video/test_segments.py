@@ -27,6 +27,7 @@ def pictures(path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "sound", "rate"), [("a.ts", "ac3", 48_000), ("a.mkv", "aac", 44_100), ("a.mp4", "aac", 16_000)]
 )

@@ -1,5 +1,6 @@
 import io
 import os
+import re
 import socket
 import threading
 import traceback
@@ -26,22 +27,34 @@ def video(tmp_path_factory):
 @pytest.mark.parametrize(
     ("source", "name"),
     [
-        ("rtsp://admin:pw@cam.test:554/live?token=t", "rtsp://cam.test:554/live"),
-        ("RTSP://admin:p@ss/word@[::1]:554/live", "RTSP://[::1]:554/live"),
+        ("rtsp://admin:pw@cam.test:554/live?token=t", "rtsp://cam.test:554/~"),
+        ("RTSP://admin:p@ss/word@[::1]:554/live", "RTSP://..."),
         ("rtsp://admin:p@ss?w@cam/live", "rtsp://..."),
-        ("rtsp://admin:1234/abc@cam/live", "rtsp://cam/live"),
-        ("rtsp://cam:554/live;jsessionid=t", "rtsp://cam:554/live"),
-        ("rtsp://cam/user=admin_password=pw_channel=1.sdp", "rtsp://cam/"),
+        ("rtsp://admin:1234/abc@cam/live", "rtsp://..."),
+        ("rtsp://cam:554/;jsessionid=t", "rtsp://cam:554"),
+        ("rtsp://cam/user=admin_pw=1_channel=1.264", "rtsp://cam/~"),
+        ("rtmp://cam/live/key.flv", "rtmp://cam/~"),
+        ("http://cam/access_token/t/a.mp4", "http://cam/~/a.mp4"),
+        ("http://cam/a/pw%3D1.mp4", "http://cam/~"),
         ("https://cdn.test:8443/a@2x.mp4?by=me@home&sig=t#t", "https://cdn.test:8443/a@2x.mp4"),
-        (Path("rtsp://admin:pw@cam/live"), "rtsp://cam/live"),
-        (" 'rtsp://admin:pw@cam/live", "rtsp://cam/live"),
+        (Path("rtsp://cam/key"), "rtsp://cam/~"),
+        (" 'rtsp://admin:pw@cam/live", "rtsp://cam/~"),
+        ("front door=rtsp://admin:pw@cam/live", "front door"),
+        ("a/b=rtsp://admin:pw@cam/live", "rtsp://cam/~"),
         ("videos/me@home?.mp4", "videos/me@home?.mp4"),
         ("caf\udce9.mp4", "caf\\udce9.mp4"),
         (io.BytesIO(), "<file object>"),
     ],
 )
 def test_a_name_keeps_the_address_and_loses_the_secrets(source, name):
-    assert source_name(source) == name
+    assert re.sub("~[0-9a-f]{4}", "~", shown := source_name(source)) == name
+    assert source_name(shown) == shown
+
+
+def test_one_hosts_paths_are_told_apart_but_not_by_a_fields_value():
+    paths = ["101", "102", "a/pw=1", "a/pw=2"]
+    first, second, one, other = (source_name(f"rtsp://cam/{path}") for path in paths)
+    assert first != second != one == other
 
 
 SECRETS = st.text("XYZ7:/?#@;&=% ", min_size=1)
@@ -50,8 +63,12 @@ SECRETS = st.text("XYZ7:/?#@;&=% ", min_size=1)
 @given(password=SECRETS, token=st.none() | SECRETS, host=st.sampled_from(["cam", "cam:554", "10.0.0.1:554"]))
 def test_no_password_or_token_shows_whatever_it_holds(password, token, host):
     query = "" if token is None else f"?token={token}"
-    assert not set(source_name(f"rtsp://admin:{password}@{host}/live{query}")) & set("XYZ7")
-    assert not set(source_name(f"rtsp://{host}/live{query}")) & set("XYZ7")
+    for url in (
+        f"rtsp://admin:{password}@{host}/live{query}",
+        f"rtsp://{host}/live{query}",
+        f"rtsp://{host}/{password}",
+    ):
+        assert not set(re.sub("~[0-9a-f]{4}$", "", source_name(url))) & set("XYZ7")
 
 
 def test_a_file_whose_name_looks_like_a_url_keeps_it(video, tmp_path, monkeypatch):
@@ -62,7 +79,15 @@ def test_a_file_whose_name_looks_like_a_url_keeps_it(video, tmp_path, monkeypatc
 
 
 def test_only_camera_protocols_are_live():
-    sources = ["rtsp://a", "RTSPS://a", "rtmp://a", "http://a", "rtsp.mp4", Path("rtsp://a"), io.BytesIO()]
+    sources = [
+        "rtsp://a",
+        "RTSPS://a",
+        "gate=rtmp://a",
+        "http://a",
+        "rtsp.mp4",
+        Path("rtsp://a"),
+        io.BytesIO(),
+    ]
     assert list(map(is_camera, sources)) == [True] * 3 + [False] * 4
 
 

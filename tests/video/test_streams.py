@@ -5,7 +5,7 @@ import pytest
 
 from rvit_deploy import Encoder
 from rvit_deploy.errors import VideoError
-from rvit_deploy.video import VideoOptions, VideoReader
+from rvit_deploy.video import VideoOptions, VideoReader, film_streams
 from tests.video.clips import numbered, read, write
 
 
@@ -76,3 +76,23 @@ def test_a_reader_is_read_once(kinds):
         assert (video.expected_seconds, len(list(video))) == (2, 6)
         with pytest.raises(VideoError, match="already read"):
             iter(video)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("second", "flags", "films"),
+    [
+        ("hflip", [], [0, 1]),
+        ("hflip,scale=48:32,hue=s=0", [], [0, 1]),
+        ("scale=64:48,fps=15", [], [0]),
+        ("hflip,scale=24:16", [], [0]),
+        ("hflip,trim=end_frame=1", [], [0]),
+        ("hflip,format=gray", ["-c:v:1", "ffv1"], [0]),
+        ("hflip", ["-metadata:s:v:1", "title=Depth map"], [0]),
+    ],
+)
+def test_only_another_view_is_another_film(kinds, tmp_path, ffmpeg, second, flags, films):
+    both = ["-i", kinds / "h264.mp4", "-map", 0, "-map", 0, "-filter:v:1", second, "-c:v:0", "copy"]
+    ffmpeg(*both, *flags, video := tmp_path / "a.mkv")
+    with video.open("rb") as file:
+        assert (film_streams(video), film_streams(file), file.tell()) == (films, films, 0)

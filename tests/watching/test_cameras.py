@@ -2,6 +2,9 @@
 
 import json
 import logging
+import os
+import re
+import select
 import shutil
 import signal
 import subprocess
@@ -17,7 +20,7 @@ from rvit_deploy import Encoder, Features, VideoError, search, watch
 from rvit_deploy.batch import find_files, name_urls_apart
 from rvit_deploy.watching.source import json_line
 from tests.backend_double import PATIENCE, eventually
-from tests.live.servers import PASSWORD, TOKEN, RtspCamera
+from tests.live.servers import PASSWORD, TOKEN, RtspCamera, send, serving
 from tests.watching.support import EMPTY, VAN, film, receiver
 
 QUICK = {"fps": 10, "min_seconds": 0.2, "timeout_seconds": PATIENCE}
@@ -79,8 +82,49 @@ def test_cameras_whose_urls_end_alike_get_file_names_of_their_own():
         "rtsp://b/live?channel=7",
         "rtsp://b/door",
     ]
-    names = [str(each.name) for each in name_urls_apart(find_files([*urls, urls[-1]]))]
-    assert names == ["a-554-live", "b-live#1", "b-live#2", "door", "door"]
+    urls += ["gate=rtsp://b/live?channel=9", urls[-1]]
+    names = [str(each.name) for each in name_urls_apart(find_files(urls))]
+    assert re.fullmatch(r"a-554-(\w{4}) b-\1#1 b-\1#2 b-(?!\1)(\w{4}) gate b-\2", " ".join(names))
+
+
+@pytest.mark.parametrize("name", ["", "gate="])
+def test_no_secret_in_a_path_shows_anywhere(cli, van, flags, tmp_path, name):
+    with serving(send(film(tmp_path / "a.ts", (2, EMPTY), (3, VAN)).read_bytes())) as server:
+        url, out = f"{name}http://{server.address}/access_token/{TOKEN}/{PASSWORD}", tmp_path / "out"
+        result = cli("watch", url, "--image", van, "-o", out, "--snapshots", out, *flags)
+        segments = cli("encode", url, "-o", out, "--segment-seconds", 60, *flags)
+    assert (result.code, segments.code) == (0, 0)
+    (video,) = {json.loads(line)["video"] for line in result.out.splitlines()}
+    assert video.startswith("gate" if name else f"http://{server.address}/~")
+    assert {Features.load(path).source for path in out.glob("*.npz")} == {video}
+    assert len([*out.glob("gate.*" if name else "127.0.0.1-*")]) == 3
+    written = [str(Features.load(path).metadata) for path in out.glob("*.npz")]
+    shown = " ".join([result.out, result.err, segments.out, segments.err, *map(str, out.iterdir()), *written])
+    assert not any(secret in shown for secret in (TOKEN, PASSWORD, "access_token"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("errors_too", [False, True])
+def test_a_signal_stops_it_while_its_output_is_a_full_pipe(van, flags, tmp_path, errors_too):
+    video, out = film(tmp_path / "a.ts", (3, EMPTY), (12, VAN)), tmp_path / "out"
+    command = [sys.executable, "-m", "rvit_deploy", "watch", "-", "--image", van, *flags]
+    command += ["--snapshots", out, "-o", out]
+    unread, full = os.pipe()
+    errors = full if errors_too else subprocess.DEVNULL
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=full, stderr=errors, bufsize=0) as run:
+        try:
+            eventually(out.exists)
+            while select.select([], [full], [], 0)[1]:
+                os.write(full, bytes(select.PIPE_BUF))
+            run.stdin.write(video.read_bytes())
+            eventually(lambda: any(out.glob("*.jpg")))
+            run.send_signal(signal.SIGTERM)
+            assert run.wait(30) == 128 + signal.SIGTERM
+        finally:
+            run.kill()
+            os.close(unread)
+            os.close(full)
+    assert len(Features.load(next(out.glob("*.npz")))) > 3
 
 
 def test_a_signal_is_the_normal_end_of_two_channels_of_one_recorder(camera, van, flags, tmp_path):

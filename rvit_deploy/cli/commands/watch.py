@@ -8,7 +8,7 @@ import click
 from rvit_deploy.cli._options import PATH, option_flags, query_flags
 from rvit_deploy.grounding import MAX_SECONDS, MIN_SECONDS, WEAK
 from rvit_deploy.options import LiveRunOptions
-from rvit_deploy.utils import stopping_on_signals
+from rvit_deploy.utils import logger, stopping_on_signals
 from rvit_deploy.watching.run import is_all_live
 from rvit_deploy.watching.source import json_line
 from rvit_deploy.watching.workflow import MAX_DELAY_SECONDS, SEGMENT_SECONDS, watch
@@ -33,9 +33,12 @@ from rvit_deploy.watching.workflow import MAX_DELAY_SECONDS, SEGMENT_SECONDS, wa
 def command(**flags: Any) -> None:
     """Watch cameras or files, and print a line of JSON when a query starts and when it ends.
 
-    A source is a camera's URL, a video, a folder of videos, or - for standard input.
+    A source is a camera's URL, a video, a folder of videos, or - for standard input. NAME=URL names a camera.
     """
     with watch(**flags) as events, stopping_on_signals(events.stop) as signals:
         for event in events:
             click.echo(json_line(event))
-    sys.exit(128 + signals[0] if signals and not is_all_live(events) else int(bool(events.undelivered)))
+        if signals.lost_output:
+            logger.warning("Standard output was not being read, so the last events were not printed.")
+    has_failed = bool(events.undelivered) or signals.lost_output
+    sys.exit(128 + signals[0] if signals and not is_all_live(events) else int(has_failed))

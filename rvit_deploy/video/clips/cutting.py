@@ -170,9 +170,11 @@ def suits_browsers(video: Path, video_stream: int | None) -> bool:
 
 
 def _open(video: Path, start: float, video_stream: int | None, threads: int, cleanup: ExitStack) -> Track:
-    """A strict track skips no frame. It only counts damage, which a clip shows as a player would."""
+    """A strict track gives every frame. It only counts damage, which a clip shows as a player would."""
     options = VideoOptions(start=start, video_stream=video_stream, strict=True)
-    return Track(VideoInput(video, options), cleanup, size=1, motion_grid=None, threads=threads)
+    track = Track(VideoInput(video, options), cleanup, size=1, motion_grid=None, threads=threads)
+    track.hurries = True
+    return track
 
 
 def _frames(

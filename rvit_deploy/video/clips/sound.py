@@ -25,7 +25,7 @@ _RATE, _BITS_A_CHANNEL, _BLOCK = 48_000, 96_000, 1024
 _LEAD_SECONDS = 2  # a decoder needs earlier packets, and a seek may land late
 _INTERLEAVING_SECONDS = 10
 # AAC's blocks overlap, and its encoder chooses their shape by those around them.
-_OVERLAP_BLOCKS = 8
+_OVERLAP = 8 * _BLOCK
 # The sizes of nearly all codecs' frames share a large factor with this.
 _FRAME_GRID = 1920
 
@@ -63,13 +63,12 @@ def add_sound(
     if is_segment:
         begin, end = (math.ceil(round(each * _RATE) / _BLOCK) * _BLOCK for each in span)
         # At a whole second, samples of every rate coincide. So all segments are resampled alike.
-        zero = (begin - 2 * _OVERLAP_BLOCKS * _BLOCK) // _RATE
-        first, last = (each - zero * _RATE for each in (begin, end))
-        first, last = first - _OVERLAP_BLOCKS * _BLOCK, last + _OVERLAP_BLOCKS * _BLOCK
+        zero = second = (begin - 2 * _OVERLAP) // _RATE
+        first, last = begin - _OVERLAP - second * _RATE, end + _OVERLAP - second * _RATE
     frames = _cut(_frames(source, sound, origin, zero, last / _RATE), layout, first, last, cleanup)
     if not is_segment:
         return (packet for frame in chain(frames, [None]) for packet in stream.encode(frame))
-    whole = _padded(frames, layout, zero * _RATE + first, last - first)
+    whole = _padded(frames, layout, begin - _OVERLAP, last - first)
     packets = (packet for frame in chain(whole, [None]) for packet in stream.encode(frame))
     return (packet for packet in packets if begin <= (packet.pts or 0) < end)
 

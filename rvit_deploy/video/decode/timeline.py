@@ -40,6 +40,8 @@ class Shown(Generic[T]):
 class Timeline:
     """A clock that starts at the first frame and never runs backward. It looks two frames ahead."""
 
+    catches_up = True  # after a small step back. Otherwise the frames play in turn from there on.
+
     def __init__(self, frame_seconds: float, damage: Damage, slideshow_end: float | None = None) -> None:
         """`slideshow_end` is for frames whose durations are only guesses. It is on the stream's clock."""
         self._frame_seconds, self._damage, self._slideshow_end = frame_seconds, damage, slideshow_end
@@ -55,7 +57,7 @@ class Timeline:
         for current, following in pairwise(chain(frames, [None])):
             assert current is not None
             if held is not None:
-                step = self._duration(held)
+                step = self.lasting(held.duration_seconds)
                 next_stamp = following.stamp_seconds if following else None
                 end = self._next_time(start, step, current.stamp_seconds, next_stamp)
                 self._count_gap(start, end, step)
@@ -67,15 +69,16 @@ class Timeline:
                 start = current.stamp_seconds - self.origin_seconds
             held = current
         if held is not None:
-            step = self._duration(held)
+            step = self.lasting(held.duration_seconds)
             # A slideshow's last picture stays until the stated end, but no longer than the one before it.
             if self._slideshow_end is not None:
                 step = max(step, min(interval, self._slideshow_end - (self.origin_seconds or 0) - start))
             self._count_gap(start, start + step, step)
             yield Shown(held.frame, start, start + step)
 
-    def _duration(self, frame: Stamped[T]) -> float:
-        seconds = frame.duration_seconds or 0
+    def lasting(self, stated_seconds: float | None) -> float:
+        """How long a frame with this stated duration shows, if no timestamp says otherwise."""
+        seconds = stated_seconds or 0
         return seconds if _SHORTEST_SECONDS <= seconds <= MAX_GAP_SECONDS else self._frame_seconds
 
     def _next_time(
@@ -99,6 +102,8 @@ class Timeline:
             return expected
         if following is not None and following > previous:
             return min(expected, (previous + following) / 2)
+        if self.catches_up and following is not None and previous - self._jump <= time < following:
+            return previous + step / 2  # to catch up with the timestamps, by which a seek goes
         return expected
 
     def _is_stray(self, previous: float, time: float, following: float | None) -> bool:

@@ -1,5 +1,6 @@
 """`Track`: demuxes and decodes one video stream into frames with repaired timestamps."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
@@ -10,7 +11,7 @@ from typing import TypeAlias, cast
 from av import FFmpegError
 
 from rvit_deploy.errors import VideoError
-from rvit_deploy.video.decode import runs
+from rvit_deploy.video.decode import bare, runs
 from rvit_deploy.video.decode.decoding import Decoded, Decoder
 from rvit_deploy.video.decode.mvextractor import MvExtractor
 from rvit_deploy.video.decode.sampling import MOTION_REACH, Prepared, Sampler
@@ -25,9 +26,14 @@ from rvit_deploy.video.source.streams import VideoInput
 Frame: TypeAlias = Decoded | Prepared
 
 # In these a frame has the same time after a seek. The others are decoded from their beginning.
-_SEEKING_FORMATS = {"mov", "matroska", "mpegts", "mpeg", "flv", "avi", "asf", "mxf", "nut", "dv", "ivf"}
+_SEEKING_FORMATS = {
+    *("mov", "matroska", "mpegts", "mpeg", "flv", "avi", "asf"),
+    *("mxf", "nut", "ogg", "dv", "ivf", "yuv4mpegpipe"),
+}
+# Frames that others refer to are marked as such for certain in these. HEVC has layers.
+_HURRIED_CODECS = {"h264", *runs.MPEG_CODECS}
 # With intra refresh, or a key frame that is none, the first picture comes some time after a seek.
-_RETRY_SECONDS = 20
+_SECONDS_BACK = (0, 1, 20, math.inf)
 # Just after a seek, a decoder logs errors about the pictures that it was never given.
 _SETTLING_SECONDS = 0.9
 # Sound often outlasts the picture by a little, which means nothing.
@@ -39,6 +45,7 @@ class Track:
     """`cleanup` closes `source`, and everything that this opens. Show its frames to `sampler`."""
 
     offset_seconds = 0.0  # when a player shows the first frame
+    hurries = False  # set it if no frame before the options' start is of any use, nor a count of damage
 
     def __init__(
         self, source: VideoInput, cleanup: ExitStack, size: int, motion_grid: int | None, threads: int
@@ -54,6 +61,7 @@ class Track:
         errors = ffmpeg_log.count_errors(source.opening_lines, {container.format.name})
         self.damage = Damage(logged_errors=errors)
         self.timeline = Timeline(source.frame_seconds, self.damage, source.slideshow_end)
+        self.timeline.catches_up = source.format != "mpeg"  # where most timestamps are FFmpeg's guesses
 
         self.extractor = None
         if self.has_motion and options.motion_reader == "mvextractor":
@@ -73,13 +81,17 @@ class Track:
     def frames(self) -> Iterator[Shown[Frame]]:
         """The frames from a little before the options' start to the end."""
         source = self.source
-        target = source.options.start - max(1.0, (MOTION_REACH + 1) * source.frame_seconds)
-        seeks = target > 0 and source.can_seek and source.format in _SEEKING_FORMATS and not self.extractor
+        lead = 0 if self.hurries else max(1.0, (MOTION_REACH + 1) * source.frame_seconds)
+        target = source.options.start - lead
+        seeks = target > 0 and source.can_seek and not self.extractor
+        seeks &= source.format in _SEEKING_FORMATS or source.format in bare.FORMATS
         frames: Iterator[Stamped[Frame]] = self._decode_all(self._packets) if seeks else self._decode()
         first = self._first_of(frames)
-        if seeks and first.stamp_seconds is not None:
+        if seeks and first.stamp_seconds is not None and source.format in _SEEKING_FORMATS:
             self.timeline.origin_seconds = first.stamp_seconds
-            frames = self._frames_from(first.stamp_seconds, target)
+            frames = self._frames_from(first.stamp_seconds, target, slack=lead / 2)
+        elif seeks and first.stamp_seconds is None and bare.can_skip(source, cast(Decoded, first.frame)):
+            frames = self._bare_frames_from(target)
         else:
             frames = chain([first], frames)
         if self.extractor is not None:
@@ -108,6 +120,8 @@ class Track:
         """From the container's position. `heed_log_from` is given after a seek."""
         reader, origin = self._packets, self.timeline.origin_seconds
         packets, last = iter(reader), None
+        if self.hurries and origin is not None and self.source.codec in _HURRIED_CODECS:
+            packets = self._hurried(packets, origin + self.source.options.start)
         if self._may_skip:
             self._decoded = iter(())
             sparse = SparseDecoder(self.source, self._decoder, self.sampler, self._threads, origin)
@@ -167,10 +181,29 @@ class Track:
             self.offset_seconds = max(0.0, round(first.stamp_seconds - began / 1e6, 5))
         return first
 
-    def _frames_from(self, origin: float, target: float) -> Iterator[Stamped[Frame]]:
-        """Seek to `target`, or to the beginning if the index leads past it."""
+    def _bare_frames_from(self, target: float) -> Iterator[Stamped[Frame]]:
+        self.source.container.seek(0, unsupported_byte_offset=True)
+        self._decoder.rewind()
+        with ffmpeg_log.listening():
+            seconds, packets = bare.skip_to(self.source, iter(self._packets), target, self.timeline.lasting)
+        self.timeline.origin_seconds = 0.0
+        for number, frame in enumerate(self._decode_all(packets, after_seek=True)):
+            frame.stamp_seconds = None if number else seconds
+            yield frame
+
+    def _hurried(self, packets: Iterator[VideoPacket], until: float) -> Iterator[VideoPacket]:
+        """Has the decoder skip the frames that are gone by `until`, and that no others refer to."""
+        context, latest = self.source.stream.codec_context, -math.inf
+        for packet in packets:
+            shown = math.inf if packet.pts is None else packet.pts * self.source.tick_seconds
+            context.skip_frame = "NONREF" if shown < latest <= until else "DEFAULT"
+            latest = max(latest, shown)
+            yield packet
+
+    def _frames_from(self, origin: float, target: float, slack: float) -> Iterator[Stamped[Frame]]:
+        """Seek to `target`, or further back if the first frame then comes over `slack` after it."""
         before = replace(self.damage)
-        for seconds in dict.fromkeys((target, max(target - _RETRY_SECONDS, 0), 0)):
+        for seconds in dict.fromkeys(max(target - back, 0) for back in _SECONDS_BACK):
             try:
                 self._packets.seek(origin + seconds)
             except (FFmpegError, OverflowError):
@@ -178,7 +211,7 @@ class Track:
             frames = self._decode(heed_log_from=origin + target + _SETTLING_SECONDS)
             first = next(frames, None)
             stamp = first.stamp_seconds if first else None
-            if first and stamp is not None and stamp <= origin + target + 0.5:
+            if first and stamp is not None and stamp <= origin + target + slack + 1e-6:
                 return chain([first], frames)
             self._sparse_decoders.close()
             self._decoder.rewind()

@@ -27,6 +27,8 @@ _EXACT = "accurate_rnd+full_chroma_int+full_chroma_inp"
 _FILTERS = {"bicubic": f"flags=bicubic+{_EXACT}:param0=0:param1=0.5", "bilinear": f"flags=bilinear+{_EXACT}"}
 # Tone-mapping a 4K frame whole takes half a second, and at the final size it would miss fine highlights.
 _HDR_OVERSAMPLING = 2
+# From NVDEC's formats, swscale takes a slower path to RGB, and rounds otherwise.
+_PLANAR = {"nv12": "yuv420p", "p010le": "yuv420p10le"}
 _LONGEST_SIDE = 1280
 STILL_BYTES = 2 * _LONGEST_SIDE**2  # about the most that one holds
 _JPEG_QUALITY = 85
@@ -111,6 +113,8 @@ def _build_graph(frame: VideoFrame, layout: Layout, resize: ResizeFilter, photo:
     graph = Graph()
     graph.threads = 1
     nodes = [add_source(graph, frame)]
+    if planar := _PLANAR.get(frame.format.name):
+        nodes += [graph.add("scale", "interl=0"), graph.add("format", planar)]
     if (x.length, y.length) != (frame.width, frame.height):
         left, top = layout.shape.corner
         crop = f"w={x.length}:h={y.length}:x={left + x.start}:y={top + y.start}:exact=1"

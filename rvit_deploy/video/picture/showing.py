@@ -94,7 +94,7 @@ def _steps(
     scaled = f"w={height}:h={width}" if turn.transpose else f"w={width}:h={height}"
     yield "scale", f"interl=0:flags=bicubic:{scaled}"
     if is_hdr:
-        yield "format", "gbrp"
+        yield "format", "gbrpf32le"  # haldclut is quickest with floats
     if turn.transpose:
         yield "transpose", "cclock_flip"
     yield from [("hflip", "")] * turn.flip_x + [("vflip", "")] * turn.flip_y

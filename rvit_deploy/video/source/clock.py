@@ -16,6 +16,8 @@ from rvit_deploy.video.source.streams import VideoInput
 P = TypeVar("P", bound="Packet[Any]")
 
 _MOST_REORDERED = 16
+# A smaller step back is made up for by a later step forward.
+_JITTER_SECONDS, _JITTER_FRAMES = 0.25, 6
 # A gap that holds as many bytes as thin sound would is true time: the sound goes on, or pictures are lost.
 _SOUND_BYTES_A_SECOND = 4000
 # How far a muxer may put sound from the pictures of its time.
@@ -30,6 +32,7 @@ class Clock:
         self._index, self._tick, self._damage = source.stream.index, source.tick_seconds, damage
         self._frame = round(source.frame_seconds / self._tick)
         self._longest = max(LONG_GAP_SECONDS / self._tick, _MOST_REORDERED * self._frame)
+        self._least = -max(_JITTER_SECONDS / self._tick, _JITTER_FRAMES * self._frame)
         self.shift = self._earlier_shift = shift
         self._latest: object = None
         # The latest video packets with their decoding times, restamped.
@@ -39,10 +42,9 @@ class Clock:
     def is_steady(self) -> bool:
         """Whether the latest video packet is in step with the one before, so that its time can be trusted."""
         recent = self._recent
-        is_last = bool(recent) and recent[-1][1] is self._latest
-        return is_last and (
-            len(recent) == 1 or recent[-1][0] - recent[-2][0] <= _MOST_REORDERED * self._frame
-        )
+        if not recent or recent[-1][1] is not self._latest:
+            return False
+        return len(recent) == 1 or recent[-1][0] - recent[-2][0] <= _MOST_REORDERED * self._frame
 
     def restamp(self, packets: Iterator[P]) -> Iterator[P]:
         """The packets of every stream, in their order. Others wait for the next video packet."""
@@ -55,13 +57,13 @@ class Clock:
                 continue
             self._latest = packet
             if (stamp := packet.dts) is not None:
-                is_usual = not recent or 0 <= stamp + self.shift - recent[-1][0] <= self._longest
+                is_usual = not recent or self._least <= stamp + self.shift - recent[-1][0] <= self._longest
                 if is_usual or self._follow_jump(packet, self._look_ahead(ahead, packets)):
                     recent.append((stamp + self.shift, packet))
             if waiting:
                 yield from map(self._restamp_other, waiting)
                 waiting.clear()
-            yield _shifted(packet, self.shift) if self.shift else packet
+            yield shifted(packet, self.shift) if self.shift else packet
         yield from map(self._restamp_other, waiting)
 
     def _look_ahead(self, ahead: deque[P], packets: Iterator[P]) -> list[P]:
@@ -93,6 +95,8 @@ class Clock:
         if 0 < step * self._tick <= min(MAX_GAP_SECONDS, between / _SOUND_BYTES_A_SECOND):
             return True
         end = max(_shown(each, reordering) + (each.duration or self._frame) for _, each in self._recent)
+        if any(each.pts is None for _, each in self._recent):  # MPEG's last reference frame shows last
+            end = max(end, before[-1] + 2 * self._frame)
         shown = [_shown(each, reordering) for each in (packet, *following)]
         near = [stamp for stamp, decoded in zip(shown, after, strict=True) if decoded >= after[0]]
         self._earlier_shift, self.shift = self.shift, end - min(near)
@@ -109,7 +113,7 @@ class Clock:
         off = stamp * ratio - self._recent[-1][0] if self._recent else -shift
         if abs(off + self._earlier_shift) < _INTERLEAVING_SECONDS / self._tick < abs(off + shift):
             shift = self._earlier_shift
-        return _shifted(packet, round(shift / ratio))
+        return shifted(packet, round(shift / ratio))
 
 
 def _shown(packet: Packet[Any], reordering: int) -> int:
@@ -117,7 +121,7 @@ def _shown(packet: Packet[Any], reordering: int) -> int:
     return packet.pts if packet.pts is not None and abs(packet.pts - decoded) <= reordering else decoded
 
 
-def _shifted(packet: P, ticks: int) -> P:
+def shifted(packet: P, ticks: int) -> P:
     if packet.pts is not None:
         packet.pts += ticks
     if packet.dts is not None:

@@ -16,6 +16,7 @@ from av.stream import Discard, Stream
 from rvit_deploy.errors import VideoError
 from rvit_deploy.video.options import MAX_LONG_GAPS_SECONDS, MAX_READ_ERRORS_IN_A_ROW
 from rvit_deploy.video.source import ffmpeg_log
+from rvit_deploy.video.source.avi_index import AviIndex
 from rvit_deploy.video.source.clock import Clock
 from rvit_deploy.video.source.damage import Damage
 from rvit_deploy.video.source.provenance import describe_source_file
@@ -33,7 +34,7 @@ _HEADER_BYTES = 128
 # In these the clock may restart or jump, so only the packets before a time tell where it is. Each has the
 # byte at which its packets begin.
 _RESTARTING = {"mpegts": 0, "mpeg": 0, "flv": 13, "hls": 0}
-_LEAST_MARK_SECONDS = 1
+_LEAST_MARK_SECONDS, _MOST_REORDERED = 1, 4
 # A demuxer and its parser hold back a stream's last packets until the end of the file.
 _HELD_PACKETS = 3
 _TIMING_SLACK_SECONDS = 0.25
@@ -82,6 +83,7 @@ class PacketReader:
         self._packets_since_another_began = math.inf
         self._sought: Iterator[VideoPacket] | None = None
         self._clock = Clock(source, damage) if source.format in _RESTARTING and source.tick_seconds else None
+        self._avi_index = AviIndex(source, damage) if source.format == "avi" else None
         self._stated_end = source.stated_stream_end()
         self._trusts_header = self._stated_end is not None
         if self._trusts_header:
@@ -106,7 +108,8 @@ class PacketReader:
 
     def of_all_streams(self) -> Iterator[VideoPacket]:
         sought, self._sought = self._sought, None
-        return sought or (self._clock.restamp(self._read()) if self._clock else self._read())
+        timer = self._clock or self._avi_index
+        return sought or (timer.restamp(self._read()) if timer else self._read())
 
     def seek(self, seconds: float) -> None:
         """Go to a key frame at or before this time of the packets' clock. It may raise FFmpeg's error."""
@@ -120,7 +123,7 @@ class PacketReader:
         with ffmpeg_log.listening():  # a parser complains of the pictures that it joins halfway
             if marks[-1].seconds <= seconds:
                 self._add_marks(marks, seconds)
-                known[:] = max(marks, known, key=len)
+                known[:] = marks if len(marks) > len(known) else known
             self._clock, self._sought = self._resume(marks[: bisect(marks, (seconds,))], self._damage)
 
     def _add_marks(self, marks: list[_Mark], seconds: float) -> None:
@@ -128,19 +131,20 @@ class PacketReader:
         others = {each: each.discard for each in self._input.container.streams if each is not self._stream}
         for each in others:
             each.discard = Discard.all
-        index, tick, damage = self._stream.index, self._input.tick_seconds, self._damage
-        self._damage = Damage()
+        tick, damage, self._damage = self._input.tick_seconds, self._damage, Damage()
         try:
             clock, packets = self._resume(marks, self._damage)
-            for packet in packets:
-                if not (packet.is_keyframe and packet.stream_index == index):
-                    continue
+            for packet, byte in self._key_frames(packets):
                 if packet.has_sidedata("new_extradata") and len(marks) > 1:  # later frames need this header
                     return
-                if packet.pos and packet.dts is not None and clock.is_steady:
-                    at = (packet.dts if packet.pts is None else packet.pts) * tick
+                if byte > marks[-1].byte and packet.dts is not None and clock.is_steady:
+                    at = (
+                        packet.dts + _MOST_REORDERED * (packet.duration or 0)
+                        if packet.pts is None
+                        else packet.pts
+                    ) * tick
                     if at >= marks[-1].seconds + _LEAST_MARK_SECONDS:
-                        marks.append(_Mark(at, packet.pos, clock.shift))
+                        marks.append(_Mark(at, byte, clock.shift))
                     if at > seconds:
                         return
         finally:
@@ -149,14 +153,23 @@ class PacketReader:
                 each.discard = discard
 
     def _resume(self, marks: list[_Mark], damage: Damage) -> tuple[Clock, Iterator[VideoPacket]]:
-        """The packets from the last mark. Parsing begins at the one before, to have found its step by then."""
+        """The packets from the last mark. Parsing begins at the one before, to be in step by then."""
         self._input.container.seek(marks[-2:][0].byte, unsupported_byte_offset=True)
         clock, packets = Clock(self._input, damage, marks[-1].shift), self._read()
         if len(marks) > 1:
-            ours = (each for each in packets if each.stream_index == self._stream.index)
-            packets = chain(islice((each for each in ours if (each.pos or 0) >= marks[-1].byte), 1), packets)
+            keys = (packet for packet, byte in self._key_frames(packets) if byte >= marks[-1].byte)
+            packets = chain(islice(keys, 1), packets)
         restamped = clock.restamp(packets)
         return clock, chain(list(islice(restamped, 1)), restamped)
+
+    def _key_frames(self, packets: Iterator[VideoPacket]) -> Iterator[tuple[VideoPacket, int]]:
+        """Each with its place in the file. In MPEG-PS, only the first frame of a pack has one."""
+        index, byte = self._stream.index, 0
+        for packet in packets:
+            if packet.stream_index == index:
+                byte = packet.pos or byte
+                if packet.is_keyframe:
+                    yield packet, byte
 
     def _read(self) -> Iterator[VideoPacket]:
         errors = 0
@@ -188,6 +201,8 @@ class PacketReader:
         if self._damage.bad_packets and 0 < undecoded <= MAX_LONG_GAPS_SECONDS:  # more is a garbled timestamp
             self._damage.gap_seconds += undecoded
         margin = max(0.1, 2.5 * self._input.frame_seconds)
+        if self._avi_index and not self._avi_index.is_whole and self._input.path:  # a hole shows only here
+            margin = 0.75 * self._input.frame_seconds
         if self._clock and self._clock.shift:  # the duration is the difference of two unrelated clocks
             self._stated_end = None
         short = -math.inf if self._stated_end is None else self._stated_end - max(self._reached, decoded_end)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rvit_deploy.video.options import Source
-from rvit_deploy.video.source.sources import is_url, source_name
+from rvit_deploy.video.source.urls import is_url, source_name
 
 
 def describe_source_file(source: Source) -> dict[str, Any] | None:
@@ -59,7 +59,7 @@ def other_video(metadata: dict[str, Any], source: Source) -> str | None:
         return None
     if not (path := recorded_path(recorded)):
         name = metadata.get("source", "")
-        return name if is_url(name) and name != source_name(source) else None
+        return source_name(name) if is_url(name) and source_name(name) != source_name(source) else None
     if not is_same_file(recorded, path):
         return None
     with suppress(OSError):

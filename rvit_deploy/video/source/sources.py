@@ -19,13 +19,9 @@ from av.error import InvalidDataError
 
 from rvit_deploy.errors import OptionError, VideoError
 from rvit_deploy.video.options import MAX_PICTURE_BYTES, MAX_PIXELS, NETWORK_TIMEOUT_SECONDS, Source
+from rvit_deploy.video.source.urls import URL, is_camera, is_url
+from rvit_deploy.video.source.urls import source_name as source_name
 
-_URL = re.compile(r"([a-z][a-z0-9+.-]+)://(.*)", re.IGNORECASE | re.DOTALL)
-# A URL that was mistyped, quoted or put through Path has the same secrets, unless a file has that name.
-_NEARLY_URL = re.compile(r"\W*(https?|rtsps?|rtmps?)(?::/*|/{2,})(.*)", re.IGNORECASE | re.DOTALL)
-# Some cameras take their login in the path.
-_SECRET_IN_PATH = re.compile(r"(user(name)?|pass(word|wd)?|pwd|token|key|auth|sig(nature)?)=.*", re.I | re.S)
-_HOST = re.compile(r"(\[[0-9a-f:.]+\]|[^:@]*)(:\d+)?", re.IGNORECASE)
 _WEB_PROTOCOLS = "http,https,httpproxy,tcp,tls,crypto"
 _CAMERA_PROTOCOLS = {"rtsp": "tcp", "rtsps": "tcp,tls", "rtmp": "rtmp,tcp", "rtmps": "rtmps,tcp,tls"}
 _HEAD_BYTES = 128
@@ -37,50 +33,12 @@ _UNREADABLE = "It is not a video or picture that FFmpeg can read, or its header 
 _PROTOCOLS = {"http": _WEB_PROTOCOLS, "https": _WEB_PROTOCOLS, **_CAMERA_PROTOCOLS}
 
 
-def source_name(source: Source) -> str:
-    """A name that is safe to log: a URL loses its user, password and query."""
-    if isinstance(source, str | os.PathLike):
-        name = os.fsdecode(source)
-    elif hasattr(source, "read"):
-        given = getattr(source, "name", None)
-        name = given if isinstance(given, str) else "<file object>"
-    else:
-        raise OptionError(
-            f"The source cannot be a {type(source).__name__}. Give a path, a URL or a binary file object."
-        )
-    may_hold_secrets = re.search("[@?=]", name) and not os.path.lexists(name)
-    if url := _URL.fullmatch(name) or (may_hold_secrets and _NEARLY_URL.fullmatch(name)):
-        name = f"{url[1]}://{_without_secrets(url[2])}"
-    # A file name that is not UTF-8 would make printing it fail.
-    return name.encode(errors="backslashreplace").decode()
-
-
-def _without_secrets(address: str) -> str:
-    host = _HOST.fullmatch(re.split(r"[/?#]", address)[0])
-    # `admin:1234` before a password's unescaped / or # reads like a host and its port.
-    if not host or (host[2] and not re.search(r"[.\[]|^localhost$", host[1])):
-        # A password may hold an unescaped / or ?, and a query an @. Where both could be so, keep nothing.
-        if re.search(r"(?s)@.*[?#;].*@|[?#;].*=.*@", address) or (host and re.search(r"(?s)\?.*@", address)):
-            return "..."
-        address = address.rpartition("@")[2]
-    return _SECRET_IN_PATH.sub("", re.split(r"[?#;]", address)[0])
-
-
-def is_url(source: Source) -> bool:
-    return isinstance(source, str) and _URL.fullmatch(source) is not None
-
-
 def may_stall(source: Source) -> bool:
     """Whether this is a server or a named pipe, for which FFmpeg itself waits, deaf to Ctrl-C."""
     with suppress(OSError):  # opening a bad path reports the cause
         if isinstance(source, str | os.PathLike):
             return is_url(source) or Path(os.fsdecode(source)).is_fifo()
     return False
-
-
-def is_camera(source: Source) -> bool:
-    """Whether the source is an RTSP or RTMP URL, which makes it live by default."""
-    return is_url(source) and str(source).partition("://")[0].lower() in _CAMERA_PROTOCOLS
 
 
 def cause_of(error: BaseException) -> str:
@@ -176,14 +134,15 @@ class Input:
         self._timeout = timeout or NETWORK_TIMEOUT_SECONDS
         self._host_file: HostFile | None = None
         self.path: Path | None = None
-        self.is_remote = is_url(source)
+        url = URL.fullmatch(source) if isinstance(source, str) else None
+        self.is_remote = url is not None
         self.is_pipe = False
         if isinstance(source, str | os.PathLike) and "\0" in os.fsdecode(source):
             raise VideoError("A path or URL cannot hold a null character.")
         began, silence = time.monotonic(), f"The server sent no video within {self._timeout:g} s."
         try:
-            if self.is_remote:
-                self.container = self._open_url(str(source))
+            if url:
+                self.container = self._open_url(url["scheme"].lower(), url["address"])
             elif source == "":
                 raise VideoError("The path is empty.")
             elif isinstance(source, str | os.PathLike):
@@ -197,7 +156,7 @@ class Input:
             # Judged by the elapsed time, since RTSP reports its timeout as invalid data.
             if self.is_remote and time.monotonic() - began >= self._timeout:
                 raise VideoError(silence) from None
-            if error.errno == errno.EIO and re.match(r"(https|rtsps|rtmps)://", str(source), re.IGNORECASE):
+            if error.errno == errno.EIO and url and url["scheme"].lower() in ("https", "rtsps", "rtmps"):
                 raise VideoError(
                     "The TLS connection failed. If the server signs its own certificate, name the "
                     "certificate's file in SSL_CERT_FILE."
@@ -258,11 +217,9 @@ class Input:
                 file.seek(0)
             return self._open("fd:", "fd", {"fd": str(file.fileno()), **(options or {})})
 
-    def _open_url(self, url: str) -> InputContainer:
+    def _open_url(self, scheme: str, rest: str) -> InputContainer:
         import ssl
 
-        scheme, _, rest = url.partition("://")
-        scheme = scheme.lower()
         if scheme not in _PROTOCOLS:
             known = ", ".join(_PROTOCOLS)
             raise VideoError(f"{scheme} URLs are not supported. Give a path, or a URL of {known}.")

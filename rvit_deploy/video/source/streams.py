@@ -4,9 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import TypeAlias
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias, cast
 
-from av import Codec, FFmpegError, VideoStream
+from av import Codec, CodecContext, FFmpegError, VideoCodecContext, VideoFrame, VideoStream
 from av.codec.hwaccel import HWAccel, hwdevices_available
 from av.container import InputContainer
 from av.format import Flags
@@ -15,7 +16,9 @@ from av.stream import Disposition, Stream
 from rvit_deploy.errors import VideoError
 from rvit_deploy.video.options import MAX_GAP_SECONDS, Source, VideoOptions, check_picture_size
 from rvit_deploy.video.source import ffmpeg_log
+from rvit_deploy.video.source.provenance import describe_source_file
 from rvit_deploy.video.source.sources import Input, cause_of
+from rvit_deploy.video.source.urls import is_url
 
 REMEDY = "Use decoder 'software'."
 # Makes a backend's CUDA context current in the calling thread, for the length of a block.
@@ -34,6 +37,13 @@ BROADCAST_FORMATS = {"mpegts", "mpeg"}
 _DEFAULT_RATE = 25
 
 
+class StandIn(NamedTuple):
+    """A decoder in place of a stream's own. `frame`, from that one, has what only the container says."""
+
+    context: VideoCodecContext
+    frame: VideoFrame
+
+
 class VideoInput(Input):
     """An open container, its chosen video stream, and what the header says of them.
 
@@ -46,12 +56,14 @@ class VideoInput(Input):
         self.options = options
         with ffmpeg_log.listening() as self.opening_lines, (use_gpu or nullcontext)():
             hardware = _nvdec(in_context=use_gpu is not None) if options.decoder == "nvdec" else None
+            self.stand_in = None
             try:
                 super().__init__(source, hardware, timeout)
             except RuntimeError:
                 if hardware is None:
                     raise
-                raise VideoError(f"NVDEC can decode none of its streams. {REMEDY}") from None
+                self.stand_in = _av1_decoder(source, options, hardware, timeout)
+                super().__init__(source, None, timeout)
         # The demuxer's short name: `mov` for the MP4 family, and `matroska` for WebM too.
         self.format = self.container.format.name.split(",")[0]
         covers = Disposition.attached_pic | Disposition.timed_thumbnails
@@ -60,7 +72,7 @@ class VideoInput(Input):
             self.raise_read_error()
             self.stream = stream = self._choose_stream(options.video_stream)
             self.codec: str = stream.codec_context.codec.canonical_name
-            if hardware and not stream.codec_context.is_hwaccel:
+            if hardware and not (self.stand_in or stream.codec_context.is_hwaccel):
                 raise VideoError(f"NVDEC cannot decode {self.codec} here. {REMEDY}")
         except BaseException:
             self.container.close()
@@ -148,6 +160,23 @@ def _nvdec(in_context: bool) -> HWAccel:
             f"NVDEC needs an NVIDIA GPU and driver, and none could be opened ({cause_of(error)}). {REMEDY}"
         ) from None
     return hardware
+
+
+def _av1_decoder(source: Source, options: VideoOptions, hardware: HWAccel, timeout: float) -> StandIn:
+    """PyAV gives an AV1 stream to dav1d, which has no hardware path. The source is opened once more."""
+    frame = None
+    if is_url(source) or describe_source_file(source):
+        video = VideoInput(source, replace(options, decoder="software"), timeout=timeout)
+        with video.container, suppress(FFmpegError):
+            own = video.stream.codec_context
+            frame = next(video.container.decode(video.stream), None) if video.codec == "av1" else None
+    if frame:
+        with suppress(RuntimeError):
+            context = cast(VideoCodecContext, CodecContext.create(Codec("av1", "r"), hwaccel=hardware))
+            for name in ("extradata", "color_range", "colorspace", "color_primaries", "color_trc"):
+                setattr(context, name, getattr(own, name))
+            return StandIn(context, frame)
+    raise VideoError(f"NVDEC can decode none of its streams. {REMEDY}") from None
 
 
 def _with_several_packets(streams: list[VideoStream], again: InputContainer) -> list[VideoStream]:
