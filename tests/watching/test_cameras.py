@@ -106,18 +106,20 @@ def test_no_secret_in_a_path_shows_anywhere(cli, van, flags, tmp_path, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("errors_too", [False, True])
 def test_a_signal_stops_it_while_its_output_is_a_full_pipe(van, flags, tmp_path, errors_too):
-    video, out = film(tmp_path / "a.mp4", (1, EMPTY), (200, VAN), rate=3), tmp_path / "out"
-    command = [sys.executable, "-m", "rvit_deploy", "watch", video, "--live", "--image", van, *flags]
+    video, out = film(tmp_path / "a.ts", (3, EMPTY), (12, VAN)), tmp_path / "out"
+    command = [sys.executable, "-m", "rvit_deploy", "watch", "-", "--image", van, *flags]
+    command += ["--snapshots", out, "-o", out]
     unread, full = os.pipe()
     errors = full if errors_too else subprocess.DEVNULL
-    with subprocess.Popen([*command, "--snapshots", out, "-o", out], stdout=full, stderr=errors) as run:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=full, stderr=errors, bufsize=0) as run:
         try:
             eventually(out.exists)
             while select.select([], [full], [], 0)[1]:
                 os.write(full, bytes(select.PIPE_BUF))
+            run.stdin.write(video.read_bytes())
             eventually(lambda: any(out.glob("*.jpg")))
             run.send_signal(signal.SIGTERM)
-            assert run.wait(60) == 1
+            assert run.wait(30) == 128 + signal.SIGTERM
         finally:
             run.kill()
             os.close(unread)
