@@ -123,7 +123,7 @@ class PacketReader:
         with ffmpeg_log.listening():  # a parser complains of the pictures that it joins halfway
             if marks[-1].seconds <= seconds:
                 self._add_marks(marks, seconds)
-                known[:] = max(marks, known, key=len)
+                known[:] = marks if len(marks) > len(known) else known
             self._clock, self._sought = self._resume(marks[: bisect(marks, (seconds,))], self._damage)
 
     def _add_marks(self, marks: list[_Mark], seconds: float) -> None:
