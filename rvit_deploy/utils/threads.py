@@ -137,6 +137,8 @@ def stopping_on_signals(stop: Callable[[], None]) -> Iterator[Signals]:
 
     in_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
+    if in_main and sys.platform != "win32":  # it only interrupts writes, and does no harm if it comes late
+        before[signal.SIGURG] = signal.signal(signal.SIGURG, lambda *_: None)
     watcher = in_background(partial(_free_writers, received, done), "rvit-signals")
     try:
         yield received
@@ -161,4 +163,4 @@ def _free_writers(received: Signals, done: threading.Event) -> None:
                     received.lost_output |= output == 1
                     for thread in threading.enumerate():
                         if thread.ident:
-                            signal.pthread_kill(thread.ident, received[0])
+                            signal.pthread_kill(thread.ident, signal.SIGURG)

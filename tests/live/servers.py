@@ -51,6 +51,7 @@ class RtspCamera:
         self._folder, self._clip, self._processes = folder, clip, []
         self._port = free_port()
         self.url = f"rtsp://viewer:{PASSWORD}@127.0.0.1:{self._port}/door?token={TOKEN}"
+        self._plain_url = f"rtsp://127.0.0.1:{self._port}/door"
         self.name = source_name(self.url)
         (folder / "mediamtx.yml").write_text(_CONFIGURATION.format(port=self._port, password=PASSWORD))
 
@@ -74,7 +75,7 @@ class RtspCamera:
 
         assert all(process.poll() is None for process in self._processes)
         login = b64encode(f"viewer:{PASSWORD}".encode()).decode()
-        request = f"DESCRIBE {self.name} RTSP/1.0\r\nCSeq: 1\r\nAuthorization: Basic {login}\r\n\r\n"
+        request = f"DESCRIBE {self._plain_url} RTSP/1.0\r\nCSeq: 1\r\nAuthorization: Basic {login}\r\n\r\n"
         with suppress(OSError), socket.create_connection(("127.0.0.1", self._port)) as connection:
             connection.sendall(request.encode())
             return connection.recv(100)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from urllib.parse import unquote
 
 from rvit_deploy.errors import OptionError
-from rvit_deploy.utils import SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES
+from rvit_deploy.utils import ARRAY_SUFFIX, SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES
 from rvit_deploy.video.options import Source
 
 _CAMERA_SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps")
@@ -20,6 +20,7 @@ _NEARLY_URL = re.compile(
     r"(?:[^:]*=)?\W*(?P<scheme>https?|rtsps?|rtmps?)(?::/*|/{2,})(?P<address>.*)", re.I | re.DOTALL
 )
 _HOST = re.compile(r"(\[[0-9a-f:.]+\]|[^:@]*)(:\d+)?", re.IGNORECASE)
+_SHOWN_SUFFIXES = {*VIDEO_SUFFIXES, *SEARCHABLE_SUFFIXES, ARRAY_SUFFIX}  # features are named after videos
 _TAG = re.compile(r"~[0-9a-f]{4}")
 
 
@@ -75,7 +76,7 @@ def _without_secrets(scheme: str, address: str) -> str:
         address = address.rpartition("@")[2]
     server, _, path = re.split(r"[?#;&]", address)[0].partition("/")
     folders, _, file = re.sub(r"(?i)%2f|%5c", "/", path).rpartition("/")
-    is_video = os.path.splitext(file)[1].lower() in VIDEO_SUFFIXES | SEARCHABLE_SUFFIXES  # noqa: PTH122
+    is_video = os.path.splitext(file)[1].lower() in _SHOWN_SUFFIXES  # noqa: PTH122
     # A camera's last part is as often its key, or fields such as `pw=1234.264`.
     if not is_video or scheme.lower() in _CAMERA_SCHEMES or re.search("[=:&?]", unquote(file)):
         folders, file = path.rstrip("/"), ""
