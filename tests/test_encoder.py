@@ -197,7 +197,10 @@ def test_a_codec_without_motion_vectors_is_said_once_and_recorded_each_time(
         (lambda e: e.encode("v.mp4", fsp=3), "Unknown option 'fsp'"),
         (lambda e: e.encode("v.mp4", interleave=-1), "interleave cannot be -1"),
         (lambda e: e.encode("v.mp4", keep="all"), "keep cannot be 'all'"),
-        (lambda e: e.encode("rtsp://me:hunter2@127.0.0.1:1/a"), r"^rtsp://127.0.0.1:1/a is live.*Give end"),
+        (
+            lambda e: e.encode("rtsp://me:hunter2@127.0.0.1:1/a"),
+            r"^rtsp://127.0.0.1:1/~\w+ is live.*Give end",
+        ),
         (lambda e: e.encode_many("http://me:hunter2@127.0.0.1:1/a"), "not one str. Put it in a list"),
         (lambda e: e.encode_many(io.BytesIO(b"a\nb")), "Put it in a list"),
         (lambda e: e.encode_many(["v.mp4"], fps=0), "fps"),

@@ -35,6 +35,6 @@ def create_session(model: bytes, options: Any, provider: Provider) -> Any:
         raise BackendError(
             f"ONNX Runtime {onnxruntime.__version__} could not start its {provider[0]}, which needs the "
             "CUDA and cuDNN libraries, and a driver as new as they are.",
-            'In the rvit-deploy checkout, run: pip install ".[cuda]"',
+            'Run: pip install "rvit-deploy[cuda]"',
         )
     return session

@@ -201,7 +201,9 @@ class CameraFeed(Feed):
         is_large = context.width * context.height > _ONE_THREAD_PIXELS and settings.video.decoder != "nvdec"
         threads = min(self.pipeline.threads, _MAX_THREADS) if is_large else 1
         vectors = has_motion and self.without_motion is None
-        return self._sampler, Decoder(source.stream, self._damage, threads=threads, vectors=vectors)
+        return self._sampler, Decoder(
+            source.stream, self._damage, threads=threads, vectors=vectors, stand_in=source.stand_in
+        )
 
     def _put(self, sample: Sample, arrived: float) -> None:
         now = time.monotonic()

@@ -18,8 +18,9 @@ from rvit_deploy.video.decode.track import Track
 from rvit_deploy.video.options import LONG_GAP_SECONDS, MAX_ROWS, Source, VideoOptions, check_rows
 from rvit_deploy.video.source.damage import Damage
 from rvit_deploy.video.source.packets import PacketReader
-from rvit_deploy.video.source.sources import may_stall, naming_errors, source_name
+from rvit_deploy.video.source.sources import may_stall, naming_errors
 from rvit_deploy.video.source.streams import BROADCAST_FORMATS, UseGpu, VideoInput
+from rvit_deploy.video.source.urls import source_name
 
 T = TypeVar("T")
 

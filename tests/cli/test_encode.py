@@ -73,10 +73,10 @@ def test_live_with_an_end_writes_one_file(cli, flags, video, output):
 
 def test_a_dead_camera_fails_the_run_but_not_the_other_sources(cli, flags, video, output):
     with servers.serving(servers.never_answer) as server:
-        url = f"rtsp://me:hunter2@{server.address}/door"
+        url = f"door=rtsp://me:hunter2@{server.address}/1"
         result = cli("encode", url, video, *flags, "--segment-seconds", 60, "--timeout-seconds", 0.2)
     assert result.code == 1
-    assert f"Error: rtsp://{server.address}/door: The server sent no video within 0.2 s." in result.err
+    assert "Error: door: The server sent no video within 0.2 s." in result.err
     assert [len(Features.load(path)) for path in output.iterdir()] == [29]
 
 
@@ -94,7 +94,7 @@ def test_a_full_disk_ends_every_stream(cli, flags, video, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["rtsp://me:hunter2@127.0.0.1:1/a"], "rtsp://127.0.0.1:1/a is live, so it has no end"),
+        (["rtsp://me:hunter2@127.0.0.1:1"], "rtsp://127.0.0.1:1 is live, so it has no end"),
         (["v.mp4", "--live"], "Give --end a time"),
         (["v.mp4", "--segment-seconds", "0"], "--segment-seconds cannot be 0"),
         (["v.mp4", "--segment-seconds", "nan"], "--segment-seconds cannot be nan"),

@@ -15,7 +15,7 @@ from rvit_deploy.utils import logger
 
 _NAMES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}  # the first that is installed is used
 _OLDEST_TENSORRT = (10, 3)
-_INSTALL = 'In the rvit-deploy checkout, run: pip install ".[tensorrt]" (or ".[rtx]" for TensorRT-RTX)'
+_INSTALL = 'Run: pip install "rvit-deploy[tensorrt]" (or "rvit-deploy[rtx]" for TensorRT-RTX)'
 
 
 @dataclass(eq=False)

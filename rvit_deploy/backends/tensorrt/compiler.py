@@ -108,7 +108,9 @@ def _configure_rtx(library: TensorRt, config: Any, gpu: Gpu | None) -> None:
         target = library.rtx_target(gpu.compute_capability)
         config.num_compute_capabilities = 1
         if target is None or not config.set_compute_capability(target, 0):
-            raise BackendError(f'{library} does not support {gpu}. For TensorRT: pip install ".[tensorrt]"')
+            raise BackendError(
+                f"{library} does not support {gpu}.", 'For TensorRT: pip install "rvit-deploy[tensorrt]"'
+            )
 
 
 def _load_timings(config: Any, path: Path) -> Any:

@@ -63,6 +63,7 @@ def command(videos: tuple[str, ...], output: Path, segment_seconds: float | None
     """Write each video's features to FOLDER/<file name>.npz. A rerun skips those that are finished.
 
     A video is a path, a URL, or - for standard input. A live one needs --segment-seconds or --end.
+    NAME=URL names a camera.
     """
     arguments = {name: flags.pop(name) for name in ("overwrite", "format", "ray", "ray_workers")}
     run = FolderRun(videos, output, flags, segment_seconds=segment_seconds, **arguments)

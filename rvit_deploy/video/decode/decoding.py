@@ -27,7 +27,7 @@ from rvit_deploy.video.source import ffmpeg_log
 from rvit_deploy.video.source.damage import Damage
 from rvit_deploy.video.source.packets import VideoPacket
 from rvit_deploy.video.source.sources import cause_of
-from rvit_deploy.video.source.streams import MOTION_CODECS
+from rvit_deploy.video.source.streams import MOTION_CODECS, StandIn
 
 _FRAMES_AT_ONCE = 8
 # FFmpeg advises against more.
@@ -37,7 +37,17 @@ _MARKS_ERRORS = MOTION_CODECS
 # FFmpeg has no decoder for animated WebP, and garbles a TIFF with JPEG compression.
 _PILLOW_CODECS = ("webp", "tiff")
 # These give one frame for each packet, unless interlaced. In other codecs a valid packet may give none.
-_ONE_FRAME_A_PACKET = {"h264", "hevc", "mpeg1video", "mpeg2video", "mjpeg", "prores", "vp9", "libdav1d"}
+_ONE_FRAME_A_PACKET = {
+    "h264",
+    "hevc",
+    "mpeg1video",
+    "mpeg2video",
+    "mjpeg",
+    "prores",
+    "vp9",
+    "libdav1d",
+    "av1",
+}
 # These can be told, packet by packet, to skip a frame if no other refers to it.
 _SKIPS_FRAMES = {"h264", "hevc", "mpeg1video", "mpeg2video"}
 
@@ -54,8 +64,16 @@ class Decoded:
 
 
 class Decoder:
-    def __init__(self, stream: VideoStream, damage: Damage, *, threads: int, vectors: bool = False) -> None:
-        self._context = context = stream.codec_context
+    def __init__(
+        self,
+        stream: VideoStream,
+        damage: Damage,
+        *,
+        threads: int,
+        vectors: bool = False,
+        stand_in: StandIn | None = None,
+    ) -> None:
+        self._context = context = stand_in.context if stand_in else stream.codec_context
         self._damage, self.wants_vectors = damage, vectors
         self.worker_log = ffmpeg_log.WorkerLog(maxlen=1000)
         # Parsers and plain reads log under no name.
@@ -82,6 +100,8 @@ class Decoder:
         if context.name not in _MARKS_ERRORS:
             options["err_detect"] = "explode"
         context.options = options
+        if stand_in:
+            self._describe(stand_in.frame)
 
     def decode(
         self, packets: Iterable[VideoPacket], *, after_seek: bool = False

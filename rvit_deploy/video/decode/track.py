@@ -68,7 +68,9 @@ class Track:
             self.extractor = cleanup.enter_context(closing(MvExtractor(source)))
         self._packets = PacketReader(source, self.damage)
         vectors = self.has_motion and self.extractor is None
-        self._decoder = Decoder(stream, self.damage, threads=per_video(self._threads), vectors=vectors)
+        self._decoder = Decoder(
+            stream, self.damage, threads=per_video(self._threads), vectors=vectors, stand_in=source.stand_in
+        )
         self._decoded: Iterator[Stamped[Decoded]] = iter(())
         self._log_names = {container.format.name, *self._decoder.log_names}
         self._sparse_decoders = cleanup.enter_context(ExitStack())

@@ -20,7 +20,6 @@ from av.error import InvalidDataError
 from rvit_deploy.errors import OptionError, VideoError
 from rvit_deploy.video.options import MAX_PICTURE_BYTES, MAX_PIXELS, NETWORK_TIMEOUT_SECONDS, Source
 from rvit_deploy.video.source.urls import URL, is_camera, is_url
-from rvit_deploy.video.source.urls import source_name as source_name
 
 _WEB_PROTOCOLS = "http,https,httpproxy,tcp,tls,crypto"
 _CAMERA_PROTOCOLS = {"rtsp": "tcp", "rtsps": "tcp,tls", "rtmp": "rtmp,tcp", "rtmps": "rtmps,tcp,tls"}
