@@ -116,8 +116,8 @@ class Addition:
     ) -> str:
         first = films[0]
         content = digest or derived_id(hashlib.sha256(first.features.tobytes()).hexdigest(), path, time)
-        # Without an id, callers whose tags differ must not replace each other's video.
-        video_id = self.video_id or (derived_id(content, self.tags) if self.tags else content)
+        # Without an id, callers whose tags differ must not replace each other's video, or an indexed one.
+        video_id = self.video_id or derived_id(content, self.tags)
         if path[:1] in ("", "<"):  # as that of encode_frames, or of a file object with no name
             path = name = video_id
         else:

@@ -46,6 +46,11 @@ class Catalog:
             found.setdefault(shard if indexed else None, []).extend(json.loads(keys))
         return found
 
+    def newer(self, key: int, where: Filter) -> list[Entry]:
+        """Those that were put in after the entry with this key."""
+        clause, values = self._clause(where)
+        return self._entries(f"key > ? AND {clause}", key, *values)
+
     def by_id(self, video_id: str, video_stream: int | None = None) -> Entry | None:
         """Of several films under one id, that of `video_stream` or else the first."""
         tracks = self.tracks(video_id)

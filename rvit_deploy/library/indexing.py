@@ -60,6 +60,7 @@ class _Target:
     stamp: str
     record: Record
     video_stream: int | None = None
+    key: int | None = None  # of the entry that it repairs
 
 
 @dataclass
@@ -85,6 +86,7 @@ class IndexRun(Run):
         self.total, self._library = len(self._files), LibraryWriter(self.output)
         self._targets: dict[str, _Target] = {}  # by file
         self._copied: set[str] = set()
+        self._known: set[str] = set()  # the ids of the videos that earlier runs saw at this run's paths
 
     def open_encoder(self) -> AbstractContextManager[Encoder]:
         return given_or_opened(self.encoder, self.options)
@@ -126,9 +128,11 @@ class IndexRun(Run):
     def save(self, job: Job, features: Features) -> None:
         target = self._targets[job.output.stem]
         check_unchanged(target.path, target.stamp)
-        self._put(target.record, features)
+        self._put(target.record, features, target.key)
 
     def _work(self, on_seconds: OnSeconds) -> Generator[Outcome, None, None]:
+        by_path = self._library.catalog.by_path
+        self._known = {entry.id for path in self._files if self.tags for entry in by_path(path)}
         yield from map(self._import, filter(_holds_features, self._files))
         targets = []
         for path in (path for path in self._files if not _holds_features(path)):
@@ -155,21 +159,24 @@ class IndexRun(Run):
             record, entry = replace(record, id=derived_id(record.id, stream)), None
         if entry and entry.digest != content.digest:
             raise FeaturesError(f"{source_name(path)} has the id of another video, {entry.id}. Use add.")
-        other = next(
-            (key for key in self.tags if entry and entry.tags.get(key, self.tags[key]) != self.tags[key]),
-            None,
-        )
-        if entry and other and not self.overwrite:
-            first = catalog.places.locate(entry.place)
-            if first and not first[0].samefile(path):  # as when two customers have the same file
-                catalog.database.run(
-                    "DELETE FROM files WHERE path = ? AND place = ?", bytes(absolute(path)), entry.digest
-                )
-                raise FeaturesError(
-                    f"{source_name(path)} is a copy of {source_name(first[0])}, whose tag {other!r} is "
-                    f"{entry.tags[other]!r}. To keep both, add each under an id of its own."
-                )
+        if entry and not self.overwrite and self._is_anothers(entry, path):
+            catalog.database.run(
+                "DELETE FROM files WHERE path = ? AND place = ?", bytes(absolute(path)), entry.digest
+            )
+            raise FeaturesError(
+                f"{source_name(path)} is a copy of {source_name(entry.path)}, which has other tags. To keep "
+                "both, add each under an id of its own. If it has moved, index it once without tags."
+            )
         return _Target(path, content.stamp, record)
+
+    def _is_anothers(self, entry: Entry, path: Path) -> bool:
+        """Whether this run's tags would go to a video from elsewhere, as when two customers have one file."""
+        if entry.tags | self.tags == entry.tags:
+            return False
+        first = self._library.catalog.places.locate(entry.place)
+        is_a_copy = first is not None and not first[0].samefile(path)
+        changes_a_tag = any(entry.tags.get(key, value) != value for key, value in self.tags.items())
+        return entry.id not in self._known or (is_a_copy and changes_a_tag)
 
     def _record(self, video_id: str, path: Path, name: str, content: Content) -> Record:
         file = str(absolute(path))
@@ -233,17 +240,19 @@ class IndexRun(Run):
                 continue
             if (target := self._located(entry)) and entry.recipe and self._fault(entry, target.path):
                 yield target
-            elif damage and not self._library.features_path(entry.file).exists():
-                self._library.remove([entry.id])
+            elif damage and not entry.added and not self._library.features_path(entry.file).exists():
+                self._library.remove([entry.id], unless_added=True)
             elif damage:
                 self.errors.append(
-                    FeaturesError(f"{damage} It is of {entry.path}. Add that again, or remove it.")
+                    FeaturesError(
+                        f"{damage} It is {entry.id!r}, of {entry.path}. Add that again, or remove it."
+                    )
                 )
 
     def _located(self, entry: Entry) -> _Target | None:
         with suppress(VideoError):
             if entry.digest and (found := self._library.catalog.places.locate(entry.place)):
-                return _Target(found[0], stamp_of(found[0]), entry.record, entry.video_stream)
+                return _Target(found[0], stamp_of(found[0]), entry.record, entry.video_stream, entry.key)
         return None
 
     def _fault(self, entry: Entry, video: Path) -> str:
@@ -261,7 +270,7 @@ class IndexRun(Run):
             (each for each in self._library.catalog.tracks(record.id) if each.track == record.track), None
         )
 
-    def _put(self, record: Record, features: Features) -> None:
+    def _put(self, record: Record, features: Features, key: int | None = None) -> None:
         """What the library knew of the video stays: its tags, its time, and the other films of its id."""
         if old := self._entry(record):
             tags, time = old.tags | record.tags, old.recorded_utc
@@ -272,14 +281,14 @@ class IndexRun(Run):
         for each in self._library.catalog.tracks(record.id):
             if each.track != record.track:
                 films.append((replace(each.record, tags=record.tags), next(self._library.pieces(each, None))))
-        self._library.put(films, index=False)
+        self._library.put(films, index=False, in_place_of=key or (old.key if old else None))
 
     def _retag(self, entry: Entry | None, tags: dict[str, str]) -> None:
         if entry and entry.tags | tags != entry.tags:
             (features,) = self._library.pieces(entry, None)
             found = self._library.catalog.places.locate(entry.place)
             now = {"path": str(found[0]), "name": found[1]} if found else {}
-            self._put(replace(entry.record, tags=tags, **now), features)  # type: ignore[arg-type]
+            self._put(replace(entry.record, tags=tags, **now), features, entry.key)  # type: ignore[arg-type]
 
     def _import(self, path: Path) -> Outcome:
         """Copy a feature file in. If it covers a whole video that is still there, it becomes that video's."""

@@ -56,19 +56,23 @@ class Places:
             found["path"] = os.path.join(bytes(absolute(Path(folder))), b"")  # noqa: PTH118
             if (relative := self.relative(Path(os.path.realpath(folder)))).strip(b"./\\"):
                 found["relative"] = os.path.join(relative, b"")  # noqa: PTH118
-            if not found["name"]:  # the working folder
+            if not found["name"] or folder.startswith("./"):  # within the working folder
                 del found["name"]
         return found
 
     def locate(self, place: str | None, within: dict[str, bytes] | None = None) -> tuple[Path, str] | None:
         """The path and name of a file that has this content now. One `within` some prefixes is preferred."""
         rows = self._rows(place)
-        for row in sorted(
-            rows, key=lambda row: not any(row[k].startswith(v) for k, v in (within or {}).items())
-        ):
+        for row in sorted(rows, key=lambda row: not _is_within(row, within or {})):
             if path := self._found(row):
                 return path, os.fsdecode(row["name"])
         return None
+
+    def copy_outside(self, place: str | None, prefixes: dict[str, bytes]) -> Path | None:
+        """Where else this content lies, or last lay."""
+        rows = [row for row in self._rows(place) if not _is_within(row, prefixes)]
+        paths = (self._found(row) or (row["current"] and Path(os.fsdecode(row["path"]))) for row in rows)
+        return next(filter(None, paths), None)
 
     def refresh(self, entry: Entry) -> bool:
         """Note which of a video's files are there now, for filters. Returns whether any is."""
@@ -102,7 +106,9 @@ class Places:
         for entry in entries:
             rows = [row for row in self._rows(entry.place) + self._rows(entry.file) if row["current"]]
             last = Path(entry.path if entry.from_file else entry.imported or "")
-            proofs = [os.path.ismount(row["mount"]) and any(map(is_gone, self._paths(row))) for row in rows]
+            proofs = [
+                os.path.ismount(row["mount"]) and is_gone(Path(os.fsdecode(row["path"]))) for row in rows
+            ]
             if all(proofs or [last.is_absolute() and is_gone(last)]):
                 yield entry
 
@@ -122,6 +128,10 @@ class Places:
                 if stat.S_ISREG(path.stat().st_mode) and sample_of(path) == row["sample"]:
                     return path
         return None
+
+
+def _is_within(row: dict[str, Any], prefixes: dict[str, bytes]) -> bool:
+    return any(row[column].startswith(prefix) for column, prefix in prefixes.items())
 
 
 def absolute(path: Path) -> Path:

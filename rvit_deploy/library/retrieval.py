@@ -29,6 +29,7 @@ _VIDEOS_AT_ONCE, _MOST_THREADS = 16, 4
 _SLOW_SECONDS = 10 * 3600  # of video, to read without the index
 _VIDEOS_A_ROUND = 2  # not the number of threads, on which no result may depend
 _ROUNDING = 1e-5
+_MOST_CATCH_UPS = 20
 Excerpt: TypeAlias = tuple[Array, Indices]  # rows, and their numbers
 # More than half of any grounding rule's smoothing window, so that a span's rows score as in the whole video.
 _CONTEXT_SECONDS, _CONTEXT_ROWS = 2.5, 8
@@ -67,9 +68,21 @@ class Retrieval:
             self._ground(whole, queries, found)
             for query, matches in zip(queries, found, strict=True):
                 self._ground_candidates(query, matches, indexed)
+            self._catch_up(max(map(max, shards.values()), default=0), where, queries, found)
         if self.preset:
             self.preset.warn_of_rates({match.entry.fps for matches in found for match in matches})
         return found
+
+    def _catch_up(self, key: int, where: Filter, queries: Sequence[Query], found: list[list[Match]]) -> None:
+        """Ground the entries after `key`, so that a video that was replaced meanwhile is not left out."""
+        for _ in range(_MOST_CATCH_UPS):
+            entries = self.library.catalog.newer(key, where)
+            files = {entry.file for entry in entries}
+            for matches in found:
+                matches[:] = [match for match in matches if match.entry.file not in files]
+            if self._ground(entries, queries, found):
+                return
+            key = max(entry.key for entry in entries)
 
     def _unindexed(self, keys: list[int]) -> list[Entry]:
         entries = self.library.catalog.by_keys(keys) if keys else []
@@ -139,21 +152,25 @@ class Retrieval:
             return merit(matches[-1].moment, self.preset)
         return self.min_confidence if self.min_confidence and self.preset is None else -1
 
-    def _ground(self, entries: list[Entry], queries: Sequence[Query], found: list[list[Match]]) -> None:
+    def _ground(self, entries: list[Entry], queries: Sequence[Query], found: list[list[Match]]) -> bool:
+        """Returns whether the catalog still listed each of them, once it had been read."""
+        all_listed = True
         for some in _batches(entries, self._threads):
             self.checkpoint()
             results = list(self._pool.map(partial(self._matches_in, queries), some))
             listed = {entry.key for entry in self.library.catalog.by_keys([each.key for each in some])}
             for entry, result in zip(some, results, strict=True):
                 if entry.key not in listed:  # it has just been removed or replaced
+                    all_listed = False
                     continue
                 if isinstance(result, FeaturesError):
                     self.unreadable(entry, result)
                     continue
                 for more, matches in zip(result, found, strict=True):
                     matches += more
-                    matches.sort(key=lambda match: (-merit(match.moment, self.preset), match.entry.file))
+                    matches.sort(key=lambda match: (-merit(match.moment, self.preset), match.entry.key))
                     del matches[self.top :]
+        return all_listed
 
     def _matches_in(self, queries: Sequence[Query], entry: Entry) -> list[list[Match]] | FeaturesError:
         try:

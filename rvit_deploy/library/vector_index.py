@@ -204,4 +204,6 @@ def _rows(spans: Array) -> Floats:
 
 
 def _best(merits: Floats, count: int) -> Array:
-    return np.argpartition(-merits, count)[:count] if len(merits) > count else np.arange(len(merits))
+    """With all that tie with the last, so that the choice among copies does not depend on `count`."""
+    least = np.partition(merits, -count)[-count] if len(merits) > count else -np.inf
+    return np.flatnonzero(merits >= least)

@@ -54,9 +54,16 @@ class LibraryWriter(layout.LibraryFolder):
         with self._locked():
             self._remember(recipe)
 
-    def put(self, videos: Sequence[tuple[Record, Features]], *, index: bool = True) -> None:
-        """Add the films of one id, in place of all that it had. Without `index`, that is left for later."""
+    def put(
+        self, videos: Sequence[tuple[Record, Features]], *, index: bool = True, in_place_of: int | None = None
+    ) -> None:
+        """Add the films of one id, in place of all that it had. Without `index`, that is left for later.
+
+        Nothing is done if the entry with the key `in_place_of` has been removed or replaced meanwhile.
+        """
         with self._locked():
+            if in_place_of and not self.catalog.by_keys([in_place_of]):
+                return
             marker, entries = layout.check_marker(self.folder), []
             for record, features in videos:
                 self.check_model(features, record.path)

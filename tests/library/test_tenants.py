@@ -341,3 +341,94 @@ def test_writers_in_threads_and_processes_wait_their_turn(library, monkeypatch):
     ]
     assert [run.wait(MAX_WAIT_SECONDS) for run in runs] == [0] * 4
     assert len(library.videos()) == len(indexed_keys()) == 40
+
+
+@pytest.fixture
+def uploads(library, tmp_path):
+    """Copies one of three videos to a path."""
+    videos = make_library(tmp_path / "originals", 3)
+
+    def upload(number, path):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        return shutil.copy(videos[number], path)
+
+    return upload
+
+
+@pytest.mark.parametrize(
+    ("tags", "offline"), [({}, False), ({"tenant": "a"}, False), ({"tenant": "a"}, True)]
+)
+def test_a_tagged_index_takes_over_no_video_from_elsewhere(library, uploads, encoder, tags, offline):
+    library.index(uploads(0, "a/own.mp4"), tags=tags, encoder=encoder)
+    if offline:
+        Path("a").rename("unmounted")
+    (outcome,) = library.index(uploads(0, "b/copy.mp4"), tags={"tenant": "b"}, encoder=encoder)
+    assert (outcome.state, "other tags" in outcome.reason) == ("failed", True)
+    assert ([each.tags for each in library.videos()], holders(LIBRARY, "copy.mp4")) == ([tags], [])
+
+
+def test_removing_a_folder_spares_its_namesakes_and_copies(library, uploads, encoder, cli, monkeypatch):
+    for number, path in ((0, "a/new/0.mp4"), (1, "a/new/1.mp4"), (1, "b/1.mp4"), (2, "b/new/2.mp4")):
+        uploads(number, path)
+    library.index(["a", "b"], encoder=encoder)
+    monkeypatch.chdir("a")
+    assert "is kept" in cli("remove", ".." / LIBRARY, "--folder", "new").err
+    assert sorted(Path(each.video).name for each in library.videos()) == ["1.mp4", "2.mp4"]
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_repair_undoes_no_later_change(library, uploads, encoder, monkeypatch, replaced):
+    library.add(uploads(0, "old.mp4"), video_id="1", tags={"tenant": "old"}, encoder=encoder)
+    newer, encode = encoder.encode(uploads(1, "new.mp4")), encoder.encode
+    next((LIBRARY / "features").glob("*.npz")).write_bytes(b"damaged")
+
+    def change_meanwhile(*arguments, **options):
+        library.add(newer, video_id="1") if replaced else library.remove("1")
+        return encode(*arguments, **options)
+
+    monkeypatch.setattr(encoder, "encode", change_meanwhile)
+    library.index(encoder=encoder)
+    assert (len(library.videos()), holders(LIBRARY, "old.mp4")) == (replaced, [])
+
+
+def test_add_without_an_id_leaves_an_indexed_copy_alone(library, uploads, encoder):
+    library.index(uploads(0, "videos/a.mp4"), encoder=encoder)
+    (indexed,) = library.videos()
+    library.add(uploads(0, "upload.mp4"), end=0.5, encoder=encoder)
+    assert indexed in library.videos()
+
+
+def test_an_added_video_whose_features_are_lost_is_reported(library, uploads, encoder, index):
+    library.add(io.BytesIO(Path(uploads(0, "a.mp4")).read_bytes()), video_id="lost-one", encoder=encoder)
+    next((LIBRARY / "features").glob("*.npz")).unlink()
+    result = index()
+    assert (result.code, "lost-one" in result.err, len(library.videos())) == (1, True, 1)
+
+
+def test_a_moved_library_prunes_nothing_of_an_unmounted_disk(uploads, encoder):
+    Library("nas/library").index(uploads(0, "nas/videos/a.mp4"), encoder=encoder)
+    uploads(1, "home/videos/b.mp4")
+    shutil.move("nas/library", "home/library")
+    Path("nas").rename("unmounted")
+    Library("home/library").index("home/videos", prune=True, encoder=encoder)
+    assert len(Library("home/library").videos()) == 2
+
+
+def test_a_video_that_is_replaced_during_a_search_is_found(library):
+    features, pending = random_features(30), [1, 2]
+    library.add(features, video_id="same")
+
+    def replace_it():
+        if pending and pending.pop():
+            library.add(features, video_id="same")
+
+    (found,) = LibraryReader(LIBRARY).matches([BARE], top=1, checkpoint=replace_it)
+    assert [match.entry.id for match in found] == ["same"]
+
+
+@pytest.mark.slow
+def test_pages_agree_among_many_copies(library):
+    for number in range(130):
+        library.add(random_features(60, seed=1), video_id=str(number))
+    pages = library.search(BARE, top=10) + library.search(BARE, top=10, offset=10)
+    assert pages == library.search(BARE, top=20) == library.search(BARE, top=20, exact=True)

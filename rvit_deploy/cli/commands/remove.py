@@ -23,6 +23,7 @@ def command(library: Path, videos: tuple[str, ...], tags: dict[str, str], folder
     """Delete videos from a library, with their features, tags and paths. Their own files stay.
 
     It prints the id and the path of each. With --tag or --folder, only the videos that pass are removed.
+    Here --folder is always a path, and spares a video that has a copy elsewhere.
     """
     if not (videos or tags or folder):
         raise OptionError("There is nothing to remove. Name videos or their ids, or give --tag or --folder.")
@@ -32,10 +33,15 @@ def command(library: Path, videos: tuple[str, ...], tags: dict[str, str], folder
         entries = catalog.tracks(video) or catalog.by_path(Path(video))
         ids += [entry.id for entry in entries]
         unknown += [video] * (not entries)
-    where = Filter.of(tags=tags, folder=folder, video_ids=ids if videos else None)
-    removed = LibraryWriter(library).remove(
-        list(dict.fromkeys(each.id for each in catalog.entries(where=where)))
-    )
+    folder = folder and str(Path(folder).absolute())  # a mere name could be that of another's folder too
+    chosen = catalog.entries(where=Filter.of(tags=tags, folder=folder, video_ids=ids if videos else None))
+    doomed, prefixes = [], catalog.places.prefixes(folder, names_only=False) if folder else None
+    for entry in chosen:
+        if prefixes and (copy := catalog.places.copy_outside(entry.place, prefixes)):
+            logger.warning("%s is kept, since it is also %s.", entry.id, source_name(copy))
+        else:
+            doomed.append(entry.id)
+    removed = LibraryWriter(library).remove(list(dict.fromkeys(doomed)))
     for entry in removed:
         shown = entry.id if entry.id.isprintable() else repr(entry.id)
         click.echo(f"{shown}\t{source_name(entry.path)}")
