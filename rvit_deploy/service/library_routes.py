@@ -1,8 +1,10 @@
 """The routes of `serve --library`. A client names a video by its id, and learns no path of the server."""
 
+import os
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import PurePosixPath
@@ -87,9 +89,10 @@ def library_routes(service: Service, library: LibraryReader) -> APIRouter:
     def list_filters() -> schemas.Choices:
         """The folders and the tags that the videos have."""
         folders, tags = set[str](), defaultdict[str, set[str]](set)
-        for entry in library.catalog.entries():
-            if not is_url(entry.name):
-                folders.update(map(str, PurePosixPath(_as_utf8(entry.name)).parents[:-1]))
+        for entry, names in _with_names(library):
+            for name in names:
+                if not is_url(name):
+                    folders.update(map(str, PurePosixPath(_as_utf8(name)).parents[:-1]))
             for key, value in entry.tags.items():
                 tags[_as_utf8(key)].add(_as_utf8(value))
         values = {key: sorted(tags[key])[:MAX_CHOICES] for key in sorted(tags)[:MAX_CHOICES]}
@@ -198,8 +201,18 @@ def _where(library: LibraryReader, asked: schemas.Filters) -> Filter:
     if not asked.name:
         return where
     sought = _folded(asked.name)
-    named = (entry for entry in library.catalog.entries(where=where) if sought in _folded(entry.name))
-    return replace(where, video_ids=[entry.id for entry in named])
+    named = _with_names(library, where)
+    ids = [entry.id for entry, names in named if any(sought in _folded(name) for name in names)]
+    return replace(where, video_ids=ids)
+
+
+def _with_names(library: LibraryReader, where: Filter = EVERYTHING) -> Iterator[tuple[Entry, set[str]]]:
+    """Indexed files of equal content are one video, which has the name of each."""
+    copies = defaultdict[str | None, set[str]](set)
+    for place, name in library.catalog.database.run("SELECT place, name FROM files WHERE current"):
+        copies[place].add(os.fsdecode(name))
+    for entry in library.catalog.entries(where=where):
+        yield entry, {entry.name, *copies[entry.place]}
 
 
 def _folded(text: str) -> str:

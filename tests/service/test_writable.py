@@ -135,3 +135,16 @@ def test_twenty_clients_add_remove_and_search_in_a_new_library(residual_bundle, 
         with ThreadPoolExecutor(20) as pool:
             assert set().union(*pool.map(client, range(20))) - {404} == {200}
         assert {hit["video_id"] for hit in hits(server, top=999)} == {f"own/{seed}" for seed in range(20)}
+
+
+def test_a_copy_is_found_by_its_own_name_and_folder(open_server, open_library, encoder, make_video, tmp_path):
+    video = make_video("color=teal:64x48:r=5:d=2")
+    for name in ("card/take.mp4", "backup/wedding.mp4"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_bytes(video)
+    Library(open_library).index(tmp_path, encoder=encoder)
+    assert {"backup", "card"} <= set(open_server.request("GET", "/v1/library/filters").json()["folders"])
+    for folder, name in (("card", "take"), ("backup", "wedding")):
+        listed = open_server.request("GET", VIDEOS, params={"folder": folder, "name": name}).json()
+        assert [each["video"] for each in listed["videos"]] == [f"{folder}/{name}.mp4"]
+        assert hits(open_server, name=name)
