@@ -40,7 +40,8 @@ def library(encoder, ffmpeg, tmp_path_factory):
     made = Library(videos.parent / "library")
     made.index(videos, encoder=encoder)
     ffmpeg("-f", "lavfi", "-i", "pal75bars=64x48:r=5:d=2", videos.parent / "same.mp4")
-    about = {"video_id": ODD_ID, "tags": {"who": "a=b"}, "recorded_utc": "2001-02-03T12:00:00Z"}
+    tags = {"who": "a=b", "x=%3D": "y"}
+    about = {"video_id": ODD_ID, "tags": tags, "recorded_utc": "2001-02-03T12:00:00Z"}
     made.add(videos.parent / "same.mp4", encoder=encoder, **about)
     (videos / "gone.mp4").unlink()
     return videos.parent / "library"

@@ -143,7 +143,7 @@ def test_replies_name_no_path_of_the_server(server, library):
     replies = [server.request("GET", VIDEOS), server.request("POST", SEARCH, json={"query": "a", "top": 999})]
     assert all("trip/same.mp4" in each.text and library.parent.name not in each.text for each in replies)
     choices = server.request("GET", "/v1/library/filters").json()
-    assert choices == {"folders": ["trip"], "tags": {"who": ["a=b"]}}
+    assert choices == {"folders": ["trip"], "tags": {"who": ["a=b"], "x=%3D": ["y"]}}
     for folder, total in (("trip", 1), (library.parent / "videos", 0), ("../videos", 0)):
         assert server.request("GET", VIDEOS, params={"folder": str(folder)}).json()["total"] == total
 

@@ -215,6 +215,12 @@ def test_filters_narrow_the_list_and_searches_and_tell_namesakes_apart(page, lib
     until(page, "video.currentTime > 0.1")
 
 
+def test_a_tags_key_may_hold_an_equals_sign(page):
+    unlock(page)
+    page.get_by_label("Tag").select_option(label="x=%3D=y")
+    expect(page.locator("#status")).to_have_text("1 video")
+
+
 def test_a_link_opens_its_moment_by_itself_or_says_why_not(page, server, library_ids):
     scenes = library_ids["scenes.mp4"]
     answer_with(page, server, [])

@@ -41,11 +41,13 @@ export function forgetChoices() {
 }
 
 function showChoices({ folders, tags }) {
-  const pairs = Object.entries(tags).flatMap(([name, values]) => values.map((value) => `${name}=${value}`));
-  for (const [name, values] of [["folder", folders], ["tag", pairs]]) {
+  // The first "=" ends a tag's key, so one within the key is escaped.
+  const pair = (key, value) => new Option(`${key}=${value}`, `${key.replace(/[%=]/g, encodeURIComponent)}=${value}`);
+  const pairs = Object.entries(tags).flatMap(([key, values]) => values.map((value) => pair(key, value)));
+  for (const [name, options] of [["folder", folders.map((each) => new Option(each, each))], ["tag", pairs]]) {
     const select = field(name);
     const chosen = select.value;
-    select.replaceChildren(select.options[0], ...values.map((value) => new Option(value, value)));
+    select.replaceChildren(select.options[0], ...options);
     fill(select, chosen);
   }
 }
@@ -58,7 +60,8 @@ export function asParameters({ name, folder, tag, from, to }) {
     return date.toJSON();
   };
   const [key, ...value] = tag?.split("=") ?? [];
-  const all = { name, folder, tags: tag && { [key]: value.join("=") }, after: from && midnight(from, 0), before: to && midnight(to, 1) };
+  const tags = tag && { [key.replace(/%25|%3D/g, decodeURIComponent)]: value.join("=") };
+  const all = { name, folder, tags, after: from && midnight(from, 0), before: to && midnight(to, 1) };
   return Object.fromEntries(Object.entries(all).filter(([, each]) => each));
 }
 
