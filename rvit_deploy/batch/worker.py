@@ -212,6 +212,9 @@ class FolderStore:
         if job.output in self._irreplaceable and not file:
             _set_aside(job.output, features)
         write_features(features, job.output)
+        with suppress(VideoError):
+            for stream in other_films(features.metadata, job.source) if file else ():
+                logger.warning("%s has another film. Encode it with --video-stream %d.", job.name, stream)
 
 
 def _has_content(metadata: dict[str, Any], file: dict[str, Any]) -> bool:

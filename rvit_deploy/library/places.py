@@ -68,6 +68,13 @@ class Places:
                 return path, os.fsdecode(row["name"])
         return None
 
+    def names(self) -> dict[str | None, set[str]]:
+        """By place, the name of each file that is there."""
+        found: dict[str | None, set[str]] = {}
+        for place, name in self._database.run("SELECT place, name FROM files WHERE current"):
+            found.setdefault(place, set()).add(os.fsdecode(name))
+        return found
+
     def copy_outside(self, place: str | None, prefixes: dict[str, bytes]) -> Path | None:
         """Where else this content lies, or last lay."""
         rows = [row for row in self._rows(place) if not _is_within(row, prefixes)]

@@ -1,6 +1,5 @@
 """The routes of `serve --library`. A client names a video by its id, and learns no path of the server."""
 
-import os
 import re
 import unicodedata
 from collections import defaultdict
@@ -208,11 +207,9 @@ def _where(library: LibraryReader, asked: schemas.Filters) -> Filter:
 
 def _with_names(library: LibraryReader, where: Filter = EVERYTHING) -> Iterator[tuple[Entry, set[str]]]:
     """Indexed files of equal content are one video, which has the name of each."""
-    copies = defaultdict[str | None, set[str]](set)
-    for place, name in library.catalog.database.run("SELECT place, name FROM files WHERE current"):
-        copies[place].add(os.fsdecode(name))
+    copies = library.catalog.places.names()
     for entry in library.catalog.entries(where=where):
-        yield entry, {entry.name, *copies[entry.place]}
+        yield entry, {entry.name, *copies.get(entry.place, ())}
 
 
 def _folded(text: str) -> str:
@@ -220,7 +217,8 @@ def _folded(text: str) -> str:
 
 
 def _entry(library: LibraryReader, video_id: str, video_stream: int | None) -> Entry:
-    if entry := library.catalog.by_id(video_id, video_stream):
+    entry = library.catalog.by_id(video_id, video_stream)
+    if entry and (entry.video_stream == video_stream or not video_stream):
         return entry
     raise _unknown(video_id)
 

@@ -113,9 +113,15 @@ def media_routes(service: Service, library: LibraryReader, find_entry: Callable[
     @router.get("/full-clip", responses=content("video/mp4"))
     @full_clips.runs
     def full_clip(
-        job: Job, footage: FoundFootage, headers: Headers, start_seconds: _Seconds, end_seconds: _Seconds
+        job: Job,
+        entry: FoundEntry,
+        footage: FoundFootage,
+        headers: Headers,
+        start_seconds: _Seconds,
+        end_seconds: _Seconds,
     ) -> Response:
         """A moment of any length at full size, as `search --clips` cuts it."""
+        end_seconds = min(end_seconds, entry.end_seconds)
         _check_span(start_seconds, end_seconds)
         with ExitStack() as cleanup:
             file = cleanup.enter_context(tempfile.TemporaryFile())
