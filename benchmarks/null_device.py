@@ -73,6 +73,7 @@ def null_encoder(p_encoder: str, folder: Path, backend: NullBackend) -> Encoder:
     path = next(folder.rglob("manifest.json"))
     manifest = json.loads(path.read_text())
     manifest["vision"] |= {"image_size": SIZE, "patch_size": 16}
+    manifest["quality"] = {"scale": 0.07, "precision_errors": {}}
     path.write_text(json.dumps(manifest | {"drop": 0.85, "kept_patches": 29}))
     with mock.patch("rvit_deploy.encoder.open_backend", return_value=backend):
         return Encoder(path.parent)

@@ -23,8 +23,8 @@ from rvit_deploy.utils import Array, Floats, logger
 
 # A backend that answers later is given this many batches' worth of rows, and then no more until it answers.
 _BATCHES_IN_FLIGHT = 4
-# On a GPU, a file's passes wait this long at most for those of other files.
-_GATHER_SECONDS = 0.5
+# On a GPU, a file's passes wait for those of other files, at most this long for each that is open.
+_GATHER_SECONDS = 0.1
 _CLOSED = "This encoder is closed."
 
 
@@ -144,7 +144,7 @@ class Batcher:
             if self._jobs:
                 self._asking.add(lane)
             is_enough = 2 * len(self._asking) >= self._lanes - self._lasting_lanes
-            self.flush(0 if is_enough else _GATHER_SECONDS)
+            self.flush(0 if is_enough else _GATHER_SECONDS * self._lanes)
 
     def stop(self) -> None:
         """Fail the jobs that have not started, and free the backend, without waiting.
