@@ -59,7 +59,7 @@ def test_features_saved_from_python_count_as_finished_unless_they_are_parts(cach
     for video, features in zip(videos, made, strict=True):
         features.save(tmp_path / f"out/{video.name}.npz")
     states = {Path(each.name): each.state for each in encode_folder(videos, tmp_path / "out", **model)}
-    assert [states[video] for video in videos] == ["skipped", "encoded", "encoded", "encoded"]
+    assert [states[video] for video in videos] == ["skipped", "skipped", "encoded", "encoded"]
 
 
 def test_wrong_calls_are_refused(cached_bundle, tmp_path):

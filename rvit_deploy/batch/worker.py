@@ -193,7 +193,7 @@ class FolderStore:
         file = describe_source_file(job.source)
         same = file is not None and _has_content(metadata, file)
         if other := other_video(metadata, job.source) or (not same and _other_path(recorded, file)):
-            remedy = f"Encode into another folder, or use {mention('overwrite')}."
+            remedy = f"Encode into another folder, or use the {mention('overwrite')} option."
             raise OutputError(f"{job.output} holds the features of {other}.", remedy)
         if job.live or not file:
             self._irreplaceable.update([job.output] * job.is_stream)

@@ -237,7 +237,7 @@ def test_the_only_features_of_a_video_that_has_gone_are_kept(encode, videos, fil
     fate("monday/001.mp4")
     result = encode("--format", file_format, source="tuesday")
     assert (result.code, stamps(OUT)) == (1, before)
-    assert "monday/001.mp4. Encode into another folder, or use --overwrite" in result.err
+    assert "monday/001.mp4. Encode into another folder, or use the overwrite option" in result.err
     assert "1 encoded" in encode("--format", file_format, source="moved").out
     assert "1 encoded" in encode("--format", file_format, "--overwrite", source="tuesday").out
 

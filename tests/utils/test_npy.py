@@ -15,7 +15,7 @@ SAMPLE = Path(__file__).parents[1] / "samples/features-v1.npz"
 READERS = {
     "whole": lambda _: Features.load(SAMPLE).features,
     "pieces": lambda _: next(read_pieces(SAMPLE)).features,
-    "excerpt": lambda _: read_excerpt(SAMPLE, [(0, 1000)], 3)[0],
+    "excerpt": lambda _: read_excerpt(SAMPLE.open("rb"), [(0, 1000)], 3)[0],
     "arrays": lambda _: load_arrays(SAMPLE)["features"],
     "mapped": map_array,
 }

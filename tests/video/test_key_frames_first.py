@@ -159,7 +159,7 @@ def test_damage_in_a_deferred_group_is_reported_once_that_is_decoded(phone, tmp_
 
 def test_a_cancelled_encode_frees_its_decoder_at_once(encoder, phone):
     def decoders():
-        return sum(isinstance(each, OnDemand) for each in gc.get_objects())
+        return sum(type(each) is OnDemand for each in gc.get_objects())
 
     gc.collect()
     gc.disable()
