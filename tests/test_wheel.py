@@ -73,9 +73,9 @@ def test_the_cpu_install_is_small_and_whole(residual_bundle, tmp_path):
     programs = tmp_path / "venv/bin"
     call(programs / "python", INSTALL_CPU, cwd=tmp_path)
     call(programs / "pip", "check", cwd=tmp_path)
+    assert sum(path.lstat().st_size for path in (tmp_path / "venv").rglob("*")) < 400e6
     search = ("search", SAMPLE_VIDEO, "--end", "4", "--query", "a cat", "--bundle", residual_bundle)
     assert json.loads(call(programs / "rvit-deploy", *search, "--json", cwd=tmp_path))
-    assert sum(path.lstat().st_size for path in (tmp_path / "venv").rglob("*")) < 400e6
     result = subprocess.run([programs / "rvit-deploy", "demo"], capture_output=True, text=True, cwd=tmp_path)
     assert 'Run: pip install "rvit-deploy[export]"' in result.stderr
     plan = call(programs / "pip", "install", "--dry-run", "rvit-deploy[parquet]", cwd=tmp_path).splitlines()[
