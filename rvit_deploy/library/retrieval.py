@@ -23,7 +23,8 @@ from rvit_deploy.library.layout import LibraryFolder
 from rvit_deploy.library.records import Entry
 from rvit_deploy.utils import Array, Indices, logger, read_header, usable_cores
 
-_LEAST_SPANS, _SPANS_A_MOMENT = 100, 8
+# Among many weak matches, a span's mean tells little of its moment's rank, so many spans are read.
+_LEAST_SPANS, _SPANS_A_MOMENT = 1000, 8
 _LARGEST_TOP = 2000  # for more, the candidates would take more memory and time than reading everything
 _VIDEOS_AT_ONCE, _MOST_THREADS = 16, 4
 _SLOW_SECONDS = 10 * 3600  # of video, to read without the index

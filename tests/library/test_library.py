@@ -257,6 +257,7 @@ def unit(vectors):
 
 def test_the_quantised_index_agrees_with_reading_everything(index, encoder, query, monkeypatch):
     """Shots of many lengths, as drifting points. A second batch fills the first one's last shard."""
+    monkeypatch.setattr("rvit_deploy.library.retrieval._LEAST_SPANS", 100)  # fewer than the library has
     random, size = np.random.default_rng(0), tiny.VISION.feature_size
     monkeypatch.setattr(vector_index, "SHARD_BYTES", 20_000)
     bank = unit(random.standard_normal((200, size)) + 0.5)
@@ -285,7 +286,8 @@ def test_the_quantised_index_agrees_with_reading_everything(index, encoder, quer
         assert found == library.search(asked, exact=True, **options)
 
 
-def test_a_video_that_matches_throughout_hides_no_other(index, query):
+def test_a_video_that_matches_throughout_hides_no_other(index, query, monkeypatch):
+    monkeypatch.setattr("rvit_deploy.library.retrieval._LEAST_SPANS", 100)  # fewer than the library has
     near = unit(query.vector + 0.02 * np.random.default_rng(0).standard_normal(len(query.vector)))
     for name, vector, rows in (("long", query.vector, 200 * 61), ("short", near, 30)):
         features = random_features(rows, fingerprint=query.fingerprint, source=name)
