@@ -200,6 +200,8 @@ class FolderStore:
             return Stored(recipe, "only a local file can be told to be unchanged", not job.is_stream)
         if not (same and is_same_file(recorded, job.source)):
             return Stored(recipe, "its video has changed or moved", same)
+        if not recipe:  # as a stream's piece, or parts that were joined
+            return Stored(recipe, "it may hold only a part of its video")
         return Stored(recipe, why_misread(metadata, file["path"]))
 
     def save(self, job: Job, features: Features) -> None:
