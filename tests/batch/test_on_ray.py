@@ -219,7 +219,7 @@ def test_a_worker_keeps_the_only_features_of_a_video_that_has_gone(
     monkeypatch.setattr(logger, "setLevel", lambda level: None)
     worker = _RayWorker(output, {"bundle": cached_bundle, "backend": "cpu", "threads": 1}, False)
     replies = worker(pa.table({"jobs": [pickle.dumps([Job("tuesday", str(tuesday), output)])]}))
-    assert "use overwrite" in pickle.loads(replies["reply"][-1].as_py()).reason
+    assert "the overwrite option" in pickle.loads(replies["reply"][-1].as_py()).reason
     assert stamps(Path("out")) == before
 
 
