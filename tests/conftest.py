@@ -162,3 +162,9 @@ def encode(cli, flags, tmp_path, monkeypatch):
     """Encodes `videos` into `out`, both in the working folder. A later flag overrides an earlier one."""
     monkeypatch.chdir(tmp_path)
     return lambda *more, source="videos": cli("encode", source, "-o", "out", *flags, *more)
+
+
+@pytest.fixture(scope="session")
+def encoder(residual_bundle):
+    with rvit_deploy.Encoder(residual_bundle, backend="cpu", threads=1) as opened:
+        yield opened

@@ -9,7 +9,7 @@ from pathlib import Path
 from rvit_deploy.library.database import Database
 from rvit_deploy.library.filters import EVERYTHING, Filter
 from rvit_deploy.library.places import Places, absolute
-from rvit_deploy.library.records import Entry, derived_id, stem_of
+from rvit_deploy.library.records import Entry, Record, derived_id, stem_of
 from rvit_deploy.video import READER_VERSION
 
 _AMONG = "IN (SELECT value FROM json_each(?))"
@@ -55,6 +55,9 @@ class Catalog:
         """Of several films under one id, that of `video_stream` or else the first."""
         tracks = self.tracks(video_id)
         return next((each for each in tracks if each.video_stream == video_stream), next(iter(tracks), None))
+
+    def by_record(self, record: Record) -> Entry | None:
+        return next((each for each in self.tracks(record.id) if each.track == record.track), None)
 
     def tracks(self, video_id: str) -> list[Entry]:
         return self._entries("stem = ? ORDER BY track", stem_of(video_id))

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from rvit_deploy.batch import (
     STANDARD_INPUT,
     Content,
@@ -27,16 +25,17 @@ from rvit_deploy.batch import (
 )
 from rvit_deploy.encoder import Encoder
 from rvit_deploy.errors import FeaturesError, OptionError, VideoError
-from rvit_deploy.features import USUAL_DISTANCE, Features, unrelated_distance
+from rvit_deploy.features import Features
 from rvit_deploy.library import layout
 from rvit_deploy.library.adding import as_of, given_or_opened, stored_twin
 from rvit_deploy.library.filters import checked_tags
 from rvit_deploy.library.places import absolute
-from rvit_deploy.library.records import Entry, Record, derived_id, public_name, recording_time
+from rvit_deploy.library.pruning import prune
+from rvit_deploy.library.records import Entry, Record, derived_id, public_name
 from rvit_deploy.library.vector_index import require_index
 from rvit_deploy.library.writer import LibraryWriter
 from rvit_deploy.options import RunOptions, SourceOptions, among, validated
-from rvit_deploy.utils import SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES, logger
+from rvit_deploy.utils import SEARCHABLE_SUFFIXES, VIDEO_SUFFIXES
 from rvit_deploy.video import (
     READER_VERSION,
     describe_source_file,
@@ -48,8 +47,6 @@ from rvit_deploy.video import (
 )
 
 _SECONDS_A_WRITE = 60
-# As shares of the distance between unrelated pictures: two encodings of one frame, and of one video's rows.
-_SAME_FRAME, _SAME_VIDEO = 0.03, 0.1
 
 
 @dataclass(frozen=True)
@@ -118,17 +115,17 @@ class IndexRun(Run):
                 for file, error in unlisted.items():
                     if file not in self._targets and not library.catalog.by_id(file):
                         self.errors.append(FeaturesError(f"{error} Delete that file, and run index again."))
-                self._prune()
+                self.notes = prune(library, self._encoder, removes_gone=self.prune)
 
     def find(self, job: Job) -> Stored | None:
         target = self._targets[job.output.stem]
-        entry = self._entry(target.record)
+        entry = self._library.catalog.by_record(target.record)
         return Stored(entry.recipe, self._fault(entry, target.path)) if entry else None
 
     def save(self, job: Job, features: Features) -> None:
         target = self._targets[job.output.stem]
         check_unchanged(target.path, target.stamp)
-        self._put(target.record, features, target.key)
+        self._library.update(target.record, features, target.key)
 
     def _work(self, on_seconds: OnSeconds) -> Generator[Outcome, None, None]:
         by_path = self._library.catalog.by_path
@@ -198,7 +195,9 @@ class IndexRun(Run):
                     elif outcome.output.stem in self._copied:
                         outcome = replace(outcome, state="imported")
                     elif outcome.state == "skipped":
-                        self._retag(self._entry(firsts[outcome.output.stem].record), self.tags)
+                        self._library.retag(
+                            self._library.catalog.by_record(firsts[outcome.output.stem].record), self.tags
+                        )
                     yield outcome
             copies = [each for each in targets if firsts[each.record.file] is not each]
             targets = [each for each in copies if each.record.file in failed]
@@ -210,10 +209,14 @@ class IndexRun(Run):
         """Content that was added under another id is copied, and its job then skips it."""
         record, name = target.record, source_name(target.path)
         more = {} if target.video_stream is None else {"video_stream": target.video_stream}
-        if not self.overwrite and self._library.catalog.by_digest(record.digest) and not self._entry(record):
+        if (
+            not self.overwrite
+            and self._library.catalog.by_digest(record.digest)
+            and not self._library.catalog.by_record(record)
+        ):
             twin = stored_twin(self._library, self._encoder, record.digest, self._options | more, record.path)
             if twin:
-                self._put(record, as_of(twin, name, describe_source_file(target.path)))
+                self._library.update(record, as_of(twin, name, describe_source_file(target.path)))
                 self._copied.add(record.file)
         return Job(name, target.path, self._library.features_path(record.file), options=more)
 
@@ -227,7 +230,7 @@ class IndexRun(Run):
                     for stream in other_films(metadata, target.path) if target else ():
                         assert target
                         record = replace(entry.record, id=derived_id(entry.id, stream))
-                        if entry.file in self._targets or not self._entry(record):
+                        if entry.file in self._targets or not self._library.catalog.by_record(record):
                             yield replace(target, record=record, video_stream=stream)
 
     def _to_repair(self) -> Iterator[_Target]:
@@ -265,31 +268,6 @@ class IndexRun(Run):
             self._library.catalog.vouch_for(entry)
         return why
 
-    def _entry(self, record: Record) -> Entry | None:
-        return next(
-            (each for each in self._library.catalog.tracks(record.id) if each.track == record.track), None
-        )
-
-    def _put(self, record: Record, features: Features, key: int | None = None) -> None:
-        """What the library knew of the video stays: its tags, its time, and the other films of its id."""
-        if old := self._entry(record):
-            tags, time = old.tags | record.tags, old.recorded_utc
-            record = replace(old.record if old.added else record, tags=tags, recorded_utc=time)
-        else:
-            record = replace(record, recorded_utc=recording_time(features))
-        films = [(record, features)]
-        for each in self._library.catalog.tracks(record.id):
-            if each.track != record.track:
-                films.append((replace(each.record, tags=record.tags), next(self._library.pieces(each, None))))
-        self._library.put(films, index=False, in_place_of=key or (old.key if old else None))
-
-    def _retag(self, entry: Entry | None, tags: dict[str, str]) -> None:
-        if entry and entry.tags | tags != entry.tags:
-            (features,) = self._library.pieces(entry, None)
-            found = self._library.catalog.places.locate(entry.place)
-            now = {"path": str(found[0]), "name": found[1]} if found else {}
-            self._put(replace(entry.record, tags=tags, **now), features, entry.key)  # type: ignore[arg-type]
-
     def _import(self, path: Path) -> Outcome:
         """Copy a feature file in. If it covers a whole video that is still there, it becomes that video's."""
         name, catalog = source_name(path), self._library.catalog
@@ -301,15 +279,15 @@ class IndexRun(Run):
                 self._library.check_model(features, name)
                 record = self._imported_record(features, path, digest, entry)
                 catalog.note_import(digest, record.id)
-                if not self._is_finished(entry := self._entry(record)):
+                if not self._is_finished(entry := self._library.catalog.by_record(record)):
                     if features.source[:1] in ("", "<"):  # as that of encode_frames
                         features.metadata["source"] = name
                     if not record.sample and (why := why_misread(features.metadata, None)):
                         raise FeaturesError(f"{name} is wrong, because {why}. Encode its video again.")
-                    self._put(record, features)
+                    self._library.update(record, features)
                     return self._outcome(path, record, state="imported")
             assert entry
-            self._retag(entry, self.tags)
+            self._library.retag(entry, self.tags)
         except (FeaturesError, VideoError) as error:
             return self._failure(path, error)
         return self._outcome(path, entry, state="skipped")
@@ -356,59 +334,6 @@ class IndexRun(Run):
 
     def _failure(self, path: Path, error: Exception) -> Outcome:
         return Outcome(name=source_name(path), output=self.output, state="failed", reason=str(error))
-
-    def _prune(self) -> None:
-        """With no video file, as a camera's, an entry lasts as long as the feature file that was imported."""
-        library, catalog = self._library, self._library.catalog
-        catalog.forget_strays()
-        absent = [each for each in catalog.entries() if not each.added and not catalog.places.refresh(each)]
-        grown = library.remove([each.id for each in absent if self._has_grown(each)], unless_added=True)
-        absent = [each for each in absent if catalog.by_id(each.id)]
-        gone = list(catalog.places.surely_gone(absent))
-        if self.prune:
-            for entry in library.remove([each.id for each in gone], unless_added=True):
-                logger.info("Pruned %s.", source_name(entry.path))
-        library.index_waiting()
-        unreachable = {each.key for each in absent if each.from_file or each.imported} - {
-            each.key for each in gone
-        }
-        counts = {
-            "replaced by a longer recording": len(grown),
-            "pruned" if self.prune else "gone, and kept until pruned": len(gone),
-            "out of reach, and kept. If they are gone for good, rvit-deploy remove deletes them": len(
-                unreachable
-            ),
-        }
-        self.notes = [f"{count} {what}" for what, count in counts.items() if count]
-
-    def _has_grown(self, old: Entry) -> bool:
-        """Whether its path now holds a longer video that begins with it. That one takes over its tags."""
-        stored = self._encoder.pipeline.queries.stored
-        distance = unrelated_distance(stored["pictures"]) if stored else USUAL_DISTANCE
-        for new in self._library.catalog.by_path(Path(old.path)) if old.from_file else ():
-            if new.added or new.video_stream != old.video_stream or new.end_seconds < old.end_seconds:
-                continue
-            with suppress(FeaturesError):
-                there = self._library.catalog.places.locate(new.place)
-                if there and _continues(self._load(old), self._load(new), distance):
-                    self._retag(new, old.tags | new.tags)
-                    return True
-        return False
-
-    def _load(self, entry: Entry) -> Features:
-        return next(self._library.pieces(entry, None))
-
-
-def _continues(old: Features, new: Features, distance: float) -> bool:
-    """By their rows and not their bytes, since a recorder rewrites a file's header as it goes."""
-    sizes = [(each.metadata.get("source_file") or {}).get("size_bytes", 0) for each in (old, new)]
-    times = old.times_seconds[: max(len(old) - 1, 1)]  # its last frame may have been half written
-    _, ours, theirs = np.intersect1d(times.round(3), new.times_seconds.round(3), return_indices=True)
-    apart = (1 - np.vecdot(old.features[ours], new.features[theirs])) / distance
-    full = (old.kinds[ours] == "I") & (new.kinds[theirs] == "I")
-    return bool(
-        sizes[0] < sizes[1] and full.any() and apart[full].max() < _SAME_FRAME and apart.mean() < _SAME_VIDEO
-    )
 
 
 def _holds_features(path: Path) -> bool:

@@ -22,7 +22,7 @@ from rvit_deploy.grounding import OtherModelError
 from rvit_deploy.library import layout, vector_index
 from rvit_deploy.library.database import VERSION
 from rvit_deploy.library.rebuilding import build_catalog, enter
-from rvit_deploy.library.records import RECORD, Entry, Record, entry_of
+from rvit_deploy.library.records import RECORD, Entry, Record, entry_of, recording_time
 from rvit_deploy.options import SCHEDULE_OPTIONS
 from rvit_deploy.utils import Array, check_writable, clear_leftovers, logger
 from rvit_deploy.video import source_name
@@ -83,6 +83,26 @@ class LibraryWriter(layout.LibraryFolder):
                 self._remember(entries[0].recipe)
             if index:
                 self._index(self.catalog.waiting(_FEW))
+
+    def update(self, record: Record, features: Features, key: int | None = None) -> None:
+        """As `put`, but what was known of the video stays: its tags, its time, and its other films."""
+        if old := self.catalog.by_record(record):
+            tags, recorded = old.tags | record.tags, old.recorded_utc
+            record = replace(old.record if old.added else record, tags=tags, recorded_utc=recorded)
+        else:
+            record = replace(record, recorded_utc=recording_time(features))
+        films = [(record, features)]
+        for each in self.catalog.tracks(record.id):
+            if each.track != record.track:
+                films.append((replace(each.record, tags=record.tags), next(self.pieces(each, None))))
+        self.put(films, index=False, in_place_of=key or (old.key if old else None))
+
+    def retag(self, entry: Entry | None, tags: dict[str, str]) -> None:
+        if entry and entry.tags | tags != entry.tags:
+            (features,) = self.pieces(entry, None)
+            found = self.catalog.places.locate(entry.place)
+            now = {"path": str(found[0]), "name": found[1]} if found else {}
+            self.update(replace(entry.record, tags=tags, **now), features, entry.key)  # type: ignore[arg-type]
 
     def remove(self, video_ids: Sequence[str], *, unless_added: bool = False) -> list[Entry]:
         """Returns the first entry of each id that the library had."""

@@ -1,13 +1,6 @@
 import pytest
 
-from rvit_deploy import Encoder
 from tests.library.support import LIBRARY
-
-
-@pytest.fixture(scope="session")
-def encoder(residual_bundle):
-    with Encoder(residual_bundle, backend="cpu", threads=1) as opened:
-        yield opened
 
 
 @pytest.fixture(scope="session")

@@ -2,15 +2,8 @@ import shutil
 
 import pytest
 
-from rvit_deploy import Encoder
 from tests.live.servers import RtspCamera
 from tests.video import clips
-
-
-@pytest.fixture(scope="module")
-def encoder(residual_bundle):
-    with Encoder(residual_bundle, backend="cpu", threads=1) as opened:
-        yield opened
 
 
 @pytest.fixture(scope="session")

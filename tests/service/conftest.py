@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from rvit_deploy import Encoder, Library
+from rvit_deploy import Library
 from rvit_deploy.utils import SAMPLE_VIDEO
 from tests.service.running import HTML_NAME, KEY, ODD_ID, ORIGIN, start
 from tests.support import random_features
@@ -70,12 +70,6 @@ def server(residual_bundle, library, tmp_path_factory):
     flags = ["--max-upload-mb", 3, "--max-frames", 500, "--library", library, "--cors-origin", ORIGIN]
     with start(residual_bundle, tmp_path_factory.mktemp("server"), *flags, key=KEY) as running:
         yield running
-
-
-@pytest.fixture(scope="session")
-def encoder(residual_bundle):
-    with Encoder(residual_bundle, backend="cpu", threads=1) as opened:
-        yield opened
 
 
 @pytest.fixture(scope="session")
