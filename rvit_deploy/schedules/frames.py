@@ -21,8 +21,9 @@ from rvit_deploy.utils import Array, Floats, Pixels
 # change clearly, and must not have changed in this share of a longer run of steps, as leaves in wind do.
 STILL_SHARE, CLEAR_CHANGE, _RESTLESS_SHARE = 0.05, 1.0, 0.2
 _RECENT_STEPS, _RESTLESS_STEPS = 8, 32
-# An event follows a pause. Its first rows are all decoded, since a short one may show clearly in one alone.
-_PAUSE_SECONDS, _EVENT_SECONDS = 0.6, 3
+# An event follows a pause. A short one's rows are all decoded, since it may show clearly in one alone.
+# It is over when no more than this share of its cells is left.
+_PAUSE_SECONDS, _EVENT_SECONDS, _LEFT_SHARE = 0.6, 3.2, 0.25
 
 
 @dataclass(eq=False)
@@ -55,22 +56,31 @@ class Frames:
         self._cuts, self._steps, self._shot = CutFinder(fps), 0, -1
         self._before: Frame | None = None
         self._activity, self._cell_activity = 0.0, np.zeros(CELLS)
-        # In rows: when a calm cell last changed, and when one first did after a pause.
-        self._fps, self._last_change, self._onset = fps, 0.0, -np.inf
+        # In rows: when a calm cell last changed, and when the latest short event is over.
+        self._fps, self._last_change, self._event_end = fps, -np.inf, -np.inf
 
-    def describe(self, frames: Sequence[Frame]) -> None:
-        """Deferred rows are decoded where they hold a cut or an event, or have no picture on one side."""
-        appearances = look_at([each for each in frames if each.pixels is not None])
-        seen = zip(appearances, self._cuts.look_like_cuts(appearances), strict=True)
+    def describe(self, frames: Sequence[Frame], *, is_last: bool = True) -> int:
+        """Deferred rows are decoded where they hold a cut or a short event, or have no picture on one side.
+
+        It returns how many it took. Unless they are the last, it leaves an event that is not over yet.
+        """
+        pictures = [each for each in frames if each.pixels is not None]
+        appearances = look_at(pictures)
+        seen = enumerate(zip(appearances, self._cuts.look_like_cuts(appearances), strict=True))
         deferred: list[Frame] = []
-        for frame in frames:
+        for at, frame in enumerate(frames):
             if frame.pixels is None:
                 deferred.append(frame)
                 continue
             cuts = copy(self._cuts)
-            appearance, looks_like_cut = next(seen)
+            number, (appearance, looks_like_cut) = next(seen)
             is_cut = cuts.follows_cut(appearance, looks_like_cut, len(deferred) + frame.is_row or 1)
-            if deferred and (is_cut or self._shows_event(frame)):
+            if deferred and not is_cut and frame.index > self._event_end:
+                end, taken = self._end_of_event(pictures[number:]), at - len(deferred)
+                if end == np.inf and not is_last and any(each.is_row for each in frames[:taken]):
+                    return taken
+                self._event_end = min(end, frame.index + _EVENT_SECONDS * self._fps)
+            if deferred and (is_cut or frame.index <= self._event_end):
                 self._decode([*deferred, frame])
             else:
                 for each in deferred:
@@ -80,6 +90,7 @@ class Frames:
                 self._follow(frame, is_cut)
             deferred = []
         self._decode(deferred)
+        return len(frames)
 
     def _decode(self, frames: list[Frame]) -> None:
         appearances = look_at(frames)
@@ -87,17 +98,22 @@ class Frames:
         for frame, appearance, looks_like_cut in zip(frames, appearances, looks, strict=True):
             self._follow(frame, self._cuts.follows_cut(appearance, looks_like_cut))
 
-    def _shows_event(self, frame: Frame) -> bool:
-        """Whether something has lately begun to happen before a still camera."""
-        is_recent = frame.index - self._event_onset() <= _EVENT_SECONDS * self._fps
-        changed = differing_cells(frame.sketch, cast(Frame, self._before).sketch)
-        calm = self._cell_activity < _RESTLESS_SHARE
-        return bool(is_recent and self._activity < STILL_SHARE and (changed & calm).any())
+    def _end_of_event(self, ahead: list[Frame]) -> float:
+        """The row by which something has come and gone before a still camera, or infinity if it may yet go.
 
-    def _event_onset(self) -> float:
-        """The row after which an event began, if the next picture shows a change."""
-        latest = cast(Frame, self._before).index
-        return latest if latest - self._last_change >= _PAUSE_SECONDS * self._fps else self._onset
+        It is minus infinity if nothing comes, or if it stays for so long that key frames show it well.
+        """
+        before = cast(Frame, self._before)
+        if self._activity >= STILL_SHARE or before.index - self._last_change < _PAUSE_SECONDS * self._fps:
+            return -np.inf
+        calm, most = self._cell_activity < _RESTLESS_SHARE, 0
+        for frame in ahead:
+            count = int((differing_cells(frame.sketch, before.sketch) & calm).sum())
+            if not (most := max(most, count)) or frame.index - before.index > _EVENT_SECONDS * self._fps:
+                return -np.inf
+            if count <= _LEFT_SHARE * most:
+                return frame.index
+        return np.inf
 
     def _place(self, frame: Frame) -> None:
         frame.shot, frame.activity = self._shot, self._activity
@@ -109,7 +125,7 @@ class Frames:
         if self._before is not None:
             changed = differing_cells(frame.sketch, self._before.sketch)
             if (changed & frame.calm).any():
-                self._onset, self._last_change = self._event_onset(), frame.index
+                self._last_change = frame.index
             self._steps += 1
             self._activity += (float(changed.mean()) - self._activity) / min(self._steps, _RECENT_STEPS)
             self._cell_activity = self._cell_activity + (changed - self._cell_activity) / _RESTLESS_STEPS

@@ -108,22 +108,21 @@ class QualitySchedule(_Base):
     def _add(self, frame: Frame) -> list[Row]:
         self._filling.append(frame)
         if not frame.decode and sum(each.is_row for each in self._filling) >= WINDOW_FRAMES:
-            self._start_window()
+            self._start_window(is_last=False)
         return self._advance(wait=False)
 
     def finish(self) -> list[Row]:
-        if self._filling:
-            self._start_window()
+        self._start_window(is_last=True)
         return self._advance(wait=True)
 
     def close(self) -> None:
         """Let go of the frames that are held, and of their decoder, without waiting for the collector."""
         self._rounds, self._filling = iter(()), []
 
-    def _start_window(self) -> None:
-        self._frames.describe(self._filling)
-        self._ready = self._advance(wait=True)
-        self._rounds, self._filling = self._plan(self._filling), []
+    def _start_window(self, *, is_last: bool) -> None:
+        if count := self._frames.describe(self._filling, is_last=is_last):
+            self._ready = self._advance(wait=True)
+            self._rounds, self._filling = self._plan(self._filling[:count]), self._filling[count:]
 
     def _advance(self, *, wait: bool) -> list[Row]:
         while (wait or all(each.done() for each in self._running)) and (passes := next(self._rounds, None)):

@@ -189,7 +189,7 @@ def test_live_a_small_change_gets_one_p_pass_and_a_wide_one_none(clip):
 def run_with_key_frames(frames, phase, **target):
     """Each third frame is a key frame, which with a `phase` is no row. It lists the rows that it decodes."""
     passes, decoded, rows = Passes(target.pop("gain", 1.0)), [], []
-    schedule = QualitySchedule(passes, Target(3, 0.02, 0.07, **target))
+    schedule = QualitySchedule(passes, Target(target.pop("fps", 3), 0.02, 0.07, **target))
     for at, pixels in enumerate(frames):
         if at % 3 == 0 and phase:
             rows += schedule.add_key_frame(pixels, phase)
@@ -213,14 +213,35 @@ def test_deferred_rows_are_decoded_at_cuts_and_where_the_error_calls_for_it(clip
     assert counts[0] < min(len(clip) / 3, counts[1])
 
 
-def test_a_small_event_is_decoded_to_its_end(clip):
-    frames = [clip[0].copy() for _ in range(30)]
-    for at in range(15, 20):
-        frames[at][:16, 16 * (at - 15) : 16 * (at - 14)] = (0, 255, 0)
+@pytest.mark.parametrize("start", [15, 30, 33])
+def test_a_short_event_is_decoded_to_its_end_even_across_two_windows(clip, start):
+    frames = [clip[0].copy() for _ in range(49)]
+    for step in range(5):
+        frames[start + step][:16, 16 * step : 16 * (step + 1)] = (0, 255, 0)
     kinds, _, decoded = run_with_key_frames(frames, 0, gain=0.3)
-    assert {16, 17, 19, 20} <= set(decoded)
-    assert not {10, 11, 25, 26} & set(decoded)
-    assert "I" in kinds[15:20]
+    assert [at - start for at in decoded] == [-2, -1, 1, 2, 4, 5]
+    assert "I" in kinds[start : start + 5]
+
+
+@pytest.mark.parametrize("start", [1, 15, 30])
+@pytest.mark.parametrize("phase", [0, 0.4])
+def test_a_thing_that_stays_gets_a_pass_from_key_frames_alone(clip, start, phase):
+    frames = [clip[0].copy() for _ in range(61)]
+    for frame in frames[start:]:
+        frame[:16, :16] = (0, 255, 0)
+    kinds, _, decoded = run_with_key_frames(frames, phase, gain=0.3)
+    assert set(decoded) <= {60}
+    assert "I" in kinds[start:]
+
+
+@pytest.mark.parametrize("phase", [0, 0.4])
+def test_an_event_that_may_outlast_a_whole_window_is_decoded(clip, phase):
+    frames = [clip[0].copy() for _ in range(61)]
+    for frame in frames[1:]:
+        frame[:16, :16] = (0, 255, 0)
+    kinds, _, decoded = run_with_key_frames(frames, phase, gain=0.3, fps=12)
+    assert len(kinds) == 61
+    assert {1, 2, 34, 35} <= set(decoded)
 
 
 @given(
