@@ -51,7 +51,7 @@ def encoder(cached_bundle):
 
 
 def samples_of(source, threads=1, **options):
-    options = VideoOptions(fit="stretch", **options)
+    options = VideoOptions(**{"fit": "stretch"} | options)
     with VideoReader(source, options, size=SIZE, motion_grid=None, threads=threads, defers=True) as video:
         return list(video), video.warnings
 
@@ -74,6 +74,17 @@ def test_so_are_those_of_open_groups(tmp_path):
     samples, _ = samples_of(path)
     assert any(each.decode for each in samples)
     assert np.array_equal(pictures(samples), read(path, strict=True).pixels)
+
+
+@pytest.mark.parametrize("name", ["wide.ts", "wide.mkv"])
+def test_so_are_those_whose_aspect_the_bitstream_states(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(GroupJudge, "is_quiet", lambda *_: True)
+    options = PHONE | {"x264-params": PHONE["x264-params"] + ":sar=4/3"}
+    path = write(tmp_path / name, Film(2.2), rate=30, options=options)
+    samples, warnings = samples_of(path, fit="pad")
+    assert any(each.decode for each in samples)
+    assert np.array_equal(pictures(samples), read(path, strict=True, fit="pad").pixels)
+    assert not warnings
 
 
 def test_no_second_goes_unseen_and_a_sudden_event_is_not_deferred(phone):
@@ -118,6 +129,20 @@ def test_two_large_packets_show_an_event_whatever_the_pattern_of_b_frames(patter
     groups = [group(second, (8, 24) if second in (2, 3) else ()) for second in range(6)]
     quiet = [judge.is_quiet(this, following[0], following) for this, following in pairwise(groups)]
     assert quiet == [True, True, False, False, True]
+
+
+def test_runs_of_b_frames_that_end_early_show_an_event_that_the_sizes_hide():
+    def group(second, runs):
+        stamps = [0]
+        for length in runs:
+            stamps += [len(stamps) + length - 1, *range(len(stamps), len(stamps) + length - 1)]
+        return [mock.Mock(pts=30 * second + at, size=1000, is_discard=False) for at in stamps]
+
+    judge = GroupJudge(mock.Mock(tick_seconds=1 / 30, options=VideoOptions()))
+    usual, broken = [4] * 7 + [1], [4, 4, 2, 4, 4, 4, 3, 4]
+    groups = [group(second, broken if second == 2 else usual) for second in range(5)]
+    quiet = [judge.is_quiet(this, following[0], following) for this, following in pairwise(groups)]
+    assert quiet == [True, True, False, True]
 
 
 def test_a_stream_and_a_file_object_give_the_rows_of_encode(encoder, phone):

@@ -3,6 +3,7 @@
 import math
 import re
 import struct
+from collections import deque
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -85,6 +86,7 @@ class Decoder:
         self._peak: float | None = None
         self._crop, self._coded_corner = _container_crop(stream), coded_corner(stream)
         self._vector_type: np.dtype[Any] | None = None
+        self._unseen: list[VideoPacket] = []
         # An aspect that the container states overrides the codec's, which may change along the stream.
         self._aspect = stream.sample_aspect_ratio
         self._follows_codec_aspect = self._aspect == context.sample_aspect_ratio
@@ -102,6 +104,18 @@ class Decoder:
         context.options = options
         if stand_in:
             self._describe(stand_in.frame)
+
+    def twin(self, container: InputContainer, index: int, threads: int) -> "Decoder":
+        """For the same stream in another container, which FFmpeg need not have probed.
+
+        Before its first stretch it decodes the first frame, which may say how to read the rest.
+        """
+        stream = cast(VideoStream, container.streams[index])
+        stream.codec_context.reorder_depth = self._context.reorder_depth
+        twin = Decoder(stream, Damage(), threads=threads, vectors=self.wants_vectors)
+        twin._aspect, twin._follows_codec_aspect = self._aspect, self._follows_codec_aspect
+        twin._unseen = list(islice(container.demux(stream), 1))
+        return twin
 
     def decode(
         self, packets: Iterable[VideoPacket], *, after_seek: bool = False
@@ -129,6 +143,9 @@ class Decoder:
         Each stretch of packets begins at a key frame. It counts no damage, but raises IrregularStreamError or
         FFmpeg's error. Call `rewind` after that.
         """
+        if self._unseen:
+            with ffmpeg_log.listening():
+                deque(self.decode([self._unseen.pop()]), maxlen=0)
         needed, due = set(stamps), iter(stamps)
         for packets in stretches:
             frames, is_described = self._decode_stretch(packets, needed), False

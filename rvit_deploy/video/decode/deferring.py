@@ -38,11 +38,11 @@ _EARLIER_GROUPS = 3
 
 
 class GroupJudge:
-    """Tells from the sizes of its packets that nothing sudden happens in a group. Give it each, in order."""
+    """Tells from its packets that nothing sudden happens in a group. Give it each, in order."""
 
     def __init__(self, source: VideoInput) -> None:
         self._tick, self._least_seconds = source.tick_seconds, _LEAST_ROWS / source.options.fps
-        self._earlier: deque[_Sizes] = deque(maxlen=_EARLIER_GROUPS)
+        self._earlier: deque[_Pattern] = deque(maxlen=_EARLIER_GROUPS)
 
     @classmethod
     def for_source(cls, source: VideoInput) -> Self | None:
@@ -58,29 +58,38 @@ class GroupJudge:
         if len(group) <= 2 * _SUMMED + 1:
             return False
         seconds = ((next_key.pts or 0) - (group[0].pts or 0)) * self._tick
-        own, inner = _Sizes.of(group), sorted(packet.size for packet in group[1:])
-        others = [*self._earlier, *([_Sizes.of(following)] if len(following) > 2 * _SUMMED + 1 else [])]
+        own, inner = _Pattern.of(group), sorted(packet.size for packet in group[1:])
+        others = [*self._earlier, *([_Pattern.of(following)] if len(following) > 2 * _SUMMED + 1 else [])]
         self._earlier.append(own)
         if not self._least_seconds <= seconds <= _MOST_SECONDS or group[0].size + sum(inner) > _MOST_BYTES:
             return False
         if group[0].is_discard or next_key.is_discard or inner[-1] > _SPIKE * inner[len(inner) * 5 // 6]:
             return False
+        if not own.is_regular and any(other.is_regular for other in others):
+            return False
         is_even = any(_largest_jump(own.profile, other.profile) < _JUMP for other in others)
         return is_even and own.peak < _PEAK * min(other.peak for other in others)
 
 
-class _Sizes(NamedTuple):
+class _Pattern(NamedTuple):
     """Of a group's packets after its key frame."""
 
-    profile: Array  # their running sums
-    peak: float  # the largest ratio of one to the largest of those around it, and at least 1
+    profile: Array  # the running sums of their sizes
+    # The largest ratio of a size to the largest around it, and at least 1. The first is often large anyway.
+    peak: float
+    # Whether its runs of B-frames are equally long. An encoder ends one early at a new picture, even where
+    # noise and rate control leave no trace of that in the sizes.
+    is_regular: bool
 
     @classmethod
     def of(cls, group: Sequence[VideoPacket]) -> Self:
         sizes = np.array([packet.size for packet in group[1:]], float)
         sizes += sizes.mean() / 10
         around = np.delete(sliding_window_view(np.pad(sizes, _SUMMED), 2 * _SUMMED + 1), _SUMMED, 1)
-        return cls(np.convolve(sizes, np.ones(_SUMMED), "valid"), max(1.0, (sizes / around.max(1)).max()))
+        stamps = np.array([packet.pts for packet in group])
+        runs = np.diff(np.flatnonzero(stamps == np.maximum.accumulate(stamps))[1:])
+        peak = max(1.0, (sizes / around.max(1))[1:].max())
+        return cls(np.convolve(sizes, np.ones(_SUMMED), "valid"), peak, len(set(runs)) <= 1)
 
 
 def _largest_jump(profile: Array, other: Array) -> float:

@@ -13,12 +13,12 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice, takewhile
+from itertools import takewhile
 from queue import SimpleQueue
-from typing import TypeAlias, cast
+from typing import TypeAlias
 from weakref import WeakSet
 
-from av import FFmpegError, VideoStream
+from av import FFmpegError
 
 from rvit_deploy.errors import RvitError
 from rvit_deploy.utils import in_background, result_of, usable_memory_bytes
@@ -29,7 +29,6 @@ from rvit_deploy.video.decode.sampling import SKIPPED, Prepared, Sampler
 from rvit_deploy.video.decode.timeline import Stamped
 from rvit_deploy.video.picture.scaling import STILL_BYTES
 from rvit_deploy.video.source import ffmpeg_log
-from rvit_deploy.video.source.damage import Damage
 from rvit_deploy.video.source.packets import VideoPacket
 from rvit_deploy.video.source.streams import VideoInput
 
@@ -90,7 +89,7 @@ class SparseDecoder:
     ) -> None:
         self._source, self._sampler, self._threads = source, sampler, threads
         self.planner, self._own = RunPlanner(source, sampler, origin), _Worker(decoder, replace(sampler))
-        self._vectors = decoder.wants_vectors
+        self._decoder = decoder
         self._idle: SimpleQueue[_Worker | None] = SimpleQueue()  # None is a place for a new one
         self._workers = 0
         self._jobs: deque[tuple[Run, Future[list[_Piece]] | None]] = deque()
@@ -207,10 +206,8 @@ class SparseDecoder:
             self._idle.put(worker)
 
     def _open_decoder(self, threads: int) -> Decoder:
-        """Another decoder for the file. It has seen the first frame, which may say how to read the rest."""
-        with ffmpeg_log.listening(), self._source.looking_ahead() as container:
+        # To probe H.264, FFmpeg decodes a frame or more. At 4K that takes as long as two seconds' key frames.
+        options = {"codec_whitelist": "none"} if self._source.codec == "h264" else None
+        with ffmpeg_log.listening(), self._source.looking_ahead(options) as container:
             assert container
-            stream = cast(VideoStream, container.streams[self._source.stream.index])
-            decoder = Decoder(stream, Damage(), threads=threads, vectors=self._vectors)
-            deque(decoder.decode(islice(container.demux(stream), 1)), maxlen=0)
-        return decoder
+            return self._decoder.twin(container, self._source.stream.index, threads)

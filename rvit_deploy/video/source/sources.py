@@ -187,11 +187,11 @@ class Input:
         return None
 
     @contextmanager
-    def looking_ahead(self) -> Iterator[InputContainer | None]:
+    def looking_ahead(self, options: dict[str, str] | None = None) -> Iterator[InputContainer | None]:
         """`again`, for the length of a block. The first container then goes on from where it was."""
         file = None if self.is_pipe else self._host_file
         position = file.tell() if file else 0
-        with self.again() or nullcontext() as container:
+        with self.again(options) or nullcontext() as container:
             yield container
         if file:
             file.seek(position, os.SEEK_SET)
