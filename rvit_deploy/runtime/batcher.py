@@ -25,6 +25,8 @@ from rvit_deploy.utils import Array, Floats, logger
 _BATCHES_IN_FLIGHT = 4
 # On a GPU, a file's passes wait for those of other files, at most this long for each that is open.
 _GATHER_SECONDS = 0.1
+# They start once this share of the files has asked, or once they are so many that more would gain little.
+_GATHERED_SHARE, _GATHERED_PASSES = 0.75, 24
 _CLOSED = "This encoder is closed."
 
 
@@ -48,7 +50,7 @@ class Batcher:
     """A queue of frames from many videos, which one worker thread runs in batches.
 
     `in_order` says that P steps update their slot, so that a group's P-frames cannot share a batch.
-    If it `gathers`, a batch that is not full starts once half of the open files have asked for it.
+    If it `gathers`, a batch that is not full starts once most of the open files have asked for it.
     """
 
     def __init__(self, backend: Backend, *, in_order: bool, gathers: bool = False) -> None:
@@ -143,7 +145,8 @@ class Batcher:
         with self._changed:
             if self._jobs:
                 self._asking.add(lane)
-            is_enough = 2 * len(self._asking) >= self._lanes - self._lasting_lanes
+            files = self._lanes - self._lasting_lanes
+            is_enough = len(self._asking) >= _GATHERED_SHARE * files or self._jobs >= _GATHERED_PASSES
             self.flush(0 if is_enough else _GATHER_SECONDS * self._lanes)
 
     def stop(self) -> None:

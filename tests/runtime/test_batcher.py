@@ -200,16 +200,17 @@ def test_a_lane_that_joins_another_leaves_the_batches_full():
     assert backend.calls == [("I", 10)]
 
 
-def test_a_gpus_batch_waits_until_half_of_the_files_have_asked(monkeypatch):
+@pytest.mark.parametrize(("files", "passes"), [(6, 2), (3, 8)])
+def test_a_gpus_batch_waits_for_most_of_the_files_or_many_passes(monkeypatch, files, passes):
     monkeypatch.setattr("rvit_deploy.runtime.batcher._GATHER_SECONDS", PATIENCE)
     backend = WatchedBackend(Adder(64), False)
     with closing(Batcher(backend, in_order=True, gathers=True)) as batcher, ExitStack() as stack:
         lanes, rows = [stack.enter_context(batcher.lane()) for _ in range(8)], []
-        for lane in lanes[:4]:
-            rows += [lane.put(PlannedFrame("I", frame("I").inputs)) for _ in range(3)]
+        for lane in lanes[:files]:
+            rows += [lane.put(PlannedFrame("I", frame("I").inputs)) for _ in range(passes)]
             lane.flush()
         assert all(row.result(PATIENCE) == 1 for row in rows)
-        assert backend.calls == [("I", 12)]
+        assert backend.calls == [("I", files * passes)]
 
 
 def test_a_file_does_not_wait_long_for_others_that_stand_still():
