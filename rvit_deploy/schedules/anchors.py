@@ -7,7 +7,15 @@ from functools import lru_cache
 import numpy as np
 
 from rvit_deploy.bundle import REFERENCE, Bundle, QualityCalibration
-from rvit_deploy.schedules.appearance import Appearance, differing_cells, distances, sketches_of
+from rvit_deploy.schedules.appearance import (
+    CELLS,
+    NEW_CONTENT,
+    cell_distances,
+    differing_cells,
+    distances,
+    sketches_of,
+    thumbnails_of,
+)
 from rvit_deploy.schedules.frames import CLEAR_CHANGE, STILL_SHARE, Frame, kriging_over
 from rvit_deploy.schedules.kriging import Kriging
 from rvit_deploy.utils import Array, Floats, Pixels, load_arrays
@@ -39,7 +47,7 @@ class Anchors:
 
     @property
     def features(self) -> Floats:
-        return np.stack(self._rows)
+        return np.array(self._rows)
 
     def begin(self, new: list[Frame]) -> tuple[list[Frame], Kriging]:
         """The anchors and then the new frames, and a Kriging over them that has those anchors."""
@@ -64,51 +72,10 @@ class Anchors:
         """Places in `new` of frames that need a pass however small the mean error is."""
         shots = {anchor.shot for anchor in self.frames}
         places = [at for at, frame in enumerate(new) if not frame.between and frame.shot in shots]
-        seen = [new[at] for at in places]
-        return [places[at] for at in self._large_events(seen) or self._small_events(seen)] if seen else []
-
-    def _small_events(self, new: list[Frame]) -> list[int]:
-        """Frames of a still camera that are nearly an anchor, but differ clearly from each somewhere."""
-        sketches, calm = np.stack([frame.sketch for frame in new]), np.stack([frame.calm for frame in new])
-        shots, activity = np.array([(frame.shot, frame.activity) for frame in new]).T
-        is_new, is_local, found = activity < STILL_SHARE, np.zeros(len(new), bool), list[int]()
-
-        def compare(shown: Frame) -> None:
-            if (left := is_new & (shots == shown.shot)).any():
-                is_local[left] |= differing_cells(sketches[left], shown.sketch).mean(1) < _NEW_SHARE
-                clear = differing_cells(sketches[left], shown.sketch, CLEAR_CHANGE)
-                is_new[left] = (clear & calm[left]).any(1)
-
-        for anchor in self.frames:
-            compare(anchor)
-        for at in np.flatnonzero(is_new).tolist():
-            if is_new[at] and is_local[at]:
-                found.append(at)
-                compare(new[at])
-        return found
-
-    def _large_events(self, new: list[Frame]) -> list[int]:
-        """Frames that show what no anchor does, where the known frames around them agree.
-
-        A frame is known if anchors show nearly all of it. Between two of those it gives one place at most,
-        since that frame may explain the others.
-        """
-        sketches = np.stack([frame.sketch for frame in new])
-        shots, activity = np.array([(frame.shot, frame.activity) for frame in new]).T
-        unseen = np.ones(sketches.shape[::2], bool)
-        for anchor in self.frames:
-            inside = shots == anchor.shot
-            unseen[inside] &= differing_cells(sketches[inside], anchor.sketch)
-        known = np.flatnonzero(unseen.mean(1) < _NEW_SHARE / 4)
-        least = np.maximum(_NEW_SHARE, _PART_OF_ACTIVITY * activity)
-        spans, found = np.searchsorted(known, np.arange(len(new))), []
-        for span in np.unique(spans[unseen.mean(1) >= least]):
-            if 0 < span < len(known) and shots[known[span - 1]] == shots[known[span]]:
-                unseen[spans == span] &= ~differing_cells(sketches[known[span - 1]], sketches[known[span]])
-            excess = np.where(spans == span, unseen.mean(1) - least, -1)
-            if excess.max() >= 0:
-                found.append(int(excess.argmax()))
-        return found
+        if not (seen := [new[at] for at in places]):
+            return []
+        apart = _apart(seen, self.frames)
+        return [places[at] for at in _large_events(seen, apart) or _small_events(seen, apart)]
 
     def forget(self, kriging: Kriging) -> None:
         """Keep a few anchors of the latest shot: its last, and those that explain the others best."""
@@ -124,6 +91,55 @@ class Anchors:
         self.frames, self._rows = [self.frames[at] for at in kept], [self._rows[at] for at in kept]
 
 
+def _apart(frames: list[Frame], others: list[Frame]) -> Array:
+    """`[frames, others, cells]`: squared distances, which are infinite between two shots."""
+    ours, theirs = (np.array([frame.sketch for frame in each]) for each in (frames, others))
+    apart = cell_distances(ours[:, None], theirs)
+    apart[np.not_equal.outer([each.shot for each in frames], [each.shot for each in others])] = np.inf
+    return apart
+
+
+def _small_events(new: list[Frame], from_anchors: Array) -> list[int]:
+    """Frames of a still camera that are nearly an anchor, but differ clearly from each somewhere."""
+    calm, is_new = (
+        np.array([each.calm for each in new]),
+        np.array([each.activity < STILL_SHARE for each in new]),
+    )
+    is_local, found = np.zeros(len(new), bool), []
+
+    def compare(apart: Array) -> None:
+        is_local[:] |= ((apart > NEW_CONTENT**2).sum(2) < _NEW_SHARE * CELLS).any(1)
+        is_new[:] &= ((apart > CLEAR_CHANGE**2) & calm[:, None]).any(2).all(1)
+
+    if is_new.any():
+        compare(from_anchors)
+    for at in np.flatnonzero(is_new).tolist():
+        if is_new[at] and is_local[at]:
+            found.append(at)
+            compare(_apart(new, [new[at]]))
+    return found
+
+
+def _large_events(new: list[Frame], from_anchors: Array) -> list[int]:
+    """Frames that show what no anchor does, where the known frames around them agree.
+
+    A frame is known if anchors show nearly all of it. Between two of those it gives one place at most,
+    since that frame may explain the others.
+    """
+    unseen = from_anchors.min(1) > NEW_CONTENT**2
+    shares = unseen.sum(1) / CELLS
+    known = np.flatnonzero(shares < _NEW_SHARE / 4)
+    least = np.maximum(_NEW_SHARE, [_PART_OF_ACTIVITY * frame.activity for frame in new])
+    spans, found = np.searchsorted(known, np.arange(len(new))), []
+    for span in sorted(set(spans[shares >= least].tolist())):
+        if 0 < span < len(known) and (before := new[known[span - 1]]).shot == new[known[span]].shot:
+            unseen[spans == span] &= ~differing_cells(before.sketch, new[known[span]].sketch)
+        excess = np.where(spans == span, unseen.sum(1) / CELLS - least, -1)
+        if excess.max() >= 0:
+            found.append(int(excess.argmax()))
+    return found
+
+
 @lru_cache(maxsize=4)  # each video, and each span after a gap, asks for it
 def read_calibration(bundle: Bundle) -> QualityCalibration:
     """A bundle of format 1 has none, but its reference has the same frames and their features."""
@@ -135,7 +151,7 @@ def read_calibration(bundle: Bundle) -> QualityCalibration:
 
 def calibrate_quality(frames: Pixels, features: Floats, errors: Mapping[str, float]) -> QualityCalibration:
     """From frames of different scenes, their FP32 features, and each lower precision's 1 - cosine."""
-    apart = distances(sketches_of(frames, Appearance.of_each(frames)))
+    apart = distances(sketches_of(frames, thumbnails_of(frames)))
     scale = _WITHIN_SHOTS * float((1 - features.astype(np.float64) @ features.T).sum() / apart.sum())
     return QualityCalibration(
         scale=max(round(scale, 6), _LEAST_SCALE),

@@ -5,8 +5,7 @@ where it has texture, how much it has, and which colours. On the tuning clips of
 appearance's constants were fitted to dinov2-small, and the sketch's to SigLIP 2.
 """
 
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -25,35 +24,20 @@ _GRID = 14
 CELLS = _GRID**2  # of a sketch
 _COLOUR_WEIGHT = 5
 # A cell that is further than this from another shows something else. Noise and flicker stay under it.
-_NEW_CONTENT = 0.6
+NEW_CONTENT = 0.6
 
 
-@dataclass(frozen=True)
-class Appearance:
-    thumbnail: Floats
+class Appearance(NamedTuple):
+    """Of several frames, along the first axis: many at once hold Python's lock for far less time."""
+
+    grey: Floats
     summary: Floats
     layout: Array  # coarse brightness, with the exposure taken out
     palette: Floats  # the square root of a colour histogram
-    colourfulness: float  # the spread of the colours, as a share of the brightness
-    detail: Floats  # [cells, pixels], less each cell's mean
+    colourfulness: Array  # the spread of the colours, as a share of the brightness
 
     @classmethod
-    def of(cls, pixels: Pixels) -> "Appearance":
-        return cls.of_each(pixels[None])[0]
-
-    @classmethod
-    def of_each(cls, pictures: Pixels) -> list["Appearance"]:
-        """For `[N, S, S, 3]` pictures at once, which holds Python's lock for far less time."""
-        return cls._of_thumbnails(block_means(pictures, _SIDE))
-
-    @classmethod
-    def within(cls, thumbnails: Floats, box: Box) -> list["Appearance"]:
-        """Those of a part of each thumbnail, stretched to fill it."""
-        down, across = (first + np.arange(_SIDE) * (after - first) // _SIDE for first, after in box)
-        return cls._of_thumbnails(thumbnails.take(down, 2).take(across, 3))
-
-    @classmethod
-    def _of_thumbnails(cls, thumbnails: Floats) -> list["Appearance"]:
+    def of(cls, thumbnails: Floats) -> Self:
         red, green, blue = thumbnails.swapaxes(0, 1)
         grey = thumbnails.mean(1)
         brightness = grey.mean((1, 2), keepdims=True) + _DARK
@@ -68,16 +52,32 @@ class Appearance:
         bins = np.searchsorted(_BRIGHTNESS_BINS, grey / brightness)
         for each in colours:
             bins = bins * 7 + np.searchsorted(_COLOUR_BINS, each)
-        counts = np.stack([np.bincount(each.ravel(), minlength=7**3) for each in bins])
-        fields = (
-            thumbnails,
+        bins += 7**3 * np.arange(len(bins))[:, None, None]
+        counts = np.bincount(bins.ravel(), minlength=7**3 * len(bins)).reshape(len(bins), -1)
+        return cls(
+            grey,
             np.hstack([part * (weight / part.shape[1]) ** 0.5 for weight, part in parts]),
             _standardised(coarse.mean(2), 4) / _COARSE,
             np.sqrt(counts / _SIDE**2, dtype=np.float32),
             np.sqrt(sum(each.var((1, 2)) for each in colours)),
-            fine - fine.mean(2, keepdims=True),
         )
-        return [cls(*values) for values in zip(*fields, strict=True)]
+
+
+def thumbnails_of(pictures: Pixels) -> Floats:
+    return block_means(pictures, _SIDE)
+
+
+def stretched(thumbnails: Floats, box: Box) -> Floats:
+    """A part of each thumbnail, stretched to fill it."""
+    down, across = (first + np.arange(_SIDE) * (after - first) // _SIDE for first, after in box)
+    return thumbnails.take(down, 2).take(across, 3)
+
+
+def details_of(thumbnails: Floats) -> Floats:
+    """`[N, cells, pixels]`: the brightness, less each cell's mean."""
+    cells = _cells(thumbnails.mean(1), _FINE)
+    details: Floats = cells - cells.mean(2, keepdims=True)
+    return details
 
 
 def block_means(pictures: Array, side: int) -> Floats:
@@ -115,10 +115,10 @@ def _standardised(rows: Array, least_spread: float) -> Array:
     return scaled
 
 
-def sketches_of(pictures: Pixels, appearances: list[Appearance]) -> Floats:
+def sketches_of(pictures: Pixels, thumbnails: Floats) -> Floats:
     """`[N, 4, cells]`, with the exposure taken out."""
     block = _SIDE // _GRID
-    rows = np.stack([each.thumbnail for each in appearances]).reshape(-1, 3, _GRID, block, _SIDE).sum(3)
+    rows = thumbnails.reshape(-1, 3, _GRID, block, _SIDE).sum(3)
     red, green, blue = np.einsum("ncyxb->cnyx", rows.reshape(-1, 3, _GRID, _GRID, block))
     grey = (red + green + blue) / 3
     brightness = grey.mean((1, 2), keepdims=True) + _DARK * block**2
@@ -140,8 +140,13 @@ def distances(sketches: Floats) -> Array:
     return apart
 
 
-def differing_cells(sketches: Floats, other: Floats, least: float = _NEW_CONTENT) -> Array:
-    """`[n, cells]`: where each of the sketches shows something else than `other` does."""
-    differences = sketches - other
-    differs: Array = np.einsum("...kc,...kc->...c", differences, differences) > least**2
-    return differs
+def cell_distances(sketches: Floats, others: Floats) -> Array:
+    """`[..., cells]`, squared."""
+    differences = sketches - others
+    apart: Array = np.einsum("...kc,...kc->...c", differences, differences)
+    return apart
+
+
+def differing_cells(sketch: Floats, other: Floats) -> Array:
+    """Where one sketch shows something else than the other does."""
+    return cell_distances(sketch, other) > NEW_CONTENT**2

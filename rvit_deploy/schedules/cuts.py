@@ -2,11 +2,19 @@
 
 import math
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
-from rvit_deploy.schedules.appearance import NOISE_VARIANCE, Appearance, Box
-from rvit_deploy.utils import Array, Floats
+from rvit_deploy.schedules.appearance import (
+    NOISE_VARIANCE,
+    Appearance,
+    Box,
+    details_of,
+    stretched,
+    thumbnails_of,
+)
+from rvit_deploy.utils import Array, Floats, Pixels
 
 # No pair of frames from two different tuning clips scores under 0.36. Without colour there is less to
 # differ in, so the score that makes a cut falls with the colourfulness.
@@ -24,6 +32,16 @@ _LEAST_BARS, _LEAST_PICTURE, _LEAST_LINES = 0.1, 0.1, 8
 _PLAIN_BARS, _FILLED_PICTURE = 0.8, 0.95
 
 
+class Step(NamedTuple):
+    """What a frame and the one before it show, by themselves."""
+
+    thumbnail: Floats  # the later one's
+    details: Floats  # of both
+    change: float
+    changed_cells: Array
+    looks_like_cut: bool
+
+
 class CutFinder:
     """Takes one video's frames, in order."""
 
@@ -31,74 +49,76 @@ class CutFinder:
         self._least_still_steps = max(2, math.ceil(_STILL_SECONDS * fps))
         self._still_steps = 0
         self._still_steps_of_cells: Array = np.zeros(1, int)
-        self._before: Appearance | None = None
+        self._before: Floats | None = None
 
-    def look_like_cuts(self, frames: list[Appearance]) -> list[bool]:
-        """For the next few frames, by each and the one before it alone. At once, it holds the lock less."""
-        return _are_cuts([self._before or frames[0], *frames]) if frames else []
+    def follows_cut(self, pixels: Pixels) -> bool:
+        return self.is_cut(self.steps_to(thumbnails_of(pixels[None]))[0])
 
-    def follows_cut(self, frame: Appearance, looks_like_one: bool | None = None, rows: int = 1) -> bool:
-        """The frame before this one was `rows` earlier."""
-        if looks_like_one is None:
-            (looks_like_one,) = self.look_like_cuts([frame])
-        before, self._before = self._before, frame
+    def steps_to(self, thumbnails: Floats) -> list[Step]:
+        """For the next few frames. Give each to `is_cut`."""
+        frames = np.concatenate([thumbnails[:1] if self._before is None else self._before[None], thumbnails])
+        details = details_of(frames)
+        pairs = [details[at : at + 2] for at in range(len(thumbnails))]
+        changed = _has_detail(np.diff(details, axis=0))
+        return list(map(Step, thumbnails, pairs, _changes(details), changed, _are_cuts(frames)))
+
+    def is_cut(self, step: Step, rows: int = 1) -> bool:
+        """The step is `rows` long."""
+        before, self._before = self._before, step.thumbnail
         if before is None:
             return True
-        change = _change(before.detail, frame.detail)
-        jumps = change > _JUMP and self._still_steps >= self._least_still_steps
-        self._still_steps = self._still_steps + rows if change < _STILL else 0
-        return self._jumps_beside_an_inset(before.detail, frame.detail, rows) or jumps or looks_like_one
+        jumps = step.change > _JUMP and self._still_steps >= self._least_still_steps
+        self._still_steps = self._still_steps + rows if step.change < _STILL else 0
+        return self._jumps_beside_an_inset(step, rows) or jumps or step.looks_like_cut
 
-    def _jumps_beside_an_inset(self, before: Array, after: Array, rows: int) -> bool:
-        changed = _has_detail(after - before)
+    def _jumps_beside_an_inset(self, step: Step, rows: int) -> bool:
         still = self._still_steps_of_cells >= self._least_still_steps
-        self._still_steps_of_cells = np.where(changed, 0, self._still_steps_of_cells + rows)
-        if still.mean() < _STILL_CELLS or not (marked := still & _has_detail(before)).any():
+        self._still_steps_of_cells = np.where(step.changed_cells, 0, self._still_steps_of_cells + rows)
+        if np.count_nonzero(still) < _STILL_CELLS * still.size:
             return False
-        return changed[marked].mean() > _CHANGED_CELLS and _change(before[marked], after[marked]) > _JUMP
+        marked = still & _has_detail(step.details[0])
+        is_wide = np.count_nonzero(marked & step.changed_cells) > _CHANGED_CELLS * np.count_nonzero(marked)
+        return bool(is_wide) and _changes(step.details[:, marked])[0] > _JUMP
 
 
-def _are_cuts(frames: list[Appearance]) -> list[bool]:
+def _are_cuts(thumbnails: Floats) -> list[bool]:
     """Between each two in a row. Bars are the same on both sides, and would outweigh the picture."""
-    thumbnails = np.stack([each.thumbnail for each in frames])
     pairs_by_box = defaultdict(list)
     for at, box in enumerate(_find_pictures(np.concatenate([thumbnails[:-1], thumbnails[1:]], 1))):
         pairs_by_box[box].append(at)
-    cuts = np.zeros(len(frames) - 1, bool)
+    insides: list[Floats] = []
+    firsts = np.zeros(len(thumbnails) - 1, int)  # each pair's place among them
     for box, pairs in pairs_by_box.items():
         places = sorted({*pairs, *(at + 1 for at in pairs)})
-        inside = Appearance.within(thumbnails[places], box) if box else [frames[at] for at in places]
-        cuts[pairs] = _differ_in_all(inside)[np.searchsorted(places, pairs)]
-    return list(map(bool, cuts))
+        firsts[pairs] = sum(map(len, insides)) + np.searchsorted(places, pairs)
+        insides.append(stretched(thumbnails[places], box) if box else thumbnails[places])
+    return list(map(bool, _differ_in_all(Appearance.of(np.concatenate(insides)))[firsts]))
 
 
-def _differ_in_all(frames: list[Appearance]) -> Array:
+def _differ_in_all(frames: Appearance) -> Array:
     """A pan keeps the palette, and a change of light keeps the layout. A cut keeps nothing."""
-
-    def stacked(name: str) -> Array:
-        return np.stack([getattr(each, name) for each in frames])
-
-    greys, colourfulness = stacked("thumbnail").mean(1), stacked("colourfulness")
-    is_blank, levels = greys.std((1, 2)) < _BLANK_SPREAD, greys.mean((1, 2))
+    is_blank, levels = frames.grey.std((1, 2)) < _BLANK_SPREAD, frames.grey.mean((1, 2))
     summary, layout, palette = (
-        np.square(np.diff(stacked(name), axis=0)).sum(1) for name in ("summary", "layout", "palette")
+        np.square(each[1:] - each[:-1]).sum(1) for each in (frames.summary, frames.layout, frames.palette)
     )
-    least = np.interp(np.maximum(colourfulness[:-1], colourfulness[1:]), _COLOURFULNESS, _CUT_SCORES)
+    colourfulness = np.maximum(frames.colourfulness[:-1], frames.colourfulness[1:])
+    least = np.interp(colourfulness, _COLOURFULNESS, _CUT_SCORES)
     differ: Array = (summary**0.6 * (layout + 0.05) ** 0.5 * palette) ** (1 / 2.1) > least
     differ |= is_blank[:-1] & is_blank[1:] & (abs(np.diff(levels)) > _BLANK_STEP)
     return differ
 
 
 def _has_detail(cells: Array) -> Array:
-    above_noise: Array = np.square(cells).mean(1) > NOISE_VARIANCE
+    above_noise: Array = np.vecdot(cells, cells) > NOISE_VARIANCE * cells.shape[-1]
     return above_noise
 
 
-def _change(before: Array, after: Array) -> float:
-    """0 for the same detail under any exposure, and about 1 for unrelated detail."""
+def _changes(details: Array) -> list[float]:
+    """Between each two in a row: 0 for the same detail under any exposure, and about 1 for unrelated."""
     # With the exposure taken out, each has unit length, or less where it is mostly noise.
-    pair = [each / np.sqrt(np.square(each).sum() + NOISE_VARIANCE * each.size) for each in (before, after)]
-    return float(np.square(pair[1] - pair[0]).sum()) / 2
+    rows = details.reshape(len(details), -1)
+    rows = rows / np.sqrt(np.square(rows).sum(1, keepdims=True) + NOISE_VARIANCE * rows.shape[1])
+    return list(map(float, np.square(rows[1:] - rows[:-1]).sum(1) / 2))
 
 
 def _find_pictures(pairs: Floats) -> list[Box | None]:

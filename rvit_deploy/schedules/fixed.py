@@ -1,6 +1,5 @@
 """The paper's schedule."""
 
-from rvit_deploy.schedules.appearance import Appearance
 from rvit_deploy.schedules.cuts import CutFinder
 from rvit_deploy.schedules.protocol import Passes, Row, Setup
 from rvit_deploy.utils import Floats, Pixels
@@ -15,7 +14,7 @@ class FixedSchedule:
         self._cuts = CutFinder(setup.options["fps"]) if setup.restart_at_cuts else None
 
     def add(self, pixels: Pixels, motion: Floats | None = None) -> list[Row]:
-        self._index = 0 if self._cuts and self._cuts.follows_cut(Appearance.of(pixels)) else self._index + 1
+        self._index = 0 if self._cuts and self._cuts.follows_cut(pixels) else self._index + 1
         frame = self._planner.plan_in_group(self._index, self._interleave, pixels, motion)
         return [Row(frame.kind, self._passes.put(frame))]
 

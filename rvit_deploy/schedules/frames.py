@@ -12,7 +12,7 @@ from typing import cast
 
 import numpy as np
 
-from rvit_deploy.schedules.appearance import CELLS, Appearance, differing_cells, distances, sketches_of
+from rvit_deploy.schedules.appearance import CELLS, differing_cells, distances, sketches_of, thumbnails_of
 from rvit_deploy.schedules.cuts import CutFinder
 from rvit_deploy.schedules.kriging import Kriging
 from rvit_deploy.utils import Array, Floats, Pixels
@@ -65,16 +65,14 @@ class Frames:
         It returns how many it took. Unless they are the last, it leaves an event that is not over yet.
         """
         pictures = [each for each in frames if each.pixels is not None]
-        appearances = look_at(pictures)
-        seen = enumerate(zip(appearances, self._cuts.look_like_cuts(appearances), strict=True))
+        steps = enumerate(self._cuts.steps_to(look_at(pictures)) if pictures else [])
         deferred: list[Frame] = []
         for at, frame in enumerate(frames):
             if frame.pixels is None:
                 deferred.append(frame)
                 continue
-            cuts = copy(self._cuts)
-            number, (appearance, looks_like_cut) = next(seen)
-            is_cut = cuts.follows_cut(appearance, looks_like_cut, len(deferred) + frame.is_row or 1)
+            cuts, (number, step) = copy(self._cuts), next(steps)
+            is_cut = cuts.is_cut(step, len(deferred) + frame.is_row or 1)
             if deferred and not is_cut and frame.index > self._event_end:
                 end, taken = self._end_of_event(pictures[number:]), at - len(deferred)
                 if end == np.inf and not is_last and any(each.is_row for each in frames[:taken]):
@@ -89,14 +87,13 @@ class Frames:
                 self._cuts = cuts
                 self._follow(frame, is_cut)
             deferred = []
-        self._decode(deferred)
+        if deferred:
+            self._decode(deferred)
         return len(frames)
 
     def _decode(self, frames: list[Frame]) -> None:
-        appearances = look_at(frames)
-        looks = self._cuts.look_like_cuts(appearances)
-        for frame, appearance, looks_like_cut in zip(frames, appearances, looks, strict=True):
-            self._follow(frame, self._cuts.follows_cut(appearance, looks_like_cut))
+        for frame, step in zip(frames, self._cuts.steps_to(look_at(frames)), strict=True):
+            self._follow(frame, self._cuts.is_cut(step))
 
     def _end_of_event(self, ahead: list[Frame]) -> float:
         """The row by which something has come and gone before a still camera, or infinity if it may yet go.
@@ -127,23 +124,23 @@ class Frames:
             if (changed & frame.calm).any():
                 self._last_change = frame.index
             self._steps += 1
-            self._activity += (float(changed.mean()) - self._activity) / min(self._steps, _RECENT_STEPS)
+            self._activity += (np.count_nonzero(changed) / CELLS - self._activity) / min(
+                self._steps, _RECENT_STEPS
+            )
             self._cell_activity = self._cell_activity + (changed - self._cell_activity) / _RESTLESS_STEPS
         self._before = frame
 
 
-def look_at(frames: Sequence[Frame]) -> list[Appearance]:
-    """Decode those that are deferred, and give each its sketch."""
-    if not frames:
-        return []
+def look_at(frames: Sequence[Frame]) -> Floats:
+    """Decode those that are deferred, give each its sketch, and return their thumbnails."""
     for frame in frames:
         if frame.decode:
             frame.pixels, frame.decode, frame.between = frame.decode(), None, None
     pictures = np.stack([frame.pixels for frame in frames if frame.pixels is not None])
-    appearances = Appearance.of_each(pictures)
-    for frame, sketch in zip(frames, sketches_of(pictures, appearances), strict=True):
+    thumbnails = thumbnails_of(pictures)
+    for frame, sketch in zip(frames, sketches_of(pictures, thumbnails), strict=True):
         frame.sketch = sketch
-    return appearances
+    return thumbnails
 
 
 def gaps_in(frames: Sequence[Frame]) -> list[list[int]]:
@@ -156,7 +153,7 @@ def kriging_over(frames: Sequence[Frame], anchors: Sequence[int]) -> tuple[Krigi
     """Also each frame's error that no anchor can remove, which is 0 unless it is deferred."""
     paths = [frame.path() for frame in frames]
     places = {each: at for at, each in enumerate(dict.fromkeys(each for path in paths for each, _ in path))}
-    apart, own = distances(np.stack([each.sketch for each in places])), np.zeros(len(frames))
+    apart, own = distances(np.array([each.sketch for each in places])), np.zeros(len(frames))
     if any(frame.between for frame in frames):
         weights = np.zeros((len(frames), len(places)))
         for at, path in enumerate(paths):

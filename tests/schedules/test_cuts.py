@@ -4,7 +4,7 @@ from itertools import permutations
 import numpy as np
 import pytest
 
-from rvit_deploy.schedules.appearance import Appearance
+from rvit_deploy.schedules.appearance import thumbnails_of
 from rvit_deploy.schedules.cuts import CutFinder
 from rvit_deploy.utils import SAMPLE_VIDEO, SCENES
 from rvit_deploy.video import VideoOptions, VideoReader
@@ -17,9 +17,13 @@ def clip():
         return [sample.pixels for sample in video]
 
 
+def looking_like_cuts(pictures):
+    steps = CutFinder(3).steps_to(thumbnails_of(np.stack(pictures)))
+    return np.flatnonzero([step.looks_like_cut for step in steps])
+
+
 def test_the_clips_cuts_are_found_and_its_camera_motion_is_no_cut():
-    looks = [Appearance.of(picture) for picture in clip()]
-    cuts = np.flatnonzero(CutFinder(3).look_like_cuts(looks)) / 3
+    cuts = looking_like_cuts(clip()) / 3
     assert list(cuts) == [scene.start_seconds for scene in SCENES[1:]]
 
 
@@ -43,8 +47,7 @@ def dark(picture):
 
 @pytest.mark.parametrize("change", [letterboxed, pillarboxed, grey, dark])
 def test_cuts_are_found_between_bars_without_colour_and_in_the_dark(change):
-    looks = [Appearance.of(change(picture)) for picture in clip()]
-    assert list(np.flatnonzero(CutFinder(3).look_like_cuts(looks))) == [24, 48, 72]
+    assert list(looking_like_cuts([change(picture) for picture in clip()])) == [24, 48, 72]
 
 
 def slide(seed):
@@ -66,7 +69,7 @@ def test_a_change_of_exposure_and_a_pan_sampled_above_its_own_rate_are_no_cuts()
 
 def cuts_in(pictures, fps=3):
     finder = CutFinder(fps)
-    return [index for index, each in enumerate(pictures) if finder.follows_cut(Appearance.of(each))][1:]
+    return [index for index, each in enumerate(pictures) if finder.follows_cut(each)][1:]
 
 
 def placed(picture, ground, top, left, height, width):
