@@ -101,10 +101,8 @@ def _apart(frames: list[Frame], others: list[Frame]) -> Array:
 
 def _small_events(new: list[Frame], from_anchors: Array) -> list[int]:
     """Frames of a still camera that are nearly an anchor, but differ clearly from each somewhere."""
-    calm, is_new = (
-        np.array([each.calm for each in new]),
-        np.array([each.activity < STILL_SHARE for each in new]),
-    )
+    calm = np.array([each.calm for each in new])
+    is_new = np.array([each.activity < STILL_SHARE for each in new])
     is_local, found = np.zeros(len(new), bool), []
 
     def compare(apart: Array) -> None:
