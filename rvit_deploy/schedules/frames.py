@@ -22,8 +22,9 @@ from rvit_deploy.utils import Array, Floats, Pixels
 STILL_SHARE, CLEAR_CHANGE, _RESTLESS_SHARE = 0.05, 1.0, 0.2
 _RECENT_STEPS, _RESTLESS_STEPS = 8, 32
 # An event follows a pause. A short one's rows are all decoded, since it may show clearly in one alone.
-# It is over when no more than this share of its cells is left.
-_PAUSE_SECONDS, _EVENT_SECONDS, _LEFT_SHARE = 0.6, 3.2, 0.25
+# Its seconds run from the key frame before it to the one after, where less than this share of the changed
+# cells is left. So it may leave something behind.
+_PAUSE_SECONDS, _EVENT_SECONDS, _LEFT_SHARE = 0.6, 3.2, 0.6
 
 
 @dataclass(eq=False)
@@ -74,10 +75,9 @@ class Frames:
             cuts, (number, step) = copy(self._cuts), next(steps)
             is_cut = cuts.is_cut(step, len(deferred) + frame.is_row or 1)
             if deferred and not is_cut and frame.index > self._event_end:
-                end, taken = self._end_of_event(pictures[number:]), at - len(deferred)
-                if end == np.inf and not is_last and any(each.is_row for each in frames[:taken]):
-                    return taken
-                self._event_end = min(end, frame.index + _EVENT_SECONDS * self._fps)
+                if (end := self._end_of_event(pictures[number:])) == np.inf and not is_last:
+                    return at - len(deferred)
+                self._event_end = min(end, frames[-1].index)
             if deferred and (is_cut or frame.index <= self._event_end):
                 self._decode([*deferred, frame])
             else:
@@ -103,13 +103,15 @@ class Frames:
         before = cast(Frame, self._before)
         if self._activity >= STILL_SHARE or before.index - self._last_change < _PAUSE_SECONDS * self._fps:
             return -np.inf
-        calm, most = self._cell_activity < _RESTLESS_SHARE, 0
+        calm, end, count = self._cell_activity < _RESTLESS_SHARE, -np.inf, 0
         for frame in ahead:
-            count = int((differing_cells(frame.sketch, before.sketch) & calm).sum())
-            if not (most := max(most, count)) or frame.index - before.index > _EVENT_SECONDS * self._fps:
-                return -np.inf
-            if count <= _LEFT_SHARE * most:
-                return frame.index
+            if frame.index - before.index > _EVENT_SECONDS * self._fps:
+                return end
+            earlier, count = count, int((differing_cells(frame.sketch, before.sketch) & calm).sum())
+            if count < _LEFT_SHARE * earlier:
+                end = frame.index
+            if not count:
+                return end
         return np.inf
 
     def _place(self, frame: Frame) -> None:
@@ -124,9 +126,8 @@ class Frames:
             if (changed & frame.calm).any():
                 self._last_change = frame.index
             self._steps += 1
-            self._activity += (np.count_nonzero(changed) / CELLS - self._activity) / min(
-                self._steps, _RECENT_STEPS
-            )
+            share = np.count_nonzero(changed) / CELLS
+            self._activity += (share - self._activity) / min(self._steps, _RECENT_STEPS)
             self._cell_activity = self._cell_activity + (changed - self._cell_activity) / _RESTLESS_STEPS
         self._before = frame
 

@@ -24,7 +24,7 @@ from rvit_deploy.utils import Array, Floats, Pixels
 # With this many frames, a pass has earned its time if it removes the error that each of them is allowed.
 # It is then run although the mean is already good enough, which also tests a scale that may be too low.
 _PRICE_FRAMES = 6
-# Each this many frames get a pass at least. A file is planned as many at a time.
+# Each this many frames get a pass at least. A file is planned as many at a time, or a few seconds more.
 WINDOW_FRAMES = 32
 # How much unspent budget is kept, so that a still night does not buy a day at full cost.
 _SAVINGS_SECONDS = 60
@@ -90,6 +90,7 @@ class QualitySchedule(_Base):
     def __init__(self, passes: Passes, target: Target) -> None:
         super().__init__(passes, target)
         self._filling: list[Frame] = []
+        self._described = 0  # how many of those
         self._rounds: _Rounds = iter(())
         self._running: list[Future[Floats]] = []
         self._ready: list[Row] = []
@@ -107,7 +108,7 @@ class QualitySchedule(_Base):
 
     def _add(self, frame: Frame) -> list[Row]:
         self._filling.append(frame)
-        if not frame.decode and sum(each.is_row for each in self._filling) >= WINDOW_FRAMES:
+        if not frame.decode and _fill_a_window(self._filling):
             self._start_window(is_last=False)
         return self._advance(wait=False)
 
@@ -120,9 +121,10 @@ class QualitySchedule(_Base):
         self._rounds, self._filling = iter(()), []
 
     def _start_window(self, *, is_last: bool) -> None:
-        if count := self._frames.describe(self._filling, is_last=is_last):
+        self._described += self._frames.describe(self._filling[self._described :], is_last=is_last)
+        if (window := self._filling[: self._described]) and (is_last or _fill_a_window(window)):
             self._ready = self._advance(wait=True)
-            self._rounds, self._filling = self._plan(self._filling[:count]), self._filling[count:]
+            self._rounds, self._filling, self._described = self._plan(window), self._filling[len(window) :], 0
 
     def _advance(self, *, wait: bool) -> list[Row]:
         while (wait or all(each.done() for each in self._running)) and (passes := next(self._rounds, None)):
@@ -179,6 +181,10 @@ class QualitySchedule(_Base):
         for at, future in zip(chosen, passes, strict=True):
             kriging.add(at)
             self._anchors.add(frames[at], future.result())
+
+
+def _fill_a_window(frames: list[Frame]) -> bool:
+    return sum(each.is_row for each in frames) >= WINDOW_FRAMES
 
 
 def _choose(

@@ -223,25 +223,24 @@ def test_a_short_event_is_decoded_to_its_end_even_across_two_windows(clip, start
     assert "I" in kinds[start : start + 5]
 
 
-@pytest.mark.parametrize("start", [1, 15, 30])
+@pytest.mark.parametrize(("start", "fps"), [(15, 3), (30, 3), (1, 12)])
 @pytest.mark.parametrize("phase", [0, 0.4])
-def test_a_thing_that_stays_gets_a_pass_from_key_frames_alone(clip, start, phase):
+def test_a_thing_that_stays_gets_a_pass_from_key_frames_alone(clip, start, fps, phase):
     frames = [clip[0].copy() for _ in range(61)]
     for frame in frames[start:]:
         frame[:16, :16] = (0, 255, 0)
-    kinds, _, decoded = run_with_key_frames(frames, phase, gain=0.3)
+    kinds, _, decoded = run_with_key_frames(frames, phase, gain=0.3, fps=fps)
     assert set(decoded) <= {60}
     assert "I" in kinds[start:]
 
 
-@pytest.mark.parametrize("phase", [0, 0.4])
-def test_an_event_that_may_outlast_a_whole_window_is_decoded(clip, phase):
-    frames = [clip[0].copy() for _ in range(61)]
-    for frame in frames[1:]:
+def test_a_short_event_that_leaves_something_behind_is_decoded(clip):
+    frames = [clip[0].copy() for _ in range(49)]
+    for frame in frames[15:20]:
         frame[:16, :16] = (0, 255, 0)
-    kinds, _, decoded = run_with_key_frames(frames, phase, gain=0.3, fps=12)
-    assert len(kinds) == 61
-    assert {1, 2, 34, 35} <= set(decoded)
+    for frame in frames[17:]:
+        frame[-16:, :16] = (0, 0, 255)
+    assert run_with_key_frames(frames, 0, gain=0.3)[2] == [13, 14, 16, 17, 19, 20]
 
 
 @given(
