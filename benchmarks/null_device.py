@@ -111,27 +111,25 @@ def clocks() -> np.ndarray:
 
 
 def time_planning() -> list[float]:
-    """Gives a list of the times for which schedules hold the lock, less the decoding that they ask for."""
+    """Gives a list of the times for which schedules hold the lock."""
     spent: list[float] = []
     if not (released := getattr(ctypes.CDLL(None), "thread_released_nanoseconds", None)):
         return spent
     released.restype = ctypes.c_longlong
 
-    def count(owner: type, name: str, sign: int) -> None:
+    def count(owner: type, name: str) -> None:
         method = getattr(owner, name)
 
         def counted(*arguments: Any, **keywords: Any) -> Any:
             began = time.thread_time() - released() / 1e9
             result = method(*arguments, **keywords)
-            spent.append(sign * (time.thread_time() - released() / 1e9 - began))
+            spent.append(time.thread_time() - released() / 1e9 - began)
             return result
 
         setattr(owner, name, counted)
 
     for name in ("add", "finish"):
-        count(import_module("rvit_deploy.runtime.row_collector").RowCollector, name, 1)
-    with suppress(ImportError):  # release 0.1 defers nothing
-        count(import_module("rvit_deploy.video.decode.deferring").OnDemand, "picture", -1)
+        count(import_module("rvit_deploy.runtime.row_collector").RowCollector, name)
     return spent
 
 

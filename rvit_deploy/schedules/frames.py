@@ -4,10 +4,11 @@ On large video the reader decodes key frames first, and defers the rows between 
 taken to lie on a rough path from the one picture to the other, until the schedule asks for them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from copy import copy
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import cast
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from rvit_deploy.schedules.appearance import CELLS, differing_cells, distances, sketches_of, thumbnails_of
 from rvit_deploy.schedules.cuts import CutFinder
 from rvit_deploy.schedules.kriging import Kriging
-from rvit_deploy.utils import Array, Floats, Pixels
+from rvit_deploy.utils import Array, Floats, Pixels, result_of
 
 # While fewer cells than this share are changing, the camera is still, and one cell is an event. It must
 # change clearly, and must not have changed in this share of a longer run of steps, as leaves in wind do.
@@ -33,7 +34,7 @@ class Frame:
 
     index: float  # in rows
     pixels: Pixels | None
-    decode: Callable[[], Pixels] | None = None
+    decode: Callable[[], Future[Pixels]] | None = None
     is_row: bool = True
     shot: int = 0
     activity: float = 0  # the share of the cells that changed in a recent step before this frame
@@ -66,18 +67,19 @@ class Frames:
         It returns how many it took. Unless they are the last, it leaves an event that is not over yet.
         """
         pictures = [each for each in frames if each.pixels is not None]
-        steps = enumerate(self._cuts.steps_to(look_at(pictures)) if pictures else [])
-        deferred: list[Frame] = []
-        for at, frame in enumerate(frames):
-            if frame.pixels is None:
-                deferred.append(frame)
-                continue
-            cuts, (number, step) = copy(self._cuts), next(steps)
-            is_cut = cuts.is_cut(step, len(deferred) + frame.is_row or 1)
+        steps = self._cuts.steps_to(look_at(pictures)) if pictures else []
+        places = [-1, *(at for at, each in enumerate(frames) if each.pixels is not None)]
+        for number, (before, at) in enumerate(pairwise(places)):
+            if steps[number].looks_like_cut:
+                _start_decoding(frames[before + 1 : at])
+        for number, (before, at) in enumerate(pairwise(places)):
+            frame, deferred, cuts = frames[at], frames[before + 1 : at], copy(self._cuts)
+            is_cut = cuts.is_cut(steps[number], len(deferred) + frame.is_row or 1)
             if deferred and not is_cut and frame.index > self._event_end:
                 if (end := self._end_of_event(pictures[number:])) == np.inf and not is_last:
-                    return at - len(deferred)
+                    return before + 1
                 self._event_end = min(end, frames[-1].index)
+                _start_decoding(each for each in frames[at:] if each.index <= self._event_end)
             if deferred and (is_cut or frame.index <= self._event_end):
                 self._decode([*deferred, frame])
             else:
@@ -86,12 +88,11 @@ class Frames:
                     self._place(each)
                 self._cuts = cuts
                 self._follow(frame, is_cut)
-            deferred = []
-        if deferred:
-            self._decode(deferred)
+        if last := frames[places[-1] + 1 :]:
+            self._decode(last)
         return len(frames)
 
-    def _decode(self, frames: list[Frame]) -> None:
+    def _decode(self, frames: Sequence[Frame]) -> None:
         for frame, step in zip(frames, self._cuts.steps_to(look_at(frames)), strict=True):
             self._follow(frame, self._cuts.is_cut(step))
 
@@ -134,14 +135,18 @@ class Frames:
 
 def look_at(frames: Sequence[Frame]) -> Floats:
     """Decode those that are deferred, give each its sketch, and return their thumbnails."""
-    for frame in frames:
-        if frame.decode:
-            frame.pixels, frame.decode, frame.between = frame.decode(), None, None
+    for frame, pixels in _start_decoding(frames):
+        frame.pixels, frame.decode, frame.between = result_of(pixels), None, None
     pictures = np.stack([frame.pixels for frame in frames if frame.pixels is not None])
     thumbnails = thumbnails_of(pictures)
     for frame, sketch in zip(frames, sketches_of(pictures, thumbnails), strict=True):
         frame.sketch = sketch
     return thumbnails
+
+
+def _start_decoding(frames: Iterable[Frame]) -> list[tuple[Frame, Future[Pixels]]]:
+    """Several gaps that are started together are decoded on as many cores."""
+    return [(frame, frame.decode()) for frame in frames if frame.decode]
 
 
 def gaps_in(frames: Sequence[Frame]) -> list[list[int]]:

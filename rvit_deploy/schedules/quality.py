@@ -72,7 +72,7 @@ class _Base:
         self._savings = 0.0  # the error that earlier frames were allowed, and did not have
         self._credit = 0.0  # how many more full passes the budget allows. Forced passes may leave a debt.
 
-    def _next_row(self, pixels: Pixels | None, decode: Callable[[], Pixels] | None = None) -> Frame:
+    def _next_row(self, pixels: Pixels | None, decode: Callable[[], Future[Pixels]] | None = None) -> Frame:
         self._rows += 1
         return Frame(self._rows - 1, pixels, decode)
 
@@ -102,7 +102,7 @@ class QualitySchedule(_Base):
         """A picture that no row shows, from this long before the next row."""
         return self._add(Frame(self._rows - rows_early, pixels, is_row=False))
 
-    def add_deferred(self, decode: Callable[[], Pixels]) -> list[Row]:
+    def add_deferred(self, decode: Callable[[], Future[Pixels]]) -> list[Row]:
         """A row that is not decoded yet."""
         return self._add(self._next_row(None, decode))
 

@@ -13,7 +13,8 @@ import pytest
 
 from rvit_deploy import Encoder, Features
 from rvit_deploy.video import VideoOptions, VideoReader
-from rvit_deploy.video.decode.deferring import GroupJudge, OnDemand
+from rvit_deploy.video.decode.deferring import GroupJudge
+from rvit_deploy.video.decode.workers import Workers
 from tests.video.clips import SIZE, read, texture, write
 
 WIDTH, HEIGHT = 1280, 800
@@ -57,7 +58,7 @@ def samples_of(source, threads=1, **options):
 
 
 def pictures(samples):
-    return np.stack([each.decode() if each.decode else each.pixels for each in samples])
+    return np.stack([each.decode().result() if each.decode else each.pixels for each in samples])
 
 
 @pytest.mark.parametrize(("threads", "span"), [(1, {}), (2, {"start": 3.4, "end": 7.5})])
@@ -68,8 +69,18 @@ def test_deferred_rows_are_those_of_a_full_decode_even_after_closing(phone, thre
     assert not warnings
 
 
+def test_groups_that_are_asked_for_together_share_the_decoders(phone, monkeypatch):
+    monkeypatch.setattr(GroupJudge, "is_quiet", lambda *_: True)
+    samples, warnings = samples_of(phone, threads=2)
+    started = {row: each.decode() for row, each in enumerate(samples) if each.decode}
+    assert len(started) > 16
+    expected = read(phone, strict=True).pixels
+    assert all(np.array_equal(pixels.result(), expected[row]) for row, pixels in started.items())
+    assert not warnings
+
+
 @pytest.mark.slow
-def test_so_are_those_of_open_groups(tmp_path):
+def test_deferred_rows_of_open_groups_are_those_of_a_full_decode(tmp_path):
     path = write(tmp_path / "hevc.mp4", Film(6), rate=30, options=OPEN_GROUPS)
     samples, _ = samples_of(path)
     assert any(each.decode for each in samples)
@@ -184,7 +195,7 @@ def test_damage_in_a_deferred_group_is_reported_once_that_is_decoded(phone, tmp_
 
 def test_a_cancelled_encode_frees_its_decoder_at_once(encoder, phone):
     def decoders():
-        return sum(type(each) is OnDemand for each in gc.get_objects())
+        return sum(type(each) is Workers for each in gc.get_objects())
 
     gc.collect()
     gc.disable()

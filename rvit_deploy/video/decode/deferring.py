@@ -1,24 +1,16 @@
-"""Key frames first: which groups of pictures need not be decoded yet, and their decoding on demand.
+"""Key frames first: which groups of pictures need not be decoded yet.
 
 docs/measurements.md says what the constants were fitted on.
 """
 
-import threading
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import chain
 from typing import NamedTuple, Self
 
 import numpy as np
-from av import FFmpegError
 from numpy.lib.stride_tricks import sliding_window_view
 
-from rvit_deploy.errors import VideoError
-from rvit_deploy.utils import Array, Pixels
-from rvit_deploy.video.decode.decoding import Decoder, IrregularStreamError
-from rvit_deploy.video.decode.sampling import Sampler
-from rvit_deploy.video.source import ffmpeg_log
+from rvit_deploy.utils import Array
 from rvit_deploy.video.source.packets import VideoPacket
 from rvit_deploy.video.source.streams import VideoInput
 
@@ -98,48 +90,3 @@ def _largest_jump(profile: Array, other: Array) -> float:
         return np.inf
     ratios = np.log(profile[: len(other)] / other[: len(profile)])
     return float(np.exp(abs(ratios[_SUMMED:] - ratios[:-_SUMMED]).max()))
-
-
-@dataclass
-class OnDemand:
-    """Decodes a video's deferred groups, in any thread and even after it is closed.
-
-    `sampler` is for this alone. Damage is added to `warnings`.
-    """
-
-    decoder: Decoder
-    sampler: Sampler
-    warnings: list[str]
-    _lock: threading.Lock = field(default_factory=threading.Lock)
-    _latest: dict[int, Pixels] = field(default_factory=dict)
-
-    def picture(self, stretches: list[list[VideoPacket]], stamps: list[int], stamp: int) -> Pixels:
-        """One of the frames with these stamps, which are decoded together."""
-        with self._lock:
-            if stamp not in self._latest:
-                with ffmpeg_log.listening() as lines:
-                    try:
-                        self._latest, is_whole = self._decode(stretches, stamps), True
-                    except (IrregularStreamError, FFmpegError):
-                        self._latest, is_whole = self._decode_damaged(stretches, stamps), False
-                lines += self.decoder.worker_log.take()
-                warning = "The video is damaged between two of its key frames."
-                is_damaged = not is_whole or ffmpeg_log.count_errors(lines, self.decoder.log_names)
-                if is_damaged and warning not in self.warnings:
-                    self.warnings.append(warning)
-            return self._latest[stamp]
-
-    def _decode(self, stretches: list[list[VideoPacket]], stamps: list[int]) -> dict[int, Pixels]:
-        batches = self.decoder.decode_only(stretches, stamps, stamps)
-        return {stamp: self.sampler.pixels_of(frame) for batch in batches for stamp, frame in batch.items()}
-
-    def _decode_damaged(self, stretches: list[list[VideoPacket]], stamps: list[int]) -> dict[int, Pixels]:
-        """As a player shows them: a frame that is lost leaves the one before it on screen."""
-        self.decoder.rewind()
-        found: dict[int, Pixels] = {}
-        for stamped in self.decoder.decode(chain.from_iterable(stretches), after_seek=True):
-            if later := [each for each in stamps if not found or each >= (stamped.frame.frame.pts or 0)]:
-                found |= dict.fromkeys(later, self.sampler.pixels_of(stamped.frame))
-        if not found:
-            raise VideoError("A key frame that could be decoded before no longer can.")
-        return found

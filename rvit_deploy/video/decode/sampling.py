@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -26,7 +27,7 @@ class Sample:
     """`pixels` is [size, size, 3] RGB and `motion` is [grid, grid]. A held picture's samples share both.
 
     Attributes:
-        decode: Only if the frame is deferred. It gives its pixels, and those here are an earlier frame's.
+        decode: Only if the frame is deferred. It starts the decoding. `pixels` are an earlier frame's.
         key_frames: Beside deferred frames, the time and pixels of those since the last sample.
     """
 
@@ -34,7 +35,7 @@ class Sample:
     pixels: Pixels
     motion: Floats | None
     still: Still | None = None
-    decode: Callable[[], Pixels] | None = None
+    decode: Callable[[], Future[Pixels]] | None = None
     key_frames: Sequence[tuple[float, Pixels]] = ()
 
 
@@ -81,7 +82,7 @@ class Prepared:
     pixels: Pixels | None = None
     still: Still | None = None
     warnings: Sequence[str] = ()
-    decode: Callable[[], Pixels] | None = None  # in place of the pixels of a deferred frame
+    decode: Callable[[], Future[Pixels]] | None = None  # in place of the pixels of a deferred frame
 
 
 SKIPPED = Prepared()

@@ -11,11 +11,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
-from queue import SimpleQueue
-from typing import TypeAlias
 from weakref import WeakSet
 
 from av import FFmpegError
@@ -23,10 +21,10 @@ from av import FFmpegError
 from rvit_deploy.errors import RvitError
 from rvit_deploy.utils import in_background, result_of, usable_memory_bytes
 from rvit_deploy.video.decode.decoding import Decoder, IrregularStreamError
-from rvit_deploy.video.decode.deferring import OnDemand
 from rvit_deploy.video.decode.runs import Run, RunPlanner
 from rvit_deploy.video.decode.sampling import SKIPPED, Prepared, Sampler
 from rvit_deploy.video.decode.timeline import Stamped
+from rvit_deploy.video.decode.workers import DeferredGroup, Piece, Worker, Workers
 from rvit_deploy.video.picture.scaling import STILL_BYTES
 from rvit_deploy.video.source import ffmpeg_log
 from rvit_deploy.video.source.packets import VideoPacket
@@ -34,14 +32,11 @@ from rvit_deploy.video.source.streams import VideoInput
 
 # The rest is for the model, the features and the host.
 _MEMORY_FOR_DECODING = 0.25
-# The frames that the next few rows need, by their stamps. None where decoding went wrong.
-_Piece: TypeAlias = dict[int, Prepared] | None
-# Decoding empties the CPU's caches, so Python's work costs less when it is done for several rows at a time.
-_MOST_ROWS_A_PIECE = 8
 # A decoder holds about this many bytes for each pixel of a picture, with its reference frames.
 _DECODER_BYTES_A_PIXEL = 48
 # With fewer runs, opening another decoder costs about what it saves.
 _FEWEST_RUNS = 2.5
+_CANNOT_OPEN = (FFmpegError, RvitError, OSError)  # as when the file has been moved
 
 
 # The videos that are open divide the threads and the memory among them.
@@ -52,35 +47,6 @@ def per_video(total: int) -> int:
     return max(1, total // max(1, len(open_videos)))
 
 
-@dataclass
-class _Worker:
-    """A decoder and a scaler, for one run at a time."""
-
-    _decoder: Decoder
-    _sampler: Sampler
-    _rows_a_piece: int = 1
-
-    def pieces(self, run: Run) -> Iterator[_Piece]:
-        batches, ended = self._decoder.decode_only(run.stretches, run.needed, run.sampled), False
-        while not ended:
-            piece: dict[int, Prepared] = {}
-            rows, self._rows_a_piece = self._rows_a_piece, min(2 * self._rows_a_piece, _MOST_ROWS_A_PIECE)
-            try:
-                with ffmpeg_log.listening() as lines:
-                    for batch in batches:
-                        piece |= self._sampler.prepare(batch, run.sampled)
-                        if (rows := rows - len(run.sampled.intersection(batch))) <= 0:
-                            break
-                    else:
-                        ended = True
-                if ffmpeg_log.count_errors(lines + self._decoder.worker_log.take(), self._decoder.log_names):
-                    raise IrregularStreamError
-            except (IrregularStreamError, FFmpegError, RvitError):
-                yield None
-                return
-            yield piece
-
-
 class SparseDecoder:
     """For one pass over the packets. `origin` is the first frame's stamp, and is given only after a seek."""
 
@@ -88,13 +54,11 @@ class SparseDecoder:
         self, source: VideoInput, decoder: Decoder, sampler: Sampler, threads: int, origin: float | None
     ) -> None:
         self._source, self._sampler, self._threads = source, sampler, threads
-        self.planner, self._own = RunPlanner(source, sampler, origin), _Worker(decoder, replace(sampler))
+        self.planner, self._own = RunPlanner(source, sampler, origin), Worker(decoder, replace(sampler))
         self._decoder = decoder
-        self._idle: SimpleQueue[_Worker | None] = SimpleQueue()  # None is a place for a new one
-        self._workers = 0
-        self._jobs: deque[tuple[Run, Future[list[_Piece]] | None]] = deque()
+        self._workers = Workers()
+        self._jobs: deque[tuple[Run, Future[list[Piece]] | None]] = deque()
         self._closed = threading.Event()
-        self._on_demand: OnDemand | None = None
         self.is_complete = False
 
     def close(self) -> None:
@@ -103,8 +67,7 @@ class SparseDecoder:
             return
         wait([job for _, job in self._jobs if job])
         self._jobs.clear()
-        self._idle = SimpleQueue()
-        self._on_demand = None
+        self._workers = Workers()
 
     def decode(self, packets: Iterator[VideoPacket]) -> Iterator[list[Stamped[Prepared]]]:
         """Every frame, a few at a time.
@@ -115,7 +78,7 @@ class SparseDecoder:
         for number, (run, pieces) in enumerate(self._with_pieces(self.planner.runs(packets))):
             try:
                 listed, earlier, deferred = deque(run.frames), len(held), self._deferred_in(run)
-            except (FFmpegError, RvitError, OSError):  # as when the file has been moved
+            except _CANNOT_OPEN:
                 return
             is_new = number > 0
             for piece in pieces:
@@ -143,18 +106,12 @@ class SparseDecoder:
             yield held
 
     def _deferred_in(self, run: Run) -> dict[int, Prepared]:
-        if not run.deferred:
-            return {}
-        if self._on_demand is None:
-            decoder = self._open_decoder(per_video(self._threads))
-            self._on_demand = OnDemand(decoder, replace(self._sampler), self._sampler.warnings)
-        return {
-            stamp: Prepared(decode=partial(self._on_demand.picture, group.stretches, group.needed, stamp))
-            for group in run.deferred
-            for stamp in group.needed
-        }
+        if run.deferred and not self._workers.count:
+            self._add_worker(per_video(self._threads))
+        groups = [DeferredGroup(each, self._workers, self._sampler.warnings) for each in run.deferred]
+        return {at: Prepared(decode=partial(each.picture, at)) for each in groups for at in each.group.needed}
 
-    def _with_pieces(self, runs: Iterator[Run]) -> Iterator[tuple[Run, Iterable[_Piece]]]:
+    def _with_pieces(self, runs: Iterator[Run]) -> Iterator[tuple[Run, Iterable[Piece]]]:
         """Start runs ahead on other cores. With none to spare, each is decoded as its pieces are taken."""
         source, options = self._source, self._sampler.options
         frames = (min(source.stated_seconds, options.end or math.inf) - options.start) / source.frame_seconds
@@ -166,11 +123,10 @@ class SparseDecoder:
                 workers = self._workers_for(run) if source.path and in_all >= _FEWEST_RUNS else 1
                 job = None
                 if workers > 1 and run.needed and number > 1:
-                    if self._workers < workers:
-                        self._workers += 1
-                        self._idle.put(None)
-                    threads = max(1, per_video(self._threads) // math.ceil(in_all))
-                    job = in_background(partial(self._elsewhere, run, threads), "rvit-run")
+                    with suppress(*_CANNOT_OPEN):
+                        if self._workers.count < workers:
+                            self._add_worker(max(1, per_video(self._threads) // math.ceil(in_all)))
+                        job = in_background(partial(self._elsewhere, run), "rvit-run")
                 self._jobs.append((run, job))
                 # More than there are workers, so that one long run does not leave the others idle.
                 while len(self._jobs) > (2 * workers - 1 if workers > 1 else 0):
@@ -187,27 +143,22 @@ class SparseDecoder:
         each = _DECODER_BYTES_A_PIXEL * context.width * context.height + 2 * waiting_bytes
         return per_video(min(self._threads, int(_MEMORY_FOR_DECODING * usable_memory_bytes()) // each))
 
-    def _oldest(self) -> tuple[Run, Iterable[_Piece]]:
+    def _oldest(self) -> tuple[Run, Iterable[Piece]]:
         run, job = self._jobs[0]
         pieces = result_of(job) if job else self._own.pieces(run)
         self._jobs.popleft()
         return run, pieces
 
-    def _elsewhere(self, run: Run, threads: int) -> list[_Piece]:
-        worker = self._idle.get()
-        try:
+    def _elsewhere(self, run: Run) -> list[Piece]:
+        with self._workers.borrowed() as worker:
             if self._closed.is_set():
                 return [None]
-            worker = worker or _Worker(self._open_decoder(threads), replace(self._sampler))
             return list(takewhile(lambda _: not self._closed.is_set(), worker.pieces(run)))
-        except (IrregularStreamError, FFmpegError, RvitError, OSError):  # as when the file has been moved
-            return [None]
-        finally:
-            self._idle.put(worker)
 
-    def _open_decoder(self, threads: int) -> Decoder:
+    def _add_worker(self, threads: int) -> None:
         # To probe H.264, FFmpeg decodes a frame or more. At 4K that takes as long as two seconds' key frames.
         options = {"codec_whitelist": "none"} if self._source.codec == "h264" else None
         with ffmpeg_log.listening(), self._source.looking_ahead(options) as container:
             assert container
-            return self._decoder.twin(container, self._source.stream.index, threads)
+            decoder = self._decoder.twin(container, self._source.stream.index, threads)
+        self._workers.add(Worker(decoder, replace(self._sampler)))
