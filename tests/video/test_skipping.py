@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from rvit_deploy.video import Decoder, VideoOptions, VideoReader
-from rvit_deploy.video.decode import runs, sparse, track
+from rvit_deploy.video.decode import decoding, runs, sparse, track
 from tests.backend_double import eventually
 from tests.video.clips import KINDS, numbered, read, write
 
@@ -67,7 +67,7 @@ def decoded(monkeypatch):
         decoder._context = Counting(decoder._context, counts)
         return decoder
 
-    for module in (track, sparse):
+    for module in (track, decoding):
         monkeypatch.setattr(module, "Decoder", counting)
     return counts
 
