@@ -66,9 +66,9 @@ class Frames:
 
         It returns how many it took. Unless they are the last, it leaves an event that is not over yet.
         """
-        pictures = [each for each in frames if each.pixels is not None]
-        steps = self._cuts.steps_to(look_at(pictures)) if pictures else []
         places = [-1, *(at for at, each in enumerate(frames) if each.pixels is not None)]
+        pictures = [frames[at] for at in places[1:]]
+        steps = self._cuts.steps_to(look_at(pictures)) if pictures else []
         for number, (before, at) in enumerate(pairwise(places)):
             if steps[number].looks_like_cut:
                 _start_decoding(frames[before + 1 : at])

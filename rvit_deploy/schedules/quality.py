@@ -118,7 +118,7 @@ class QualitySchedule(_Base):
 
     def close(self) -> None:
         """Let go of the frames that are held, and of their decoder, without waiting for the collector."""
-        self._rounds, self._filling = iter(()), []
+        self._rounds, self._filling, self._described = iter(()), [], 0
 
     def _start_window(self, *, is_last: bool) -> None:
         self._described += self._frames.describe(self._filling[self._described :], is_last=is_last)

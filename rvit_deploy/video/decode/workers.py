@@ -58,9 +58,9 @@ class Worker:
             try:
                 batches = self._decoder.decode_only(group.stretches, group.needed, group.sampled)
                 found = {at: self._sampler.pixels_of(frame) for each in batches for at, frame in each.items()}
+                is_damaged = False
             except (IrregularStreamError, FFmpegError):
-                found = {}
-            is_damaged, found = not found, found or self._as_a_player_shows(group)
+                found, is_damaged = self._as_a_player_shows(group), True
         errors = ffmpeg_log.count_errors(lines + self._decoder.worker_log.take(), self._decoder.log_names)
         return found, is_damaged or errors > 0
 
