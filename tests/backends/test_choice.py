@@ -223,8 +223,9 @@ def test_doctor_reports_plans_and_agrees_with_auto(cli, cached_bundle, usable):
 OLD_DRIVER = replace(GPU, driver_version="12.8")
 
 
-def test_doctor_faults_a_driver_that_is_too_old_for_the_installed_wheels(cli, usable, monkeypatch):
+def test_doctor_faults_a_driver_that_is_too_old_for_the_installed_wheels(cli, usable, monkeypatch, tmp_path):
     pytest.importorskip("cuda.bindings")
+    monkeypatch.chdir(tmp_path)  # doctor would also examine a bundle in the checkout's engines/
     usable.add("torch")
     monkeypatch.setattr(doctor, "find_gpu", lambda index: OLD_DRIVER)
     _, findings = examined(cli)
